@@ -1,0 +1,1 @@
+"""Gemma in pure-functional JAX."""

@@ -1,0 +1,1 @@
+"""The decoder: pure functions, no I/O."""

@@ -1,0 +1,137 @@
+"""The public forward pass: the decoder behind checks of its input."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from gemma_jax.config import ModelConfig
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.model.cache import Cache, slot_count
+from gemma_jax.model.decoder import decoder, last_real, unembed
+from gemma_jax.model.params import Params, named_tensors, tensor_specs
+
+
+def forward(
+    config: ModelConfig,
+    params: Params,
+    tokens: ArrayLike,
+    *,
+    positions: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    cache: Cache | None = None,
+    last_only: bool = False,
+) -> tuple[Array, Cache | None]:
+    """Float32 logits [batch, time, vocab] for `tokens` [batch, time], and the updated cache.
+
+    `mask` is true for real tokens. `positions`, for RoPE, default to counting real tokens on from
+    the cache. `last_only` gives [batch, 1, vocab], for each row's last real token.
+
+    An id outside the vocabulary or a full cache raises an error; under `jit`, where values are
+    unknown, that row's logits are NaN.
+    """
+    ids = _array(tokens)
+    if ids.ndim != 2 or 0 in ids.shape or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise GemmaJaxError(
+            f"tokens must be integers of shape [batch, time], not {ids.dtype} {list(ids.shape)}."
+        )
+    real = np.ones(ids.shape, bool) if mask is None else _beside("mask", mask, ids).astype(bool)
+    if positions is not None:
+        positions = _beside("positions", positions, ids).astype(np.int32)
+    check_params(config, params)
+    if cache is not None:
+        _check_cache(config, cache, real)
+    if _known(ids, real):
+        check_ids(config, np.asarray(ids)[np.asarray(real)])
+    return _forward(config, params, ids, real, cache, positions, last_only)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 6))
+def _forward(
+    config: ModelConfig,
+    params: Params,
+    tokens: Array,
+    mask: Array,
+    cache: Cache | None,
+    positions: Array | None,
+    last_only: bool,
+) -> tuple[Array, Cache | None]:
+    tokens = jnp.where(mask, tokens, 0).astype(jnp.int32)
+    x, cache = decoder(config, params, tokens, mask, cache, positions)
+    sound = ((tokens >= 0) & (tokens < config.vocab_size)).all(1)
+    if cache is not None:
+        sound &= cache.length <= cache.max_length
+    x = jnp.where(sound[:, None, None], last_real(x, mask) if last_only else x, jnp.nan)
+    return unembed(config, params, x), cache
+
+
+def check_ids(config: ModelConfig, ids: np.ndarray) -> None:
+    outside = ids[(ids < 0) | (ids >= config.vocab_size)]
+    if outside.size:
+        raise GemmaJaxError(
+            f"Token id {outside[0]} is outside this model's vocabulary of {config.vocab_size:,}. "
+            "Check that the ids come from the model's own tokenizer."
+        )
+
+
+def check_params(config: ModelConfig, params: Params) -> None:
+    if not isinstance(params, Params):
+        raise GemmaJaxError(
+            f"params must come from load or init_params, not be a {type(params).__name__}."
+        )
+    found = {name: tuple(tensor.shape) for name, tensor in named_tensors(params).items()}
+    wanted = {name: spec.shape for name, spec in tensor_specs(config).items()}
+    for name in wanted | found:
+        if found.get(name) != wanted.get(name):
+            raise GemmaJaxError(
+                f"The params don't fit the config: {name} is {found.get(name, 'absent')} but "
+                f"should be {wanted.get(name, 'absent')}. Use the config that they came with."
+            )
+
+
+def _check_cache(config: ModelConfig, cache: Cache, mask: Any) -> None:
+    slots = [slot_count(config.window_of(kind), cache.max_length) for kind in config.layer_kinds]
+    wanted = [(len(mask), config.num_kv_heads, count, config.head_dim) for count in slots]
+    if [layer.keys.shape for layer in cache.layers] != wanted:
+        raise GemmaJaxError(
+            f"The cache was made for another model or batch size. Make one with "
+            f"init_cache(config, {len(mask)}, max_length)."
+        )
+    if not _known(mask):
+        return
+    new = np.asarray(mask).sum(1)
+    held = np.asarray(cache.length) if _known(cache.length) else np.zeros_like(new)
+    row = (held + new).argmax()
+    if held[row] + new[row] > cache.max_length:
+        raise GemmaJaxError(
+            f"The cache has room for {cache.max_length:,} tokens, but {held[row]:,} held plus "
+            f"{new[row]:,} new make {held[row] + new[row]:,}. Give init_cache a larger max_length."
+        )
+
+
+def _array(value: Any) -> Any:
+    try:
+        return value if isinstance(value, Array) else np.asarray(value)
+    except ValueError as error:
+        raise GemmaJaxError("The rows differ in length. Pad them and pass a mask.") from error
+
+
+def _beside(name: str, value: Any, tokens: Any) -> Any:
+    value = _array(value)
+    if value.shape not in (tokens.shape, (1, tokens.shape[1]), tokens.shape[1:]):
+        raise GemmaJaxError(
+            f"{name} has shape {list(value.shape)}, but tokens has {list(tokens.shape)}."
+        )
+    return (jnp if isinstance(value, Array) else np).broadcast_to(value, tokens.shape)
+
+
+def _known(*arrays: Any) -> bool:
+    """Whether the host can read them: not under tracing, nor spread over other processes."""
+    return not any(
+        isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True)
+        for array in arrays
+    )

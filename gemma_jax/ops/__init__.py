@@ -1,0 +1,1 @@
+"""Matrix products and attention for each backend, and the kinds of weight they take."""

@@ -1,0 +1,68 @@
+"""Causal attention with a window, a soft cap and grouped queries."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from gemma_jax.ops import target
+from gemma_jax.ops.dot import einsum
+from gemma_jax.ops.weights import Int8
+
+# The position of padding and of an empty slot. It lies in every query's future, so none sees it.
+NOWHERE = 1 << 30
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KeyValues:
+    """What queries attend to, in any order: a chunk's own keys, or one layer of the cache."""
+
+    keys: Array | Int8  # [batch, kv_heads, slots, head_dim]
+    values: Array | Int8
+    positions: Array  # int32 [batch, slots]
+
+
+def soft_cap(x: Array, cap: float | None) -> Array:
+    return x if cap is None else cap * jnp.tanh(x / cap)
+
+
+def visible(query_positions: Array, key_positions: Array, window: int | None) -> Array:
+    """Which keys each query sees: [batch, time, slots]."""
+    distance = query_positions[:, :, None] - key_positions[:, None, :]
+    return (distance >= 0) if window is None else (distance >= 0) & (distance < window)
+
+
+def attention_weights(
+    queries: Array, positions: Array, seen: KeyValues, window: int | None, cap: float | None
+) -> Array:
+    """[batch, kv_heads, group, time, slots], for scaled queries [batch, time, heads, head_dim]."""
+    batch, time, _, head_dim = queries.shape
+    queries = queries.reshape(batch, time, seen.keys.shape[1], -1, head_dim)
+    keys, scales = _split(seen.keys)
+    scores = einsum("bthgd,bhsd->bhgts", queries, keys, _product_dtype(seen)) * scales
+    mask = visible(positions, seen.positions, window)[:, None, None]
+    # A finite fill: a row that is all padding then gets weights, not NaN.
+    return jax.nn.softmax(jnp.where(mask, soft_cap(scores, cap), -1e30))
+
+
+def attend(
+    queries: Array, positions: Array, seen: KeyValues, window: int | None, cap: float | None
+) -> Array:
+    """The values that each query gathers, in float32 and in the shape of `queries`."""
+    weights = attention_weights(queries, positions, seen, window, cap)
+    values, scales = _split(seen.values)
+    gathered = einsum("bhgts,bhsd->bthgd", weights * scales, values, _product_dtype(seen))
+    return gathered.reshape(queries.shape)
+
+
+def _split(stored: Array | Int8) -> tuple[Array, Array | float]:
+    """An int8 cache's scales multiply the scores, so the cache itself is never expanded."""
+    if isinstance(stored, Int8):
+        return stored.codes, stored.scales[:, :, None, None, :, 0]
+    return stored, 1.0
+
+
+def _product_dtype(seen: KeyValues) -> jnp.dtype:
+    return jnp.dtype(jnp.float32 if target.current().platform == "cpu" else seen.keys.dtype)

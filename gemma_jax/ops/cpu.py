@@ -1,0 +1,93 @@
+"""Matrix products for XLA's CPU backend, where the plain forms copy the weights to float32.
+
+Timings are for a [9216, 2304] matrix on two AVX-512 cores.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from gemma_jax.ops.dot import dot, einsum
+from gemma_jax.ops.weights import Int4, Int8, Quantized
+
+# Up to this many rows a loop over the weights beats the library, which repacks them in each call.
+_FEW_ROWS = 3
+# A quantised weight is expanded this many values at a time, so the result stays in the CPU's cache.
+_BLOCK = 1 << 20
+
+
+def matmul(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
+    """[rows, in] times [out, in]."""
+    if isinstance(weight, Int8 | Int4) or weight.dtype != jnp.float32:
+        return _narrow_matmul(x, weight, tuned)
+    return _loop(x, weight) if tuned and 1 < len(x) <= _FEW_ROWS else dot(x, weight)
+
+
+def _product(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
+    if tuned and len(x) <= _FEW_ROWS:
+        return _loop(x, weight)
+    if len(x) == 1:  # One row takes a path that converts the weights: 40 ms; two rows take 5.
+        return _product(jnp.pad(x, ((0, 1), (0, 0))), weight, tuned)[:1]
+    if not isinstance(weight, Int8 | Int4):
+        return dot(x, weight)
+    count, size = _blocks(weight)
+
+    def fill(index: Array, out: Array) -> Array:
+        block = _block(weight, index * size, size)
+        return lax.dynamic_update_slice_in_dim(out, dot(x, block), index * size, 1)
+
+    return lax.fori_loop(0, count, fill, jnp.zeros((len(x), weight.shape[0]), jnp.float32))
+
+
+def _loop(x: Array, weight: Array | Quantized) -> Array:
+    """Multiply and sum, which `Program`'s options fuse into one pass over the weights."""
+    # Rounded as the dot rounds it, so that a row gives the same result alone and in a batch.
+    info = jnp.finfo(weight.dtype)
+    x = lax.reduce_precision(x, info.nexp, info.nmant)
+    if isinstance(weight, Int4):
+        x = x.reshape(len(x), weight.scales.shape[1], -1, 2)
+        even, odd = lax.optimization_barrier((x[..., 0], x[..., 1]))
+        codes = weight.codes.view(jnp.int8)[:, None]
+        zeros = 0 if weight.zeros is None else weight.zeros[:, None, :, None]
+        products = (((codes << 4) >> 4) - zeros) * even + ((codes >> 4) - zeros) * odd
+        return (products * weight.scales[:, None, :, None].astype(jnp.float32)).sum((2, 3)).T
+    x = lax.optimization_barrier(x)
+    if isinstance(weight, Int8):
+        return (weight.codes[:, None].astype(jnp.float32) * x).sum(-1).T * weight.scales[:, 0]
+    return (weight[:, None].astype(jnp.float32) * x).sum(-1).T
+
+
+def _blocks(weight: Quantized) -> tuple[int, int]:
+    """How many blocks of how many rows. Slices are clamped, so the last may overlap another."""
+    rows, columns = weight.shape
+    size = min(rows, max(32, _BLOCK // columns // 32 * 32))
+    return -(-rows // size), size
+
+
+def _block(weight: Quantized, start: Array, size: int) -> Quantized:
+    return weight.map_rows(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, size))
+
+
+def _gradients(
+    tuned: bool, saved: tuple[Array, Array | Quantized], out: Array
+) -> tuple[Array, Array | None]:
+    """JAX's own rule would multiply in float32, and keep every expanded block."""
+    x, weight = saved
+    if not isinstance(weight, Int8 | Int4):
+        by_weight = einsum("ro,ri->oi", out, x, weight.dtype).astype(weight.dtype)
+        return einsum("ro,oi->ri", out, weight, weight.dtype), by_weight
+    count, size = _blocks(weight)
+
+    def add(index: Array, by_x: Array) -> Array:
+        start = jnp.minimum(index * size, weight.shape[0] - size)
+        fresh = start + jnp.arange(size) >= index * size
+        part = jnp.where(fresh, lax.dynamic_slice_in_dim(out, start, size, 1), 0)
+        return by_x + einsum("ro,oi->ri", part, _block(weight, start, size).dense(), weight.dtype)
+
+    return lax.fori_loop(0, count, add, jnp.zeros_like(x)), None
+
+
+_narrow_matmul = jax.custom_vjp(_product, nondiff_argnums=(2,))
+_narrow_matmul.defvjp(
+    lambda x, weight, tuned: (_product(x, weight, tuned), (x, weight)), _gradients
+)

@@ -1,0 +1,85 @@
+"""Rounding weights to 8 or 4 bits, in NumPy. Rows are independent, so blocks can go one by one."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.ops.weights import Int4, Int8, Quantized
+
+MODES = ("int8", "int4")
+GROUP = 32
+
+
+def check_mode(mode: str | None) -> None:
+    if mode is not None and mode not in MODES:
+        raise GemmaJaxError(f"quantize must be 'int8', 'int4' or None, not {mode!r}.")
+
+
+def quantize(rows: np.ndarray, mode: str, dtype: Any) -> Quantized:
+    """`rows` as a weight with NumPy leaves, whose products will be computed in `dtype`."""
+    rows = rows.astype(np.float32, copy=False)
+    leaves = _int8(rows) if mode == "int8" else _int4(rows)
+    return _weight(mode, *leaves, dtype)
+
+
+def abstract(shape: tuple[int, ...], mode: str, dtype: Any, platform: str = "cpu") -> Quantized:
+    """The shapes and dtypes that `quantize` and then `for_platform` give."""
+    rows, columns = shape
+    leaf = jax.ShapeDtypeStruct
+    if mode == "int8":
+        return _weight(mode, leaf(shape, jnp.int8), leaf((rows, 1), jnp.float32), dtype)
+    group = _group(columns)
+    groups = (rows, columns // group)
+    last, stored = (group, jnp.int4) if platform == "tpu" else (group // 2, jnp.uint8)
+    return _weight(mode, leaf((*groups, last), stored), leaf(groups, jnp.bfloat16), dtype)
+
+
+def pack(codes: np.ndarray) -> np.ndarray:
+    """Codes from -8 to 7, two to a byte along the last axis."""
+    halves = codes.astype(np.int8).view(np.uint8) & 15
+    return halves[..., 0::2] | (halves[..., 1::2] << 4)
+
+
+def for_platform(codes: np.ndarray, platform: str) -> np.ndarray:
+    """The codes of an `Int4`, packed or not, in the form that `platform` computes with."""
+    if platform != "tpu":
+        return codes if codes.dtype == np.uint8 else pack(codes)
+    if codes.dtype != np.uint8:
+        return codes
+    signed = codes.view(np.int8)
+    pairs = np.stack([(signed << 4) >> 4, signed >> 4], -1)
+    return pairs.reshape(*codes.shape[:-1], -1).astype(jnp.int4)
+
+
+def _weight(mode: str, codes: Any, scales: Any, dtype: Any) -> Quantized:
+    if mode == "int8":
+        return Int8(codes, scales, np.dtype(dtype))
+    return Int4(codes, scales, None, None, np.dtype(dtype))
+
+
+def _group(columns: int) -> int:
+    if columns % 2:
+        raise GemmaJaxError(f"int4 needs an even number of columns, not {columns}. Use int8.")
+    return math.gcd(columns, GROUP)
+
+
+def _round(values: np.ndarray, scales: np.ndarray, low: int, high: int) -> np.ndarray:
+    codes = values / np.where(scales == 0, 1, scales)
+    return np.clip(np.rint(codes, out=codes), low, high, out=codes)
+
+
+def _int8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    scales = np.abs(rows).max(-1, keepdims=True) / np.float32(127)
+    return _round(rows, scales, -127, 127).astype(np.int8), scales
+
+
+def _int4(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    groups = rows.reshape(len(rows), -1, _group(rows.shape[1]))
+    # The largest value, with its sign, lands on -8, so all 16 codes are in use.
+    extreme = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)
+    scales = (extreme / -8).astype(jnp.bfloat16)
+    return pack(_round(groups, scales.astype(np.float32), -8, 7)), scales[..., 0]

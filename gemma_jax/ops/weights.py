@@ -1,0 +1,113 @@
+"""The kinds of matrix: dense, quantised, or either with a low-rank update. All are [out, in]."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int8:
+    """`codes * scales`, with one scale for each row."""
+
+    codes: Array  # int8 [..., in]
+    scales: Array  # [..., 1]
+    dtype: Any = field(metadata={"static": True})  # The dtype that products are computed in.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    def dense(self) -> Array:
+        return self.codes.astype(jnp.float32) * self.scales.astype(jnp.float32)
+
+    def map_rows(self, select: Any) -> Self:
+        return jax.tree.map(select, self)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Int4:
+    """`(codes - zeros) * scales`, with codes from -8 to 7 and one scale for each group of columns.
+
+    Codes are packed two to a byte (uint8, two's complement, the even column in the low half), but
+    on a TPU, whose compiler fuses only `jnp.int4` into a matmul.
+    """
+
+    codes: Array  # uint8 [out, groups, group / 2] or int4 [out, groups, group]
+    scales: Array  # [out, groups]
+    zeros: Array | None  # int8 [out, groups]; None is 0.
+    order: Array | None  # int32 [in]: stored column j is the matrix's column order[j].
+    dtype: Any = field(metadata={"static": True})
+
+    @property
+    def packed(self) -> bool:
+        return self.codes.dtype == jnp.uint8
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *rows, groups, group = self.codes.shape
+        return (*rows, groups * group * (2 if self.packed else 1))
+
+    def grouped(self, dtype: Any) -> Array:
+        """The values as [out, groups, group], with columns in stored order."""
+        codes = self.codes
+        if self.packed:
+            signed = codes.view(jnp.int8)
+            codes = jnp.stack([(signed << 4) >> 4, signed >> 4], -1).reshape(*codes.shape[:-1], -1)
+        values = codes.astype(jnp.float32)
+        if self.zeros is not None:
+            values -= self.zeros[..., None].astype(jnp.float32)
+        return (values * self.scales[..., None].astype(jnp.float32)).astype(dtype)
+
+    def dense(self) -> Array:
+        values = self.grouped(jnp.float32).reshape(self.shape)
+        return values if self.order is None else values[..., jnp.argsort(self.order)]
+
+    def map_rows(self, select: Any) -> Self:
+        rows = jax.tree.map(select, dataclasses.replace(self, order=None))
+        return dataclasses.replace(rows, order=self.order)
+
+
+Quantized: TypeAlias = Int8 | Int4
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LowRank:
+    """`base + scale * b @ a`: a LoRA adapter that isn't merged."""
+
+    base: Array | Quantized
+    a: Array  # [rank, in]
+    b: Array  # [out, rank]
+    scale: float = field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.base.dtype
+
+
+Weight: TypeAlias = Array | Quantized | LowRank
+
+
+def is_weight(node: Any) -> bool:
+    """An `is_leaf` for `jax.tree` functions that keeps each weight whole."""
+    return isinstance(node, Int8 | Int4 | LowRank)
+
+
+def take_rows(weight: Weight, rows: Array | slice) -> Array:
+    """Rows of any kind of weight, in float32."""
+    if isinstance(weight, LowRank):
+        update = jnp.matmul(weight.b[rows], weight.a, precision="highest")
+        return take_rows(weight.base, rows) + weight.scale * update
+    if isinstance(weight, Int8 | Int4):
+        return weight.map_rows(lambda leaf: leaf[rows]).dense()
+    return weight[rows].astype(jnp.float32)
