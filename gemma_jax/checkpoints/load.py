@@ -1,0 +1,79 @@
+"""From a checkpoint to devices. Each device's shard is filled block by block and handed over."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.stream import abstract_weight, converted_blocks, leaf_rows
+from gemma_jax.model.params import Params, TensorSpec, build_params, float_dtype
+from gemma_jax.ops.quantize import check_mode, for_platform
+from gemma_jax.ops.weights import Int4
+
+Place = Callable[[TensorSpec, Any], Any]
+
+_ALIGNMENT = 64  # XLA's CPU backend adopts a buffer that is aligned so, without a copy.
+
+
+def load_params(checkpoint: Checkpoint, dtype: Any, quantize: str | None, place: Place) -> Params:
+    """`place(spec, abstract_weight)` gives a sharding for each of that weight's leaves."""
+    check_mode(quantize)
+    dtype = float_dtype(dtype)
+
+    def load(spec: TensorSpec) -> Any:
+        tensor = checkpoint.tensors[spec.name]
+        blocks = converted_blocks(tensor, dtype, quantize)
+        first = next(blocks)
+        shardings = jax.tree.leaves(place(spec, abstract_weight(tensor, first[1])))
+        platform = next(iter(shardings[0].device_set)).platform
+        leaves, tree = jax.tree.flatten(abstract_weight(tensor, _on(platform, first[1])))
+        arrays = [_Shards(*pair) for pair in zip(leaves, shardings, strict=True)]
+        for rows, block in itertools.chain([first], blocks):
+            for array, part in zip(arrays, leaf_rows(_on(platform, block), rows), strict=True):
+                array.fill(*part)
+        return jax.block_until_ready(tree.unflatten([array.place() for array in arrays]))
+
+    return build_params(checkpoint.config, load)
+
+
+def _on(platform: str, block: Any) -> Any:
+    if isinstance(block, Int4):
+        codes: Any = for_platform(np.asarray(block.codes), platform)
+        return dataclasses.replace(block, codes=codes)
+    return block
+
+
+class _Shards:
+    """Host buffers for the distinct pieces of one array that this process's devices hold."""
+
+    def __init__(self, leaf: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> None:
+        self.shape, self.sharding = leaf.shape, sharding
+        self.bounds = {
+            device: tuple(part.indices(n)[:2] for part, n in zip(index, leaf.shape, strict=True))
+            for device, index in sharding.addressable_devices_indices_map(leaf.shape).items()
+        }
+        shard = sharding.shard_shape(leaf.shape)
+        self.pieces = {bounds: _aligned(shard, leaf.dtype) for bounds in set(self.bounds.values())}
+
+    def fill(self, rows: slice, block: np.ndarray) -> None:
+        for ((first, last), *others), piece in self.pieces.items():
+            start, stop = max(first, rows.start), min(last, rows.stop)
+            if start < stop:
+                within = slice(start - rows.start, stop - rows.start)
+                piece[start - first : stop - first] = block[within, *(slice(*b) for b in others)]
+
+    def place(self) -> jax.Array:
+        shards = [jax.device_put(self.pieces[at], device) for device, at in self.bounds.items()]
+        return jax.make_array_from_single_device_arrays(self.shape, self.sharding, shards)
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)
