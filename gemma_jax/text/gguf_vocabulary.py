@@ -1,0 +1,142 @@
+"""Rebuilds a tokenizer's files from the vocabulary inside a GGUF file."""
+
+import json
+from typing import Any
+
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.text.tokenizer import JSON, SENTENCEPIECE, SETTINGS, TEMPLATE, Tokenizer
+from gemma_jax.text.vocabulary import CONTROL, UNKNOWN, USER_DEFINED, sentencepiece_proto
+
+_NORMAL, _UNUSED, _BYTE = 1, 5, 6
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+
+_BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_LLAMA3 = [
+    {"type": "Split", "pattern": {"Regex": _LLAMA3_WORDS}, "behavior": "Isolated", "invert": False},
+    _BYTE_LEVEL | {"use_regex": False},
+]
+_GPT2 = [_BYTE_LEVEL | {"use_regex": True}]
+# A GGUF file only names the rule by which text is split into words.
+_SPLITTING: dict[str, list[Any]] = {
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
+    "smollm": [{"type": "Digits", "individual_digits": True}, *_GPT2],
+    "gpt-2": _GPT2,
+}
+
+
+def tokenizer_from_gguf(metadata: dict[str, Any]) -> Tokenizer:
+    """From a file's `tokenizer.*` keys, as plain Python values."""
+    fields = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+    try:
+        files = _files(fields)
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise GemmaJaxError(
+            f"The GGUF file's vocabulary is damaged or incomplete ({error!r:.200}). "
+            "Fetch it again, or name a tokenizer with tokenizer=."
+        ) from error
+    return Tokenizer(files, "the GGUF file")
+
+
+def _files(fields: dict[str, Any]) -> dict[str, bytes]:
+    if fields["model"] not in ("llama", "gpt2"):
+        raise _unsupported("kind of vocabulary", fields["model"])
+    tokens = list(fields["tokens"])
+    types = list(fields.get("token_type") or [_NORMAL] * len(tokens))
+    if len(types) != len(tokens):
+        raise ValueError(f"{len(tokens)} tokens have {len(types)} types")
+    ids = {role: fields.get(f"{key}_token_id", -1) for role, key in _ROLES.items()}
+    ids = {role: i for role, i in ids.items() if 0 <= i < len(tokens)}
+    settings: dict[str, Any] = {f"{role}_token": tokens[i] for role, i in ids.items()}
+    usual_bos = fields["model"] == "llama" or _SPLITTING.get(fields.get("pre", "")) is _LLAMA3
+    settings["add_bos_token"] = bool(fields.get("add_bos_token", usual_bos))
+    if fields["model"] == "llama":
+        files = {SENTENCEPIECE: _sentencepiece(fields, tokens, types, ids)}
+    else:
+        bos = ids.get("bos") if settings["add_bos_token"] else None
+        files = {JSON: _byte_level(fields, tokens, types, bos)}
+    if template := fields.get("tokenizer.chat_template"):
+        files[TEMPLATE] = template.encode()
+    return files | {SETTINGS: json.dumps(settings).encode()}
+
+
+def _sentencepiece(
+    fields: dict[str, Any], tokens: list[str], types: list[int], ids: dict[str, int]
+) -> bytes:
+    # SentencePiece wants exactly one unknown piece; converters often relabel it as a control.
+    unknown = ids.get("unk")
+    if unknown is None:
+        unknown = types.index(UNKNOWN) if UNKNOWN in types else tokens.index("<unk>")
+    types = [CONTROL if kind == UNKNOWN else kind for kind in types]
+    types[unknown] = UNKNOWN
+
+    model = sentencepiece_proto()
+    seen = set()
+    for index, (token, score, kind) in enumerate(zip(tokens, fields["scores"], types, strict=True)):
+        piece = token.replace(" ", "▁")  # Converters write user-defined pieces with real spaces.
+        if not piece or piece in seen:
+            piece, kind = f"[PAD{index}]", _UNUSED
+        seen.add(piece)
+        model.pieces.add(piece=piece, score=score, type=kind)
+
+    trainer, normalizer = model.trainer_spec, model.normalizer_spec
+    trainer.model_type = trainer.BPE
+    trainer.vocab_size = len(tokens)
+    trainer.byte_fallback = _BYTE in types
+    for role, index in (dict.fromkeys(_ROLES, -1) | ids | {"unk": unknown}).items():
+        setattr(trainer, f"{role}_id", index)
+        if index >= 0:
+            setattr(trainer, f"{role}_piece", tokens[index])
+    normalizer.name = "identity"
+    # Early Gemma files lack the key, and no Gemma adds a space.
+    normalizer.add_dummy_prefix = fields.get("add_space_prefix", "<bos>" not in seen)
+    normalizer.remove_extra_whitespaces = fields.get("remove_extra_whitespaces", False)
+    return model.SerializeToString()
+
+
+def _byte_level(
+    fields: dict[str, Any], tokens: list[str], types: list[int], bos: int | None
+) -> bytes:
+    splitting = _SPLITTING.get(fields.get("pre", ""))
+    if splitting is None:
+        raise _unsupported("rule for splitting text", fields.get("pre"))
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    description = {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": i, "content": tokens[i], "special": kind != USER_DEFINED, **flags}
+            for i, kind in enumerate(types)
+            if kind in (UNKNOWN, CONTROL, USER_DEFINED)
+        ],
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": splitting},
+        "post_processor": None if bos is None else _prepend(tokens[bos], bos),
+        "decoder": _GPT2[0],
+        "model": {
+            "type": "BPE",
+            "ignore_merges": splitting is _LLAMA3,
+            "vocab": {token: i for i, token in enumerate(tokens)},
+            "merges": [merge.split(" ") for merge in fields["merges"]],
+        },
+    }
+    return json.dumps(description, ensure_ascii=False).encode()
+
+
+def _prepend(name: str, token: int) -> dict[str, Any]:
+    bos = {"SpecialToken": {"id": name, "type_id": 0}}
+    first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
+    return {
+        "type": "TemplateProcessing",
+        "single": [bos, first],
+        "pair": [bos, first, bos, second],
+        "special_tokens": {name: {"id": name, "ids": [token], "tokens": [name]}},
+    }
+
+
+def _unsupported(what: str, value: Any) -> GemmaJaxError:
+    return GemmaJaxError(
+        f"The GGUF file's {what} is {value!r:.60}, which isn't supported. "
+        "Name the original model's tokenizer with tokenizer=."
+    )

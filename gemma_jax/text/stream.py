@@ -1,0 +1,48 @@
+"""Turns generated tokens into text as they come, and watches for stop strings."""
+
+from collections.abc import Sequence
+
+from gemma_jax.text.tokenizer import Tokenizer
+
+
+class TextStream:
+    """Gives out text once it is whole characters and can't be the start of a stop string.
+
+    The text continues `prompt_ids`, so a leading space is kept. `text` is all that was given out.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int] = (), stop: tuple[str, ...] = ()
+    ):
+        self._decode = tokenizer.decoder(continuing=len(prompt_ids) > 0)
+        self._stop = stop
+        self._held = ""
+        self.text = ""
+        self.stopped = False
+
+    def push(self, token: int) -> str:
+        """The text that is safe to show now that `token` has come."""
+        return self._advance(token)
+
+    def finish(self) -> str:
+        """The text that was held back. A character that was cut off becomes U+FFFD."""
+        return self._advance(None)
+
+    def _advance(self, token: int | None) -> str:
+        if self.stopped:
+            return ""
+        held = self._held + self._decode(token)
+        if matches := [held.index(stop) for stop in self._stop if stop in held]:
+            self.stopped, end = True, min(matches)
+        else:
+            end = len(held) if token is None else self._possible_stop(held)
+        self._held = held[end:]
+        self.text += held[:end]
+        return held[:end]
+
+    def _possible_stop(self, text: str) -> int:
+        """The first index from which more text could complete a stop string."""
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stop):
+                return start
+        return len(text)

@@ -1,0 +1,221 @@
+"""A checkpoint's tokenizer: tokenizer.json or tokenizer.model, with the files beside it."""
+
+import codecs
+import contextlib
+import json
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.text.vocabulary import JsonVocabulary, SentencePieceVocabulary, Vocabulary, any_of
+
+JSON, SENTENCEPIECE, SETTINGS = "tokenizer.json", "tokenizer.model", "tokenizer_config.json"
+TEMPLATE = "chat_template.jinja"
+_COMPANIONS = (
+    SETTINGS,
+    "special_tokens_map.json",
+    "added_tokens.json",
+    TEMPLATE,
+    "chat_template.json",
+)
+FILE_NAMES = (JSON, SENTENCEPIECE, *_COMPANIONS)
+
+MAX_FILE_BYTES = 256 * 2**20  # Gemma 3's tokenizer.json, the largest in use, has 33 MB.
+
+_ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_STRAY_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
+
+
+class Tokenizer:
+    """Text to ids and back. Made from the contents of a checkpoint's files, by name."""
+
+    def __init__(self, files: Mapping[str, bytes], origin: str = "the checkpoint"):
+        self._files, self._origin = dict(files), origin
+        settings = self._json("special_tokens_map.json") | self._json(SETTINGS)
+        with self._reading("added_tokens.json"):
+            added = {int(i): name for name, i in self._json("added_tokens.json").items()}
+        with self._reading(SETTINGS):
+            listed = settings.get("added_tokens_decoder") or {}
+            added |= {int(i): token["content"] for i, token in listed.items()}
+            special = _special_names(settings)
+            template = (self._json("chat_template.json") | settings).get("chat_template")
+            self.chat_template = _default_template(template)
+        if TEMPLATE in files:
+            with self._reading(TEMPLATE):
+                self.chat_template = files[TEMPLATE].decode("utf-8-sig")
+
+        # transformers prefers tokenizer.json too: only it is sure to hold a fine-tune's edits.
+        self._vocabulary: Vocabulary
+        with self._reading(JSON if JSON in files else SENTENCEPIECE):
+            if JSON in files:
+                self._vocabulary = JsonVocabulary(files[JSON], added, special)
+            else:
+                data, legacy = files[SENTENCEPIECE], bool(settings.get("legacy"))
+                self._vocabulary = SentencePieceVocabulary(data, added, special, legacy)
+
+        settings = self._vocabulary.defaults | {k: v for k, v in settings.items() if v is not None}
+        self.special_tokens = {role: _name(settings[role]) for role in _ROLES if role in settings}
+        self.vocab_size = self._vocabulary.size
+        self.eos_id = self.token_id(self.special_tokens.get("eos_token", ""))
+        self.bos_id: int | None = getattr(self._vocabulary, "leading_id", None)
+        bos = self.special_tokens.get("bos_token", "")
+        if self.bos_id is None and settings.get("add_bos_token", bos == "<bos>"):
+            self.bos_id = self.token_id(bos)
+        self.control_pattern = any_of(self._vocabulary.controls)
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except GemmaJaxError:
+            raise
+        except Exception as error:  # The libraries raise plain Exception for a damaged file.
+            lfs = self._files.get(name, b"").startswith(b"version https://git-lfs")
+            cause = "it is a Git LFS pointer; run `git lfs pull`" if lfs else str(error)[:200]
+            raise GemmaJaxError(
+                f"Can't read {name} of {self._origin} ({cause}). "
+                "Fetch it again, or name another with tokenizer=."
+            ) from error
+
+    def _json(self, name: str) -> dict[str, Any]:
+        with self._reading(name):
+            value = json.loads(self._files.get(name, b"{}"))
+            if not isinstance(value, dict):
+                raise ValueError("it isn't a JSON object")
+            return value
+
+    def __repr__(self) -> str:
+        return f"Tokenizer({self.vocab_size:,} pieces)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self._files,)
+
+    def encode(self, text: str, add_bos: bool = False) -> list[int]:
+        """Ids for `text`, in which a name such as `<bos>` stands for that control token.
+
+        With `add_bos` they start with exactly one BOS, if the model uses one.
+        """
+        ids = self._vocabulary.encode(checked_text(text))
+        if not add_bos or self.bos_id is None:
+            return ids
+        start = next((i for i, token in enumerate(ids) if token != self.bos_id), len(ids))
+        return [self.bos_id, *ids[start:]]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.encode(text, add_bos=True)
+
+    def encode_literal(self, text: str) -> list[int]:
+        """Like `encode`, but a control token's name stays text."""
+        return self._vocabulary.encode_literal(checked_text(text))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, control tokens included. An id that has no piece has no text."""
+        step = self.decoder()
+        return "".join(map(step, ids)) + step(None)
+
+    def decoder(self, continuing: bool = False) -> Callable[[int | None], str]:
+        """A function from each next id to the characters that it completes. None ends the text."""
+        # As in their libraries, byte fallback marks each stray byte and byte-level BPE each run.
+        errors = "replace" if self.token_id("<0x80>") is None else "surrogateescape"
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors)
+
+        def step(token: int | None) -> str:
+            nonlocal continuing
+            data = b""
+            if token is not None and self.piece(token):
+                data = self._vocabulary.spelling(int(token), first=not continuing)
+                continuing = True
+            return utf8.decode(data, final=token is None).translate(_STRAY_BYTES)
+
+        return step
+
+    def token_id(self, piece: str) -> int | None:
+        return self._vocabulary.token_id(piece)
+
+    def piece(self, token: int) -> str:
+        """The vocabulary's name for `token`, or "" for a spare row of the embedding."""
+        try:
+            token = operator.index(token)
+        except TypeError:
+            raise GemmaJaxError(f"A token id is a whole number, not {token!r}.") from None
+        return self._vocabulary.piece(token) if 0 <= token < self.vocab_size else ""
+
+    def files(self) -> dict[str, bytes]:
+        """The files of a folder that loads as this tokenizer, here and in transformers."""
+        settings = self._json(SETTINGS)
+        if "tokenizer_class" in settings:
+            return dict(self._files)
+        implied = self._vocabulary.defaults | self.special_tokens
+        implied["add_bos_token"] = self.bos_id is not None
+        return self._files | {SETTINGS: json.dumps(implied | settings, indent=2).encode()}
+
+
+def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer | None:
+    """The tokenizer in a folder (None if it has none), or in a file and those beside it."""
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise GemmaJaxError(
+            f"There is no tokenizer at {path}. Name a {SENTENCEPIECE}, a {JSON} or their folder."
+        )
+    names: tuple[str, ...]
+    folder, names = (path, FILE_NAMES) if path.is_dir() else (path.parent, _COMPANIONS)
+    if path.is_dir() and not any((path / name).exists() for name in (JSON, SENTENCEPIECE)):
+        return None
+    if path.is_file() and path.name not in (JSON, SENTENCEPIECE):
+        names = ()  # A file of another name is not part of the checkpoint that it lies in.
+    files = {name: _read(folder / name) for name in names if (folder / name).exists()}
+    if not path.is_dir():
+        data = _read(path)
+        is_json = data.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{")
+        files[JSON if is_json else SENTENCEPIECE] = data
+    return Tokenizer(files, str(path))
+
+
+def checked_text(text: Any) -> str:
+    if not isinstance(text, str):
+        raise GemmaJaxError(f"Expected text, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise GemmaJaxError(
+            f"The text isn't valid Unicode at character {error.start + 1} "
+            f"({text[error.start]!a}). Save it as UTF-8."
+        ) from None
+    return text
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise GemmaJaxError(f"{path} is over {MAX_FILE_BYTES >> 20} MB: it is no tokenizer.")
+        data = path.read_bytes()
+    except OSError as error:
+        raise GemmaJaxError(f"Can't read {path}: {error.strerror}.") from error
+    return data.removeprefix(codecs.BOM_UTF8)  # transformers can't read a file that has one.
+
+
+def _name(token: Any) -> str:
+    """A token in a settings file is its name, or an object that has it."""
+    return str(token.get("content", "") if isinstance(token, dict) else token)
+
+
+def _special_names(settings: dict[str, Any]) -> set[str]:
+    tokens = [settings[role] for role in _ROLES if settings.get(role)]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        extra = settings.get(key) or []
+        tokens += extra.values() if isinstance(extra, dict) else extra
+    tokens += (t for t in (settings.get("added_tokens_decoder") or {}).values() if t.get("special"))
+    return set(map(_name, tokens))
+
+
+def _default_template(template: Any) -> str | None:
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    if isinstance(template, dict):
+        template = template.get("default")
+    if not isinstance(template, str | None):
+        raise ValueError("its chat_template isn't text")
+    return template

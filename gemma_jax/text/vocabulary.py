@@ -1,0 +1,218 @@
+"""The two tokenizer libraries behind one interface."""
+
+import functools
+import importlib
+import re
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+# Gemma's own files mark these as ordinary pieces, but they structure a conversation.
+MARKERS = ("<start_of_turn>", "<end_of_turn>", "<start_of_image>", "<end_of_image>")
+
+UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4  # Types of piece, in SentencePiece and in GGUF.
+
+# For a tokenizer.json that comes with no settings. Later names win.
+_USUAL_ROLES = {
+    **dict.fromkeys(("<s>", "<|begin_of_text|>", "<bos>"), "bos_token"),
+    **dict.fromkeys(("</s>", "<|endoftext|>", "<|end_of_text|>", "<eos>"), "eos_token"),
+}
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Byte-level BPE writes a printable byte as itself, and the others as U+0100 and onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_OTHERS = sorted(set(range(256)) - set(_PRINTABLE))
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + i): b for i, b in enumerate(_OTHERS)}
+
+
+class Vocabulary(Protocol):
+    size: int
+    controls: dict[str, int]
+    defaults: dict[str, Any]  # What the file implies for the fields of tokenizer_config.json.
+
+    def encode(self, text: str) -> list[int]:
+        """Ids for `text`, in which a control token's name stands for that token."""
+
+    def encode_literal(self, text: str) -> list[int]:
+        """Ids for `text`, with no control token among them."""
+
+    def token_id(self, piece: str) -> int | None: ...
+
+    def piece(self, token: int) -> str: ...
+
+    def spelling(self, token: int, first: bool) -> bytes:
+        """The bytes that `token` adds to a text. The first token may drop an implied space."""
+
+
+def any_of(names: Iterable[str]) -> re.Pattern[str]:
+    """A pattern that captures the longest of `names`."""
+    ordered = sorted(filter(None, names), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
+
+
+def sentencepiece_proto(data: bytes = b"") -> Any:
+    """The editable form of a tokenizer.model."""
+    schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
+    return schema.ModelProto.FromString(data)
+
+
+class SentencePieceVocabulary:
+    """A tokenizer.model, plus the tokens that the files beside it add or rename."""
+
+    def __init__(self, data: bytes, added: dict[int, str], special: set[str], legacy: bool):
+        self._parse = functools.partial(sentencepiece_proto, data)
+        self._processors: dict[tuple[bool, bool], Any] = {}
+        model = self._parse()
+        self._prefix = model.normalizer_spec.add_dummy_prefix
+        self._prefix_after_controls = self._prefix and legacy
+        self._own = own = self._processor(self._prefix, literal=False)
+        self._own_size = len(model.pieces)
+        self.size = max(self._own_size, max(added, default=0) + 1)
+
+        types = {i: p.type for i, p in enumerate(model.pieces) if UNKNOWN <= p.type <= USER_DEFINED}
+        self._added = {i: name for i, name in added.items() if name}
+        self._added_ids = {name: i for i, name in self._added.items()}
+        reserved = {self.piece(i): i for i, kind in types.items() if kind != USER_DEFINED}
+        named = {name: self.token_id(name) for name in (*special, *MARKERS)}
+        self.controls = reserved | {name: i for name, i in named.items() if i is not None}
+        # SentencePiece finds its user-defined pieces in a text; the rest are up to us.
+        self._unseen = {
+            name: i
+            for name, i in (self._added_ids | self.controls).items()
+            if types.get(i) != USER_DEFINED or own.id_to_piece(i) != name.replace(" ", "▁")
+        }
+        self._split = any_of(self._unseen).split
+        self._split_literal = any_of(self._unseen.keys() - self.controls.keys()).split
+
+        ids = {"bos": own.bos_id(), "eos": own.eos_id(), "unk": own.unk_id(), "pad": own.pad_id()}
+        self.defaults: dict[str, Any] = {
+            f"{role}_token": self.piece(i) for role, i in ids.items() if i >= 0
+        }
+        self.defaults |= {"add_bos_token": True, "tokenizer_class": "PreTrainedTokenizerFast"}
+
+    def _processor(self, prefix: bool, literal: bool) -> Any:
+        import sentencepiece
+
+        if (prefix, literal) not in self._processors:
+            model = self._parse()
+            if prefix != self._prefix:
+                model.normalizer_spec.add_dummy_prefix = prefix
+                model.normalizer_spec.remove_extra_whitespaces = False
+            for token in self.controls.values() if literal else ():
+                if token < self._own_size and model.pieces[token].type != UNKNOWN:
+                    model.pieces[token].type = CONTROL
+            processor = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+            self._processors[prefix, literal] = processor
+        return self._processors[prefix, literal]
+
+    def _encode(self, parts: list[str], literal: bool) -> list[int]:
+        ids = []
+        for index, part in enumerate(parts):
+            if index % 2:
+                ids.append(self._unseen[part])
+            elif part:
+                prefix = self._prefix_after_controls if index else self._prefix
+                ids += self._processor(prefix, literal).encode(part)
+        return ids
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode(self._split(text), literal=False)
+
+    def encode_literal(self, text: str) -> list[int]:
+        return self._encode(self._split_literal(text), literal=True)
+
+    def token_id(self, piece: str) -> int | None:
+        token = self._added_ids.get(piece, self._own.piece_to_id(piece))
+        return token if piece and self.piece(token) == piece else None
+
+    def piece(self, token: int) -> str:
+        if token in self._added or token >= self._own_size:
+            return self._added.get(token, "")
+        return self._own.id_to_piece(token)
+
+    def spelling(self, token: int, first: bool) -> bytes:
+        piece = self.piece(token)
+        if (byte := _BYTE_PIECE.fullmatch(piece)) and token < self._own_size:
+            return bytes.fromhex(byte[1])
+        if first and self._prefix:
+            piece = piece.removeprefix("▁")
+        return piece.replace("▁", " ").encode()
+
+
+class JsonVocabulary:
+    """A tokenizer.json, plus the tokens that the files beside it add."""
+
+    def __init__(self, data: bytes, added: dict[int, str], special: set[str]):
+        import tokenizers
+
+        source = tokenizers.Tokenizer.from_str(data.decode("utf-8-sig"))
+        self._compiles = hasattr(source, "compile")  # Version 1 edits one object and runs another.
+        self._own = self._runnable(source)
+        new = [name for _, name in sorted(added.items()) if self.token_id(name) is None]
+        flagged = {t.content for t in self._own.get_added_tokens_decoder().values() if t.special}
+        names = {n for n in (*special, *MARKERS) if n in new or self.token_id(n) is not None}
+        if new or names - flagged:
+            source.add_tokens([tokenizers.AddedToken(name, normalized=False) for name in new])
+            source.add_special_tokens(sorted(names - flagged))
+            self._own = self._runnable(source)
+        self.controls = {name: self._own.token_to_id(name) for name in flagged | names}
+        self.size = max(self._own.get_vocab_size(), max(self.controls.values(), default=0) + 1)
+
+        plain, framed = self.encode("a"), self._own.encode("a").ids
+        self._anchor = plain[-1:] or [0]
+        self.defaults: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        self.defaults |= {
+            role: name for name, role in _USUAL_ROLES.items() if self.token_id(name) is not None
+        }
+        self.leading_id: int | None = framed[0] if framed[: len(plain)] != plain else None
+        if self.leading_id is not None:
+            self.defaults["bos_token"] = self.piece(self.leading_id)
+
+    def _runnable(self, source: Any) -> Any:
+        """A trainer's padding and truncation, left in the file, must not touch a prompt."""
+        if self._compiles:
+            source.padding = source.truncation = None
+            return source.compile()
+        source.no_padding()
+        source.no_truncation()
+        return source
+
+    def encode(self, text: str) -> list[int]:
+        return list(self._own.encode(text, add_special_tokens=False).ids)
+
+    @functools.cached_property
+    def _literal(self) -> Any:
+        if self._compiles:
+            return functools.partial(self._own.encode, encode_special_tokens=True)
+        twin = type(self._own).from_str(self._own.to_str())  # A switch on `_own` would race.
+        twin.encode_special_tokens = True
+        return twin.encode
+
+    def encode_literal(self, text: str) -> list[int]:
+        ids = []
+        for token in self._literal(text, add_special_tokens=False).ids:
+            piece = self.piece(token)
+            if piece in self.controls and piece in text:  # The merges themselves can build one.
+                for character in piece:
+                    ids += self._literal(character, add_special_tokens=False).ids
+            else:
+                ids.append(token)
+        return ids
+
+    def token_id(self, piece: str) -> int | None:
+        return self._own.token_to_id(piece)
+
+    def piece(self, token: int) -> str:
+        return self._own.id_to_token(token) or ""
+
+    def spelling(self, token: int, first: bool) -> bytes:
+        before = [] if first else self._anchor
+        decode = functools.partial(self._own.decode, skip_special_tokens=False)
+        text = decode([*before, token])[len(decode(before)) :]
+        if "\ufffd" in text:  # Part of a character: the library has no way to return the bytes.
+            piece = self.piece(token)
+            if byte := _BYTE_PIECE.fullmatch(piece):
+                return bytes.fromhex(byte[1])
+            if all(character in _BYTE_OF for character in piece):
+                return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()
