@@ -1,4 +1,4 @@
-"""The one exception that a user's input can cause, and the checks of plain numbers that raise it."""
+"""The one exception that bad input causes, and the checks of plain numbers that raise it."""
 
 import math
 import numbers

@@ -4,9 +4,14 @@ Their shapes are awkward (heads x head size != width, query scalar != head size)
 are large enough that the caps, the window and every norm change the result.
 """
 
+import functools
+import tempfile
+
 import numpy as np
 import torch
 import transformers
+
+import gemma_jax as gj
 
 FAMILIES = ("gemma", "gemma2", "gemma3", "llama")
 VOCAB = 256
@@ -17,7 +22,7 @@ _SHAPE = {
     "hidden_size": 64,
     "intermediate_size": 96,
     "num_hidden_layers": 2,
-    "num_attention_heads": 6,
+    "num_attention_heads": 8,
     "num_key_value_heads": 2,
     "head_dim": 16,
     "max_position_embeddings": 256,
@@ -43,7 +48,8 @@ _CONFIGS = {
     "llama": (
         transformers.LlamaConfig,
         {
-            "hidden_size": 48,  # transformers wants a multiple of the heads.
+            "hidden_size": 48,
+            "num_attention_heads": 6,
             "rope_parameters": {
                 "rope_type": "llama3",
                 "rope_theta": 5e4,
@@ -106,3 +112,12 @@ def logit_error(ours, expected):
 
 def assert_same_logits(ours, expected):
     assert logit_error(ours, expected) < 1e-4
+
+
+@functools.cache
+def pair(family="gemma2", seed=0, **overrides):
+    """A reference, and our float32 model loaded from the folder that it saves."""
+    theirs = reference(family, seed, **overrides)
+    with tempfile.TemporaryDirectory() as folder:
+        theirs.save_pretrained(folder)
+        return theirs, gj.load(folder, dtype="float32")

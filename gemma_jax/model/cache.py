@@ -85,19 +85,21 @@ def rewind(cache: Cache, length: Array) -> Cache:
     return dataclasses.replace(cache, layers=tuple(map(forget, cache.layers)), length=length)
 
 
-def grow(config: ModelConfig, cache: Cache, max_length: int) -> Cache:
-    """The same contents with room for more. A ring wraps only at its full size, so none move."""
+def resize(config: ModelConfig, cache: Cache, max_length: int) -> Cache:
+    """The same tokens, which must fit, in another size. Only a full-sized ring wraps: none move."""
 
-    def widen(kind: LayerKind, layer: KeyValues) -> KeyValues:
+    def fit(kind: LayerKind, layer: KeyValues) -> KeyValues:
         extra = slot_count(config.window_of(kind), max_length) - layer.positions.shape[1]
 
         def pad(leaf: Array) -> Array:
-            widths = [(0, extra if axis == _slot_axis(leaf) else 0) for axis in range(leaf.ndim)]
-            return jnp.pad(leaf, widths, constant_values=NOWHERE if leaf.ndim == 2 else 0)
+            widths = [(0, extra * (axis == _slot_axis(leaf)), 0) for axis in range(leaf.ndim)]
+            return jax.lax.pad(
+                leaf, jnp.array(NOWHERE if leaf.ndim == 2 else 0, leaf.dtype), widths
+            )
 
         return jax.tree.map(pad, layer)
 
-    layers = tuple(map(widen, config.layer_kinds, cache.layers))
+    layers = tuple(map(fit, config.layer_kinds, cache.layers))
     return dataclasses.replace(cache, layers=layers, max_length=max_length)
 
 

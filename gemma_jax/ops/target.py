@@ -30,7 +30,7 @@ _active = jax.make_user_context(None)
 
 
 def current() -> Target:
-    """The target of the function being traced. Under a user's own `jax.jit`, the default backend."""
+    """The target being traced for. Under a user's own `jax.jit`, the default backend."""
     return _active.value or Target(jax.default_backend())
 
 
