@@ -1,0 +1,54 @@
+"""Standard output and standard error. Nothing from a model or a file may control a terminal."""
+
+import contextlib
+import io
+import json
+import re
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, in a form that keeps JSON valid."""
+    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
+
+
+def note(message: str) -> None:
+    """Tell the user something that isn't the command's result."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def json_line(value: Any) -> str:
+    """One line for every reader: some also split at U+0085, U+2028 and U+2029."""
+    text = json.dumps(value, ensure_ascii=False)
+    return re.sub("[\x85\u2028\u2029\ud800-\udfff]", lambda m: f"\\u{ord(m[0]):04x}", text) + "\n"
+
+
+class _Terminal:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def guarded() -> Iterator[None]:
+    """While a verb runs: a terminal gets printable text, a pipe the exact text in UTF-8."""
+    out: Any = sys.stdout
+    if isinstance(out, io.TextIOWrapper):
+        out.reconfigure(encoding=None if out.isatty() else "utf-8", errors="backslashreplace")
+    with (
+        contextlib.redirect_stdout(_Terminal(out) if out.isatty() else out),
+        warnings.catch_warnings(),
+    ):
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        yield

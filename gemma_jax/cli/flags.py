@@ -1,0 +1,90 @@
+"""The options of `load` and `generate` as flags, for every verb that takes them."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from gemma_jax.api import Model, load
+from gemma_jax.cli.console import note
+from gemma_jax.options import Options
+
+DEMO_NOTICE = (
+    "Using the demo model, a tiny Gemma 2 that only counts in words. For a real one, pass "
+    "--model google/gemma-2-2b-it (after `hf auth login`), a folder or a file."
+)
+
+_LOAD: dict[str, dict[str, Any]] = {
+    "adapter": {"action": "append", "metavar": "A", "help": "a PEFT adapter to merge; repeatable"},
+    "dtype": {"choices": ("auto", "float32", "bfloat16"), "help": "of the weights (auto)"},
+    "quantize": {"choices": ("int8", "int4"), "help": "keep the weights quantised"},
+    "mesh": {"help": "spread over devices: auto, or sizes such as data=2,model=4"},
+    "tokenizer": {"metavar": "PATH", "help": "in place of the checkpoint's own"},
+    "config": {"help": "a preset or a JSON file, for a checkpoint that has no config"},
+    "revision": {"help": "a branch, tag or commit of a hub model"},
+    "cache_dtype": {"choices": ("float32", "bfloat16", "int8"), "help": "of the key/value cache"},
+    "attention": {"choices": ("auto", "xla", "fused"), "help": "the prefill kernel (auto)"},
+    "requantize_base": {
+        "choices": ("nf4", "fp4"),
+        "help": "merge the adapter on the base's 4-bit round trip, as QLoRA trained it",
+    },
+}
+_GENERATE: dict[str, dict[str, Any]] = {
+    "max_new_tokens": {"type": int, "metavar": "N", "help": "at most this many (256)"},
+    "temperature": {"type": float, "metavar": "T", "help": "above 0, sample (default: greedy)"},
+    "top_k": {"type": int, "metavar": "K", "help": "sample from the K likeliest tokens"},
+    "top_p": {"type": float, "metavar": "P", "help": "sample from the likeliest that sum to P"},
+    "min_p": {"type": float, "metavar": "P", "help": "drop tokens under P times the likeliest"},
+    "repetition_penalty": {"type": float, "metavar": "X", "help": "above 1, avoid repeats"},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "end before this text; repeatable"},
+    "ignore_eos": {"action": "store_const", "const": True, "help": "go on past ending tokens"},
+    "seed": {"type": int, "metavar": "N", "help": "make sampling repeatable"},
+    "num_beams": {"type": int, "metavar": "N", "help": "search with N beams"},
+    "length_penalty": {"type": float, "metavar": "X", "help": "the power of a beam's length (1)"},
+    "top_logprobs": {"type": int, "metavar": "N", "help": "record each step's N likeliest tokens"},
+    "num_return": {"type": int, "metavar": "N", "help": "give N samples, or the N best beams"},
+    "draft": {"metavar": "M", "help": "speculate with a small model, or with the word prompt"},
+}
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument("--model", metavar="M", help="a folder, a file or a hub name (demo)")
+    _add(group, _LOAD)
+
+
+def load_model(args: argparse.Namespace) -> Model:
+    if args.model is None:
+        note(DEMO_NOTICE)
+    options = _given(args, _LOAD)
+    if len(options.get("adapter", ())) == 1:
+        options["adapter"] = options["adapter"][0]
+    return load("demo" if args.model is None else args.model, **options)
+
+
+def add_generation_flags(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
+    flags = {name: spec for name, spec in _GENERATE.items() if name not in without}
+    _add(parser.add_argument_group("generation"), flags)
+
+
+def check_generation_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """Every option's value, with the draft as its name. Quick, so it can come before loading."""
+    return dataclasses.asdict(Options.of(_given(args, _GENERATE)))
+
+
+def generation_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for `generate`. A draft model is loaded, in the main model's manner."""
+    options = _given(args, _GENERATE)
+    if options.get("draft", "prompt") != "prompt":
+        shared = dict.fromkeys(("dtype", "quantize", "mesh", "cache_dtype", "attention"))
+        options["draft"] = load(options["draft"], **_given(args, shared))
+    return options
+
+
+def _add(group: Any, flags: dict[str, dict[str, Any]]) -> None:
+    for name, spec in flags.items():
+        group.add_argument("--" + name.replace("_", "-"), **spec)
+
+
+def _given(args: argparse.Namespace, flags: dict[str, Any]) -> dict[str, Any]:
+    """Flags have no defaults of their own, so the API's always apply."""
+    return {name: value for name in flags if (value := getattr(args, name, None)) is not None}

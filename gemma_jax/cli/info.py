@@ -1,0 +1,98 @@
+"""Show the installation, the devices and a model's shape, without loading its weights."""
+
+import argparse
+import collections
+import json
+import platform
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from gemma_jax import checkpoints
+from gemma_jax.cli import compile_cache
+from gemma_jax.cli.console import note
+from gemma_jax.cli.flags import DEMO_NOTICE
+from gemma_jax.config import ModelConfig, preset_names
+from gemma_jax.model.params import parameter_count
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    which = parser.add_mutually_exclusive_group()
+    about = "a preset, a folder, a file or a hub name (demo)"
+    which.add_argument("source", nargs="?", metavar="MODEL", help=about)
+    which.add_argument("--model", metavar="M", help="the same as MODEL")
+    parser.add_argument("--config", help="a preset or a JSON file, for a checkpoint with no config")
+    parser.add_argument("--revision", help="a branch, tag or commit of a hub model")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the whole config")
+
+
+def run(args: argparse.Namespace) -> None:
+    source = args.source or args.model
+    if source is None:
+        note(DEMO_NOTICE)
+    config, stored = _read(source or "demo", config=args.config, revision=args.revision)
+    model = {"model": source or "demo", "parameters": parameter_count(config), **stored}
+    kinds = collections.Counter(device.device_kind for device in jax.devices())
+    installation = {
+        "gemma_jax": installed_version(),
+        "jax": jax.__version__,
+        "python": platform.python_version(),
+        "devices": ", ".join(f"{count} x {kind}" for kind, count in kinds.items()),
+        "compiled_programs": compile_cache.folder() or "not kept",
+        "presets": list(preset_names()),
+    }
+    if args.json:
+        print(json.dumps({**model, "config": config.to_dict(), **installation}, indent=2))
+    else:
+        print(_table(model | _shape(config)), _table(installation), sep="\n\n")
+
+
+def installed_version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("gemma-jax")
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _read(source: str, **options: Any) -> tuple[ModelConfig, dict[str, Any]]:
+    """The config, and what else a checkpoint on this machine can tell."""
+    path = Path(source).expanduser()
+    if source != "demo" and (not path.exists() or path.suffix.lower() == ".json"):
+        return checkpoints.read_config(source, **options), {}
+    checkpoint = checkpoints.open_checkpoint(source, **options)
+    tokenizer = checkpoint.tokenizer
+    return checkpoint.config, {
+        "stored_as": checkpoint.quantize or checkpoint.stored_dtype,
+        "tokenizer_pieces": tokenizer and tokenizer.vocab_size,
+        "chat_template": bool(tokenizer and tokenizer.chat_template),
+        "stop_ids": list(checkpoint.stop_ids),
+    }
+
+
+def _shape(config: ModelConfig) -> dict[str, Any]:
+    local = config.layer_kinds.count("local")
+    window = f", {local} of them local with a window of {config.window:,}" if local else ""
+    heads = f"{config.num_heads} query, {config.num_kv_heads} key/value, of size {config.head_dim}"
+    return {
+        "family": config.family,
+        "layers": f"{config.num_layers}{window}",
+        "width": f"{config.width:,}, feed-forward {config.mlp_width:,}",
+        "heads": heads,
+        "vocabulary": config.vocab_size,
+        "context": config.context_length,
+    }
+
+
+def _table(rows: dict[str, Any]) -> str:
+    return "\n".join(f"{name.replace('_', ' '):19}{_cell(value)}" for name, value in rows.items())
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool | None):
+        return {True: "yes", False: "no", None: "none"}[value]
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:,}" if isinstance(value, int) else str(value)

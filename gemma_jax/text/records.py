@@ -1,0 +1,228 @@
+"""Reads text lines, JSON Lines, JSON and CSV, a record at a time, as people really save them."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from gemma_jax.errors import GemmaJaxError
+
+MAX_CHARACTERS = 4_000_000  # In one record. The longest context holds about 500,000.
+
+_TOO_LONG = f"It is longer than the limit of {MAX_CHARACTERS:,} characters."
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_NOT_UTF8 = "It isn't valid UTF-8. Save the file as UTF-8."
+_BINARY = {b"PK\x03\x04": "a workbook or zip", b"\x1f\x8b": "a gzip", b"PAR1": "a Parquet"}
+_USUAL_COLUMNS = {"prompt", "text", "instruction", "messages"}
+_BETWEEN_VALUES = re.compile(r"[\s,]*")
+
+
+@dataclass(frozen=True)
+class Record:
+    line: int  # Where it starts, from 1.
+    fields: dict[str, Any] | None = None
+    error: str | None = None
+    plain: bool = False  # A line of a text file. Its one field is "text".
+
+
+def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
+    """A bad record has an `error` in place of `fields`, and reading goes on. Blanks are skipped."""
+    suffix = Path(path).suffix.lower()
+    with open_text(path) as file:
+        start, first = 1, file.readline(MAX_CHARACTERS)
+        while first.isspace():
+            start, first = start + 1, file.readline(MAX_CHARACTERS)
+        if suffix not in (".txt", ".csv", ".tsv") and re.match(
+            r'\s*\[?\s*(\{\s*)?("[^"]*"\s*:|$)', first
+        ):
+            suffix = suffix if suffix in (".jsonl", ".ndjson") else ".json"
+        lines = _lines(first, file)
+        if suffix in (".csv", ".tsv"):
+            yield from _table(lines, start, path)
+        elif suffix not in (".json", ".jsonl", ".ndjson"):
+            yield from (_text_line(n, line) for n, line in enumerate(lines, start) if line.strip())
+        elif first.lstrip().startswith("[") or _continues(first, suffix):
+            yield from _json_values(first, file, start)
+        else:
+            yield from (_json_line(n, line) for n, line in enumerate(lines, start) if line.strip())
+
+
+@contextlib.contextmanager
+def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
+    """Open UTF-8 or UTF-16, with or without a BOM; "-" is standard input.
+
+    Every kind of line end reads as a newline.
+    """
+    try:
+        source = os.dup(sys.stdin.fileno()) if path == "-" else Path(path).expanduser()
+        with open(source, "rb") as raw:  # noqa: PTH123 (it may be a descriptor)
+            head = raw.peek(4)[:4]
+            for magic, kind in _BINARY.items():
+                if head.startswith(magic):
+                    raise GemmaJaxError(f"{path} is {kind} file. Save it as CSV or JSON Lines.")
+            with io.TextIOWrapper(raw, json.detect_encoding(head), "surrogateescape") as file:
+                yield file
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise GemmaJaxError(f"Can't read {path}: {cause}.") from error
+
+
+def _lines(line: str, file: TextIO) -> Iterator[str]:
+    """Every line from `line` on. An overlong one is cut to the limit."""
+    while line:
+        rest = line
+        while len(rest) >= MAX_CHARACTERS and not rest.endswith("\n"):
+            rest = file.readline(MAX_CHARACTERS)
+        yield line
+        line = file.readline(MAX_CHARACTERS)
+
+
+def _fault(source: str) -> str | None:
+    if len(source) >= MAX_CHARACTERS:
+        return _TOO_LONG
+    return _NOT_UTF8 if _UNDECODED.search(source) else None
+
+
+def _text_line(number: int, line: str) -> Record:
+    if fault := _fault(line):
+        return Record(number, error=fault)
+    return Record(number, {"text": line.removesuffix("\n").removeprefix("\ufeff")}, plain=True)
+
+
+def _continues(first: str, suffix: str) -> bool:
+    """Whether the first line opens an object that is laid out over several."""
+    return first.strip() == "{" or (suffix == ".json" and _json_line(0, first).fields is None)
+
+
+def _json_line(number: int, line: str) -> Record:
+    try:  # A BOM can be on any line, where files were joined.
+        return _json_record(number, json.loads(line.strip("\ufeff \t\n").removesuffix(",")), line)
+    except (ValueError, RecursionError) as error:
+        where = f", at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+        return Record(
+            number, error=_fault(line) or f"It isn't valid JSON ({_cause(error)}{where})."
+        )
+
+
+def _json_record(number: int, value: Any, source: str) -> Record:
+    if fault := _fault(source):
+        return Record(number, error=fault)
+    if not isinstance(value, dict | str):
+        return Record(
+            number, error=f"It must be a JSON object or string, not {source.strip():.40}."
+        )
+    return Record(number, value if isinstance(value, dict) else {"text": value})
+
+
+def _cause(error: Exception) -> str:
+    return getattr(error, "msg", str(error)).removesuffix(" at")
+
+
+def _json_values(text: str, file: TextIO, line: int) -> Iterator[Record]:
+    """The items of an array, or objects one after another, without holding the whole file."""
+    decode, text = json.JSONDecoder().raw_decode, text.lstrip()
+    in_array = text.startswith("[")
+    at = int(in_array)
+    while True:
+        gap = _BETWEEN_VALUES.match(text, at)
+        assert gap
+        line, at = line + gap[0].count("\n"), gap.end()
+        if in_array and text.startswith("]", at):
+            in_array, at = False, at + 1
+            continue
+        try:
+            value, end = decode(text, at)
+        except (ValueError, RecursionError) as error:
+            held = len(text) - at
+            if held < MAX_CHARACTERS and (more := file.read(max(held, 2**16))):
+                text, at = text[at:] + more, 0
+                continue
+            if held or in_array:
+                cause = _cause(error) if held else "the array isn't closed"
+                near = line + text.count("\n", at, getattr(error, "pos", at))
+                limit = ", or is over the size limit" if held >= MAX_CHARACTERS else ""
+                fault = f"It isn't valid JSON ({cause}, line {near}){limit}. The rest was not read."
+                yield Record(line, error=fault)
+            return
+        yield _json_record(line, value, text[at:end])
+        line, at = line + text.count("\n", at, end), end
+
+
+def _table(lines: Iterator[str], start: int, path: Any) -> Iterator[Record]:
+    head = list(itertools.islice(lines, 20))
+    if not head:
+        return
+    delimiters = ",;\t|"
+    if hint := re.fullmatch(r'"?sep=(.)"?\n', head[0]):  # Excel's way to name the delimiter.
+        head, start, delimiters = head[1:] or [""], start + 1, hint[1]
+    skip, delimiter = _find_header(head, delimiters)
+    if skip:
+        message = f"{path}: the header is on line {start + skip}; the lines above it are skipped."
+        warnings.warn(message, stacklevel=2)
+    names = _cells(head[skip], delimiter)
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise GemmaJaxError(f"{path} has two columns named {repeated[0]!r}. Rename one.")
+    if fault := _fault(head[skip]):
+        raise GemmaJaxError(f"Can't read the header of {path}. {fault}")
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
+    rows = csv.reader(
+        itertools.chain(head[skip + 1 :], lines),
+        delimiter=delimiter if len(names) > 1 else "\x1f",  # In a lone column, commas are text.
+        skipinitialspace=delimiter + " " in head[skip],
+        strict=True,
+    )
+    while True:
+        number = start + skip + 1 + rows.line_num
+        try:
+            cells = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            last = start + skip + rows.line_num
+            yield Record(
+                number, error=f"It isn't valid CSV ({error}, line {last}). Check its quotes."
+            )
+        else:
+            if any(map(str.strip, cells)):
+                yield _table_row(number, names, cells, delimiter)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    with contextlib.suppress(csv.Error):
+        row: Iterable[str] = next(
+            csv.reader([line], delimiter=delimiter, skipinitialspace=True), []
+        )
+        return [cell.strip() for cell in row]
+    return []
+
+
+def _find_header(head: list[str], delimiters: str) -> tuple[int, str]:
+    """The header's index and delimiter: the first line, unless it is a title above a usual one."""
+    for index, line in enumerate(head):
+        for delimiter in delimiters:
+            *above, names = ([c for c in _cells(row, delimiter) if c] for row in head[: index + 1])
+            usual = _USUAL_COLUMNS & {name.lower() for name in names}
+            if usual and all(len(row) < len(names) for row in above):
+                return index, max(delimiters, key=lambda d: len(_cells(line, d)))
+    return 0, max(delimiters, key=lambda d: len(_cells(head[0], d)))
+
+
+def _table_row(number: int, names: list[str], cells: list[str], delimiter: str) -> Record:
+    if fault := _fault("".join(cells)):
+        return Record(number, error=fault)
+    if any(map(str.strip, cells[len(names) :])) or any(names[len(cells) :]):
+        counts = f"It has {len(cells)} cells, but the header has {len(names)}."
+        return Record(number, error=f"{counts} Put a cell that holds {delimiter!r} in quotes.")
+    pairs = enumerate(zip(names, cells, strict=False), 1)
+    return Record(
+        number, {name or f"column {i}": cell for i, (name, cell) in pairs if name or cell}
+    )
