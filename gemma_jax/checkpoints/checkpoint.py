@@ -4,6 +4,7 @@ import dataclasses
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,7 +13,6 @@ from gemma_jax.checkpoints.tensor import BFLOAT16, Tensor, same_values
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.params import tensor_specs
-from gemma_jax.ops.weights import Int8
 from gemma_jax.text.tokenizer import Tokenizer
 
 
@@ -27,18 +27,13 @@ class Checkpoint:
     name: str = ""
     quantize: str | None = None  # The mode that it is stored in and stays in.
     history: tuple[dict[str, Any], ...] = ()  # The adapters merged into it, and onto what.
+    files: tuple[Path, ...] = ()  # The weights' file or folder, then each adapter's folder.
 
     @property
     def stored_dtype(self) -> str:
-        """ "bfloat16" where that loses nothing, otherwise "float32"."""
-        exact = all(tensor.dtype == BFLOAT16 for tensor in self.tensors.values())
-        return "bfloat16" if exact else "float32"
-
-
-def stored_mode(tensor: Tensor) -> str | None:
-    if tensor.quantized is None:
-        return None
-    return "int8" if isinstance(tensor.quantized(slice(0, 0)), Int8) else "int4"
+        """The narrowest that loses nothing, of bfloat16 and float32."""
+        floats = [t for t in self.tensors.values() if not (self.quantize and t.codes)]
+        return "bfloat16" if all(tensor.dtype == BFLOAT16 for tensor in floats) else "float32"
 
 
 def assemble(
@@ -62,6 +57,11 @@ def assemble(
                 stacklevel=2,
             )
     if embedding is not None and embedding.shape[0] > config.vocab_size:
+        warnings.warn(
+            f"The config gives a vocabulary of {config.vocab_size:,}, but {embedding.label} has "
+            f"{embedding.shape[0]:,} rows. All are kept.",
+            stacklevel=2,
+        )
         config = dataclasses.replace(config, vocab_size=embedding.shape[0])
 
     specs = tensor_specs(config)
@@ -88,6 +88,20 @@ def assemble(
             "config is another model's, or the architecture is one that we don't implement."
         )
     return Checkpoint(config, tensors)
+
+
+def config_differences(first: ModelConfig, second: ModelConfig) -> dict[str, tuple[Any, Any]]:
+    """The fields that differ, but for those that no layer uses."""
+    unused = {f"{kind}_rope" for kind in {"local", "global"} - set(first.layer_kinds)}
+    unused |= {"window"} if "local_rope" in unused else set()
+    pairs = {name: (value, getattr(second, name)) for name, value in vars(first).items()}
+    return {name: (a, b) for name, (a, b) in pairs.items() if a != b and name not in unused}
+
+
+def pieces_without_rows(tokenizer: Tokenizer, rows: int) -> list[str]:
+    """The small Gemma 3 models share a tokenizer with the large, but lack its image token."""
+    pieces = map(tokenizer.piece, range(rows, tokenizer.vocab_size))
+    return [repr(piece) for piece in pieces if piece != "<image_soft_token>"]
 
 
 def some(names: Iterable[str]) -> str:

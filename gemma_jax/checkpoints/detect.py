@@ -1,17 +1,28 @@
 """Open any source: find its format from its content, then its tokenizer and adapters."""
 
 import dataclasses
+import os
+import warnings
 from pathlib import Path
 from typing import Any
 
-from gemma_jax.checkpoints.checkpoint import Checkpoint
-from gemma_jax.checkpoints.files import parsing, read_json
-from gemma_jax.checkpoints.hf_config import config_from_hf
-from gemma_jax.checkpoints.locate import Source, locate, model_file
+from gemma_jax.checkpoints.adapter import merge_adapter
+from gemma_jax.checkpoints.adapter_files import SETTINGS, Adapter, read_adapter
+from gemma_jax.checkpoints.bitsandbytes import ROUND_TRIPS, round_trip
+from gemma_jax.checkpoints.checkpoint import Checkpoint, pieces_without_rows, some
+from gemma_jax.checkpoints.files import file_kind, parsing, read_json
+from gemma_jax.checkpoints.gguf_model import read_gguf
+from gemma_jax.checkpoints.google import read_google
+from gemma_jax.checkpoints.hf_config import config_from_json
+from gemma_jax.checkpoints.locate import ADAPTER_FILES, CONFIG_FILES, Source, locate, model_file
+from gemma_jax.checkpoints.native import MANIFEST, read_manifest, read_native
+from gemma_jax.checkpoints.orbax_arrays import is_orbax
 from gemma_jax.checkpoints.state_dict import read_state_dict
 from gemma_jax.config import ModelConfig, preset_names
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.text.tokenizer import load_tokenizer
+from gemma_jax.text.tokenizer import Tokenizer, load_tokenizer
+
+_MAX_CHAIN = 16
 
 
 def open_checkpoint(
@@ -23,31 +34,187 @@ def open_checkpoint(
     revision: str | None = None,
     requantize_base: str | None = None,
 ) -> Checkpoint:
-    if adapter is not None or requantize_base is not None:
-        raise GemmaJaxError("Adapters aren't supported.")
-    path = locate(source, revision)
-    if path.is_dir():
-        name = model_file([file.name for file in path.iterdir()], path)
-        if name is None:
-            raise GemmaJaxError(f"{path} holds no model weights.")
-        path = path / name
-    checkpoint = read_state_dict(path, None if config is None else read_config(config))
-    found = load_tokenizer(
-        path.parent if tokenizer is None else locate(tokenizer, need="tokenizer")
-    )
-    ids = [*checkpoint.stop_ids, found and found.token_id("<end_of_turn>")]
-    stop_ids = tuple(dict.fromkeys(i for i in ids if i is not None))
-    return dataclasses.replace(checkpoint, tokenizer=found, stop_ids=stop_ids, name=str(source))
+    """Read all but the weights' values. `adapter` is one source, or several to apply in order."""
+    if requantize_base not in (None, *ROUND_TRIPS):
+        raise GemmaJaxError(
+            f"requantize_base must be one of {', '.join(ROUND_TRIPS)}, not {requantize_base!r}."
+        )
+    given = None if config is None else read_config(config)
+    if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
+        tokenizer = _named_tokenizer(tokenizer)
+    named = adapter if isinstance(adapter, list | tuple) else [] if adapter is None else [adapter]
+    extra = [read_adapter(locate(name, need="adapter")) for name in named]
+    path, adapters = _base_of(locate(source, revision), "model")
+    if path.is_dir() and (path / SETTINGS).exists() and path not in [a.folder for a in extra]:
+        warnings.warn(
+            f"{source} holds both a whole model and an adapter, which isn't applied. If the model "
+            "is the unmerged base, pass the same folder as adapter= (--adapter) too.",
+            stacklevel=2,
+        )
+    checkpoint = _read(path, given, with_tokenizer=tokenizer is None)
+    if requantize_base:
+        checkpoint = _requantized(checkpoint, requantize_base)
+    for each in adapters + extra:
+        checkpoint = _adapted(checkpoint, each, with_tokenizer=tokenizer is None)
+    tokenizer = tokenizer or checkpoint.tokenizer
+    stop_ids = _stop_ids(checkpoint, tokenizer)
+    return dataclasses.replace(checkpoint, tokenizer=tokenizer, stop_ids=stop_ids, name=str(source))
 
 
 def read_config(source: Any, *, config: Any = None, revision: str | None = None) -> ModelConfig:
+    """From a preset's name, a JSON file, a checkpoint or a hub name. No weights are downloaded."""
     if config is not None:
         return read_config(config)
     if isinstance(source, ModelConfig):
         return source
     if source in preset_names():
+        if revision is not None:
+            raise GemmaJaxError(f"revision is for hub names, but {source} is a preset.")
         return ModelConfig.preset(source)
-    path: Path = locate(source, revision, need="config")
-    fields = read_json(path / "config.json" if path.is_dir() else path)
+    bare_word = isinstance(source, str) and "/" not in source and source != "demo"
+    if bare_word and not os.path.exists(source):  # noqa: PTH110
+        raise GemmaJaxError(
+            f"{source} is neither a file nor a preset. The presets: {', '.join(preset_names())}."
+        )
+    path, _ = _base_of(locate(source, revision, need="config"), "config")
+    if path.is_dir():
+        path = next((path / n for n in (MANIFEST, "config.json") if (path / n).exists()), path)
+    if path.is_dir() or path.name.endswith(".index.json") or file_kind(path) != "json":
+        return _read(path, None, with_tokenizer=False).config
     with parsing(path):
-        return ModelConfig.from_dict(fields) if "family" in fields else config_from_hf(fields)
+        fields = read_manifest(path)["config"] if path.name == MANIFEST else read_json(path)
+        return config_from_json(fields)
+
+
+def lacks_config(source: Source) -> bool:
+    path = _weights(_base_of(locate(source), "model")[0])
+    if path.is_dir():
+        return not (path / MANIFEST).exists()
+    return file_kind(path) != "gguf" and not (path.parent / "config.json").exists()
+
+
+def _read(path: Path, config: ModelConfig | None, with_tokenizer: bool) -> Checkpoint:
+    path = _weights(path)
+    folders = [path if path.is_dir() else path.parent]
+    if path.is_file() and file_kind(path) == "gguf":
+        checkpoint = read_gguf(path, config, with_tokenizer)
+    elif path.is_file():
+        checkpoint = read_state_dict(path, config)
+    elif (path / MANIFEST).exists():
+        checkpoint = read_native(path, config)
+    else:
+        checkpoint = read_google(path, config)
+        folders.append(path.absolute().parent)  # Where Kaggle puts the tokenizer.
+    tokenizer = checkpoint.tokenizer
+    for folder in folders if with_tokenizer else ():
+        tokenizer = tokenizer or load_tokenizer(folder)
+    return dataclasses.replace(checkpoint, tokenizer=tokenizer, files=(path,))
+
+
+def _weights(path: Path) -> Path:
+    """The file that holds or lists the weights, or the folder of an Orbax checkpoint."""
+    if path.name in CONFIG_FILES:
+        path = path.parent
+    if not path.is_dir() or (path / MANIFEST).exists() or is_orbax(path):
+        return path
+    if name := model_file(_names(path), path):
+        return path / name
+    inner = [path / name for name in _names(path) if not name.startswith(".")]
+    inner = [folder for folder in inner if folder.is_dir() and _holds_model(folder)]
+    if len(inner) == 1 and is_orbax(inner[0]):
+        return inner[0]
+    hint = f"Name one of these: {some(map(str, inner))}." if inner else "Download them again."
+    raise GemmaJaxError(
+        f"{path} holds no model weights (safetensors, PyTorch, GGUF or Orbax). {hint}"
+    )
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return sorted(entry.name for entry in folder.iterdir())
+    except OSError as error:
+        raise GemmaJaxError(f"Can't read {folder}: {error.strerror}.") from error
+
+
+def _holds_model(folder: Path) -> bool:
+    return any(os.path.exists(folder / n) for n in CONFIG_FILES) or is_orbax(folder)  # noqa: PTH110
+
+
+def _base_of(path: Path, need: str) -> tuple[Path, list[Adapter]]:
+    """The model that `path` is, or is an adapter of, and the adapters on it, innermost first."""
+    adapters: list[Adapter] = []
+    for _ in range(_MAX_CHAIN):
+        folder = path.parent if path.name in (SETTINGS, *ADAPTER_FILES) else path
+        if not (folder / SETTINGS).is_file() or (path == folder and _has_weights(folder)):
+            return path, adapters
+        settings = read_json(folder / SETTINGS)
+        if need == "model":
+            adapters.insert(0, read_adapter(path))
+        base = settings.get("base_model_name_or_path")
+        try:
+            if not base or not isinstance(base, str):
+                raise GemmaJaxError(f"Its {SETTINGS} names none.")
+            # A relative path was relative to wherever the training ran: often beside the adapter.
+            places = [Path(base), folder.absolute().parent / base] if base != "demo" else []
+            local = next(filter(os.path.exists, places), None)
+            path = local or locate(base, None if base == "demo" else settings.get("revision"), need)
+        except GemmaJaxError as error:
+            raise GemmaJaxError(
+                f"Can't find the base of the adapter {folder}. {error} Or name the base as the "
+                "source, and the adapter with adapter= (--adapter)."
+            ) from error
+    raise GemmaJaxError(
+        f"The adapter {path} is its own base. Name the real base as the source, and the adapter "
+        "with adapter= (--adapter)."
+    )
+
+
+def _has_weights(folder: Path) -> bool:
+    names = _names(folder)
+    return MANIFEST in names or ("config.json" in names and bool(model_file(names, folder)))
+
+
+def _requantized(checkpoint: Checkpoint, kind: str) -> Checkpoint:
+    """bitsandbytes quantises the matrices of the layers, but not the embedding or the head."""
+    tensors = {
+        name: round_trip(tensor, kind) if "." in name and len(tensor.shape) == 2 else tensor
+        for name, tensor in checkpoint.tensors.items()
+    }
+    history = (*checkpoint.history, {"requantize_base": kind})
+    return dataclasses.replace(checkpoint, tensors=tensors, quantize=None, history=history)
+
+
+def _adapted(checkpoint: Checkpoint, adapter: Adapter, with_tokenizer: bool) -> Checkpoint:
+    bits = checkpoint.tensors["layers.0.mlp.up"].bits
+    record = {"adapter": str(adapter.folder), "base": f"{bits}-bit" if bits else "unquantised"}
+    merged = merge_adapter(checkpoint, adapter)
+    if with_tokenizer and (tokenizer := load_tokenizer(adapter.folder)):
+        if beyond := pieces_without_rows(tokenizer, merged.config.vocab_size):
+            raise GemmaJaxError(
+                f"The tokenizer of the adapter {adapter.folder} has {tokenizer.vocab_size:,} "
+                f"pieces, but the embedding has {merged.config.vocab_size:,} rows: none for "
+                f"{some(beyond)}. Save the adapter again with save_embedding_layers=True."
+            )
+        ends = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
+        merged = dataclasses.replace(merged, tokenizer=tokenizer, stop_ids=merged.stop_ids + ends)
+    history, files = (*merged.history, record), (*merged.files, adapter.folder)
+    return dataclasses.replace(merged, history=history, files=files)
+
+
+def _named_tokenizer(source: Source) -> Tokenizer:
+    path = locate(source, need="tokenizer")
+    if path.is_file() and file_kind(path) == "gguf":
+        tokenizer = read_gguf(path, None, with_tokenizer=True).tokenizer
+    else:
+        tokenizer = load_tokenizer(path)
+    if tokenizer is None:
+        raise GemmaJaxError(f"{source} has no tokenizer.json or tokenizer.model.")
+    return tokenizer
+
+
+def _stop_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    usual = 2 if checkpoint.config.family == "llama" else 1
+    ids = [*(checkpoint.stop_ids or [tokenizer.eos_id if tokenizer else usual])]
+    ids.append(tokenizer.token_id("<end_of_turn>") if tokenizer else None)
+    rows = checkpoint.config.vocab_size
+    return tuple(dict.fromkeys(i for i in ids if i is not None and i < rows))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,7 @@ def parsing(what: object) -> Iterator[None]:
     """Any field of a file may be absent or of any type: report that as the file's fault."""
     try:
         yield
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, re.error) as error:
         raise GemmaJaxError(
             f"{what} is damaged or malformed ({type(error).__name__}: {str(error)[:300]}). "
             "Download or save it again."

@@ -38,6 +38,11 @@ _REFUSED = ("attention_bias", "mlp_bias", "use_bidirectional_attention")
 _RAMP = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
+def config_from_json(fields: dict[str, Any]) -> ModelConfig:
+    """Ours or Hugging Face's."""
+    return ModelConfig.from_dict(fields) if "family" in fields else config_from_hf(fields)
+
+
 def config_from_hf(outer: dict[str, Any]) -> ModelConfig:
     family = _FAMILIES.get(outer.get("model_type", ""))
     if family is None:

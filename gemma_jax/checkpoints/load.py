@@ -10,7 +10,12 @@ import jax
 import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint
-from gemma_jax.checkpoints.stream import abstract_weight, converted_blocks, leaf_rows
+from gemma_jax.checkpoints.stream import (
+    abstract_weight,
+    converted_blocks,
+    leaf_rows,
+    warn_of_lost_update,
+)
 from gemma_jax.model.params import Params, TensorSpec, build_params, float_dtype
 from gemma_jax.ops.quantize import check_mode, for_platform
 from gemma_jax.ops.weights import Int4
@@ -23,7 +28,8 @@ _ALIGNMENT = 64  # XLA's CPU backend adopts a buffer that is aligned so, without
 def load_params(checkpoint: Checkpoint, dtype: Any, quantize: str | None, place: Place) -> Params:
     """`place(spec, abstract_weight)` gives a sharding for each of that weight's leaves."""
     check_mode(quantize)
-    dtype = float_dtype(dtype)
+    dtype, quantize = float_dtype(dtype), quantize or checkpoint.quantize
+    warn_of_lost_update(checkpoint, dtype, quantize)
 
     def load(spec: TensorSpec) -> Any:
         tensor = checkpoint.tensors[spec.name]
@@ -36,7 +42,7 @@ def load_params(checkpoint: Checkpoint, dtype: Any, quantize: str | None, place:
         for rows, block in itertools.chain([first], blocks):
             for array, part in zip(arrays, leaf_rows(_on(platform, block), rows), strict=True):
                 array.fill(*part)
-        return jax.block_until_ready(tree.unflatten([array.place() for array in arrays]))
+        return jax.block_until_ready(jax.tree.unflatten(tree, [array.place() for array in arrays]))
 
     return build_params(checkpoint.config, load)
 
@@ -53,9 +59,10 @@ class _Shards:
 
     def __init__(self, leaf: jax.ShapeDtypeStruct, sharding: jax.sharding.Sharding) -> None:
         self.shape, self.sharding = leaf.shape, sharding
+        indices: Any = sharding.addressable_devices_indices_map(leaf.shape)
         self.bounds = {
             device: tuple(part.indices(n)[:2] for part, n in zip(index, leaf.shape, strict=True))
-            for device, index in sharding.addressable_devices_indices_map(leaf.shape).items()
+            for device, index in indices.items()
         }
         shard = sharding.shard_shape(leaf.shape)
         self.pieces = {bounds: _aligned(shard, leaf.dtype) for bounds in set(self.bounds.values())}

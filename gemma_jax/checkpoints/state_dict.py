@@ -1,29 +1,113 @@
-"""PyTorch state dictionaries: Hugging Face's and gemma_pytorch's, in any container."""
+"""PyTorch state dictionaries: Hugging Face's and gemma_pytorch's, plain or quantised."""
 
 import dataclasses
+import re
 from pathlib import Path
+from typing import Any
 
+from gemma_jax.checkpoints.bitsandbytes import decode_bitsandbytes, scaled_int8
 from gemma_jax.checkpoints.checkpoint import Checkpoint, assemble
 from gemma_jax.checkpoints.files import file_kind, optional_json, parsing
-from gemma_jax.checkpoints.hf_config import config_from_hf, hf_stop_ids
+from gemma_jax.checkpoints.gptq import decode_gptq
+from gemma_jax.checkpoints.hf_config import config_from_json, hf_stop_ids
 from gemma_jax.checkpoints.locate import shard_names
 from gemma_jax.checkpoints.names import IGNORED, bare, hf_module
 from gemma_jax.checkpoints.safetensors_file import read_safetensors
+from gemma_jax.checkpoints.shapes import Shapes, config_for
 from gemma_jax.checkpoints.tensor import Tensor
+from gemma_jax.checkpoints.torch_file import read_torch
 from gemma_jax.config import ModelConfig
+from gemma_jax.errors import GemmaJaxError
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    if file_kind(path) == "json":
-        return {k: v for n in shard_names(path) for k, v in read_tensors(path.parent / n).items()}
-    return read_safetensors(path)
+    """The tensors in one file, or in the shards that an index lists."""
+    files = [path.parent / n for n in shard_names(path)] if file_kind(path) == "json" else [path]
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        reader = {"safetensors": read_safetensors, "torch": read_torch}.get(file_kind(file))
+        if reader is None:
+            raise GemmaJaxError(
+                f"{file} is not a safetensors, PyTorch or GGUF file, or its start is damaged."
+            )
+        tensors |= reader(file)
+    return tensors
 
 
-def read_state_dict(path: Path, config: ModelConfig | None) -> Checkpoint:
-    fields = optional_json(path.parent / "config.json")
-    with parsing(path.parent / "config.json"):
-        config = config or config_from_hf(fields)
-        stop_ids = hf_stop_ids(fields, optional_json(path.parent / "generation_config.json"))
-    found = {bare(key): t for key, t in read_tensors(path).items() if not IGNORED.search(key)}
+def read_state_dict(path: Path, given: ModelConfig | None) -> Checkpoint:
+    folder = path.parent
+    fields = optional_json(folder / "config.json")
+    with parsing(folder / "config.json"):
+        config = config_from_json(fields) if fields and not given else None
+        quantization = _quantization(folder, fields)
+        stop_ids = tuple(hf_stop_ids(fields, optional_json(folder / "generation_config.json")))
+        history = tuple(fields.get("gemma_jax_history", ()))
+    stored = read_tensors(path)
+    found = {bare(key): tensor for key, tensor in stored.items() if not IGNORED.search(key)}
+    if any(".lora_" in key for key in found):
+        raise GemmaJaxError(
+            f"{path} holds LoRA tensors that were never merged. Save the adapter with PEFT's "
+            "save_pretrained and pass its folder, or call merge_and_unload() before saving."
+        )
+    with parsing(path):
+        decode_bitsandbytes(found)
+        decode_gptq(found, quantization)
+        fused = _decode_gemma_pytorch(found)
+        config = config or _config_from_shapes(path, stored, found, given, fused)
     checkpoint = assemble(config, found, lambda name: bare(f"{hf_module(config, name)}.weight"))
-    return dataclasses.replace(checkpoint, stop_ids=tuple(stop_ids))
+    return dataclasses.replace(checkpoint, stop_ids=stop_ids, history=history)
+
+
+def _quantization(folder: Path, fields: dict[str, Any]) -> dict[str, Any]:
+    settings = fields.get("quantization_config") or {}
+    for name in ("quant_config.json", "quantize_config.json"):
+        settings |= optional_json(folder / name)
+    method = settings.get("quant_method", "awq" if "zero_point" in settings else None)
+    if method not in (None, "bitsandbytes", "gptq"):
+        raise GemmaJaxError(
+            f"The checkpoint is quantised with {method}; only bitsandbytes and GPTQ are "
+            "supported. Use one of those, a GGUF file, or the unquantised model."
+        )
+    return settings
+
+
+def _decode_gemma_pytorch(found: dict[str, Tensor]) -> bool:
+    """Apply its int8 scales and split its fused projections. Whether there were any."""
+    for key in [key for key in found if key.endswith(".weight_scaler")]:
+        weight = key.removesuffix("_scaler")
+        found[weight] = scaled_int8(found[weight], found.pop(key), 1)
+    fused = [key for key in found if key.endswith(".qkv_proj.weight")]
+    for key in fused:
+        tensor = found.pop(key)
+        queries, rows = found[key.replace("qkv_", "o_")].shape[1], tensor.shape[0]
+        if rows <= queries:
+            raise ValueError(f"{tensor.label} has no rows for keys and values")
+        edges = (0, queries, (queries + rows) // 2, rows)
+        for index, part in enumerate("qkv"):
+            found[key.replace("qkv_", f"{part}_")] = tensor.row_range(*edges[index : index + 2])
+    return bool(fused)
+
+
+def _config_from_shapes(
+    path: Path,
+    stored: dict[str, Tensor],
+    found: dict[str, Tensor],
+    given: ModelConfig | None,
+    fused: bool,
+) -> ModelConfig:
+    def shape(module: str) -> tuple[int, ...]:
+        tensor = found.get(f"{module}.weight")
+        return tensor.shape if tensor else ()
+
+    matrices = [f"layers.0.{name}_proj" for name in ("mlp.up", "self_attn.q", "self_attn.k")]
+    if missing := [name for name in ("embed_tokens", *matrices) if not shape(name)]:
+        raise GemmaJaxError(f"{path} has no {missing[0]}.weight: it is not a Gemma or Llama model.")
+    vocab_size, width = shape("embed_tokens")
+    layers = {match[1] for key in found if (match := re.match(r"layers\.(\d+)\.", key))}
+    post_norms = bool(shape("layers.0.pre_feedforward_layernorm"))
+    head_norm = shape("layers.0.self_attn.q_norm")
+    mlp, queries, keys = (shape(name)[0] for name in matrices)
+    shapes = Shapes(len(layers), width, mlp, queries, keys, post_norms, bool(head_norm))
+    rope_tables = [2 * table.shape[-1] for key, table in stored.items() if "freqs_cis" in key]
+    head_dim = (*head_norm, *rope_tables, 256)[0] if fused or post_norms else None
+    return config_for(shapes, vocab_size, given, head_dim)

@@ -2,33 +2,42 @@
 
 import collections
 import dataclasses
+import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from gemma_jax.checkpoints.checkpoint import stored_mode
-from gemma_jax.checkpoints.tensor import BFLOAT16, Tensor
+from gemma_jax.checkpoints.checkpoint import Checkpoint, some
+from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, dense
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops import quantize as rounding
 from gemma_jax.ops.weights import Int4
 
 THREADS = min(8, os.cpu_count() or 1)
+MOST = 0.5
+
+
+class Block(NamedTuple):
+    name: str
+    rows: slice
+    values: Any
 
 
 def convert_rows(tensor: Tensor, rows: slice, dtype: np.dtype, quantize: str | None) -> Any:
     """Some rows, as an array, Int8 or Int4 of NumPy arrays. Norms are never quantised."""
-    if quantize is None or len(tensor.shape) == 1:
-        with np.errstate(over="ignore", invalid="ignore"):
+    with np.errstate(all="ignore"):  # Whatever goes wrong shows as a value that isn't finite.
+        if quantize is None or len(tensor.shape) == 1:
             return _finite(tensor, rows, tensor.read(rows).astype(dtype, copy=False))
-    if tensor.quantized is not None and stored_mode(tensor) == quantize:
-        kept = tensor.quantized(rows)
-        _finite(tensor, rows, kept.scales)
-        return dataclasses.replace(kept, dtype=dtype)
-    return rounding.quantize(_finite(tensor, rows, tensor.floats(rows)), quantize, dtype)
+        if tensor.codes and tensor.mode == quantize:
+            kept = tensor.codes(rows)
+            _finite(tensor, rows, kept.scales)
+            return dataclasses.replace(kept, dtype=dtype)
+        return rounding.quantize(_finite(tensor, rows, tensor.floats(rows)), quantize, dtype)
 
 
 def converted_blocks(
@@ -37,6 +46,43 @@ def converted_blocks(
     return in_order(
         lambda rows: (rows, convert_rows(tensor, rows, dtype, quantize)), tensor.blocks()
     )
+
+
+def measure_update(
+    tensor: Tensor, rows: slice, dtype: np.dtype, quantize: str | None
+) -> np.ndarray:
+    """Over some rows, the sums of squares of the base, of the adapters' update, and of the error
+    that rounding the merged weights adds. Rows that the base doesn't have count as zeros there."""
+    assert tensor.base
+    merged = tensor.floats(rows)
+    base = np.zeros_like(merged)
+    if rows.start < (stop := min(rows.stop, tensor.base.shape[0])):
+        base[: stop - rows.start] = tensor.base.floats(slice(rows.start, stop))
+    held = dataclasses.replace(tensor, read=lambda _: merged)
+    error = dense(convert_rows(held, rows, dtype, quantize)) - merged
+    return np.array([np.square(x, dtype=np.float64).sum() for x in (base, merged - base, error)])
+
+
+def share_lost(update: float, error: float) -> float:
+    return min(1.0, math.sqrt(error / update)) if update else 0.0
+
+
+def warn_of_lost_update(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -> None:
+    """Judged by the first rows of each tensor that an adapter changed."""
+    if dtype == FLOAT32 and quantize is None:
+        return
+    shares = {
+        name: share_lost(*measure_update(t, slice(0, min(64, t.shape[0])), dtype, quantize)[1:])
+        for name, t in checkpoint.tensors.items()
+        if t.base
+    }
+    if lost := [name for name, share in shares.items() if share > MOST]:
+        warnings.warn(
+            f"Rounding to {quantize or dtype.name} loses most of the adapter's update in "
+            f"{len(lost)} of the {len(shares)} tensors that it changes ({some(lost)}), so the "
+            "model may behave like its base. Use dtype float32, unquantised, to keep it.",
+            stacklevel=2,
+        )
 
 
 def abstract_weight(tensor: Tensor, block: Any) -> Any:
@@ -54,8 +100,8 @@ def abstract_weight(tensor: Tensor, block: Any) -> Any:
 
 def leaf_rows(block: Any, rows: slice) -> list[tuple[slice, np.ndarray]]:
     """Each leaf of a block, with the rows of the whole leaf that it fills."""
-    order = block.order if isinstance(block, Int4) else None
-    leaves = jax.tree.leaves(block)
+    order: Any = block.order if isinstance(block, Int4) else None
+    leaves: list[Any] = jax.tree.leaves(block)
     return [(slice(0, len(leaf)) if leaf is order else rows, leaf) for leaf in leaves]
 
 

@@ -1,18 +1,20 @@
 """A tensor that is read on demand, in blocks of rows, so that no step holds a whole model."""
 
 import math
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.ops.weights import Quantized
+from gemma_jax.ops.quantize import for_platform
+from gemma_jax.ops.weights import Int4, Int8
 
-BLOCK_VALUES = 1 << 20
+BLOCK_VALUES = 1 << 21
 FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 
 
@@ -21,18 +23,27 @@ class Tensor:
     label: str  # What the user's files call it, for messages.
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[slice], np.ndarray]  # A run of rows, as an array that may be a view.
-    quantized: Callable[[slice], Quantized] | None = None  # The rows' codes, if we can keep them.
+    read: Callable[[slice], np.ndarray]  # A run of rows. The caller must not write to them.
+    bits: int | None = None  # For each value, where the file is quantised.
+    codes: Callable[[slice], Any] | None = None  # The rows as Int8 or Int4, if that is exact.
     base: "Tensor | None" = None  # What it was before adapters changed it.
 
     @classmethod
-    def of(cls, label: str, array: np.ndarray) -> Self:
-        array = np.atleast_1d(array)
-        return cls(label, array.shape, array.dtype, array.__getitem__)
+    def from_codes(
+        cls, label: str, shape: tuple[int, ...], bits: int, codes: Callable[[slice], Any]
+    ) -> Self:
+        return cls(label, shape, FLOAT32, lambda rows: dense(codes(rows)), bits, codes)
+
+    @property
+    def mode(self) -> str | None:
+        """The value of `quantize` that keeps its codes as they are."""
+        return f"int{self.bits}" if self.codes else None
 
     def blocks(self) -> Iterator[slice]:
-        step = block_rows(self.shape)
-        return (slice(at, min(at + step, self.shape[0])) for at in range(0, self.shape[0], step))
+        """Runs of rows, all as long as the first but for the last."""
+        rows = self.shape[0]
+        step = max(1, math.ceil(rows / max(1, math.ceil(math.prod(self.shape) / BLOCK_VALUES))))
+        return (slice(at, min(at + step, rows)) for at in range(0, rows, step))
 
     def floats(self, rows: slice) -> np.ndarray:
         return self.read(rows).astype(np.float32, copy=False)
@@ -40,21 +51,28 @@ class Tensor:
     def whole(self) -> np.ndarray:
         return self.read(slice(0, self.shape[0]))
 
-    def row_range(self, start: int, stop: int) -> Self:
-        def read(rows: slice) -> np.ndarray:
-            return self.read(slice(start + rows.start, start + rows.stop))
+    def flat(self, start: int, stop: int) -> np.ndarray:
+        """A run of values in row-major order, cut short where the tensor ends."""
+        width = math.prod(self.shape[1:])
+        rows = slice(start // width, min(-(-stop // width), self.shape[0]))
+        return self.read(rows).reshape(-1)[start % width :][: stop - start]
 
-        return type(self)(self.label, (stop - start, *self.shape[1:]), self.dtype, read)
+    def row_range(self, start: int, stop: int) -> Self:
+        def shifted(read: Any) -> Any:
+            return read and (lambda rows: read(slice(start + rows.start, start + rows.stop)))
+
+        shape = (stop - start, *self.shape[1:])
+        return replace(self, shape=shape, read=shifted(self.read), codes=shifted(self.codes))
 
     def mapped(self, change: Callable[[np.ndarray, slice], np.ndarray]) -> Self:
         """A float32 tensor whose blocks are `change(block, rows)`."""
         return replace(
-            self, dtype=FLOAT32, read=lambda rows: change(self.floats(rows), rows), quantized=None
+            self, dtype=FLOAT32, read=lambda rows: change(self.floats(rows), rows), codes=None
         )
 
-    def expect(self, *shape: int, dtype: type | None = None) -> Self:
-        if self.shape != shape or dtype not in (None, self.dtype):
-            wanted = f"{np.dtype(dtype)} " if dtype else ""
+    def expect(self, *shape: int, dtype: Any = None) -> Self:
+        if self.shape != shape or (dtype is not None and dtype != self.dtype):
+            wanted = "" if dtype is None else f"{np.dtype(dtype)} "
             raise GemmaJaxError(
                 f"{self.label} is {self.dtype} {list(self.shape)}, but should be "
                 f"{wanted}{list(shape)}. The file is damaged, or belongs to another model."
@@ -62,9 +80,33 @@ class Tensor:
         return self
 
 
-def block_rows(shape: tuple[int, ...]) -> int:
-    """A power of two, so that blocks line up with packed words and stored chunks."""
-    return 1 << max(3, (BLOCK_VALUES // max(1, math.prod(shape[1:]))).bit_length() - 1)
+class Recent:
+    """The last few things that had to be read whole, kept while their blocks are asked for."""
+
+    def __init__(self, count: int = 1) -> None:
+        self._count, self._lock = count, threading.Lock()
+        self._held: dict[Hashable, Any] = {}
+
+    def get(self, key: Hashable, read: Callable[[], Any]) -> Any:
+        with self._lock:
+            if key not in self._held:
+                if len(self._held) == self._count:
+                    del self._held[next(iter(self._held))]
+                self._held[key] = read()
+            return self._held[key]
+
+
+def dense(weight: Any) -> np.ndarray:
+    """Any weight of NumPy arrays in float32. `weight.dense()` would compile for each shape."""
+    if isinstance(weight, Int8):
+        return np.multiply(weight.codes, weight.scales, dtype=np.float32)
+    if not isinstance(weight, Int4):
+        return weight.astype(np.float32, copy=False)
+    values = for_platform(np.asarray(weight.codes), "tpu").astype(np.float32)  # Unpacked.
+    if weight.zeros is not None:
+        values -= np.asarray(weight.zeros)[..., None]
+    values = (values * np.asarray(weight.scales, np.float32)[..., None]).reshape(weight.shape)
+    return values if weight.order is None else values[:, np.argsort(weight.order)]
 
 
 def read_values(path: Path, offset: int, count: int, dtype: np.dtype) -> np.ndarray:
@@ -93,7 +135,11 @@ def in_file(name: str, path: Path, offset: int, shape: tuple[int, ...], dtype: n
     return Tensor(f"{name} in {path.name}", shape, dtype, read)
 
 
-def same_values(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and all(
-        np.array_equal(first.floats(rows), second.floats(rows)) for rows in first.blocks()
+def same_values(first: Tensor, second: Tensor, tolerance: float = 0.0) -> bool:
+    def same(a: np.ndarray, b: np.ndarray) -> bool:
+        return np.array_equal(a, b) or np.allclose(a, b, tolerance, 0.0, equal_nan=True)
+
+    return first is second or (
+        first.shape == second.shape
+        and all(same(first.floats(rows), second.floats(rows)) for rows in first.blocks())
     )

@@ -1,0 +1,177 @@
+"""PEFT adapters, merged in float32 as each block is read."""
+
+import dataclasses
+import functools
+import math
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemma_jax.checkpoints.adapter_files import Adapter, Module
+from gemma_jax.checkpoints.checkpoint import Checkpoint, some
+from gemma_jax.checkpoints.files import parsing
+from gemma_jax.checkpoints.names import bare, hf_module
+from gemma_jax.checkpoints.tensor import Recent, Tensor, same_values
+from gemma_jax.errors import GemmaJaxError, real_number, whole_number
+
+_TWIN = {"embedding": "head", "head": "embedding"}
+
+
+def merge_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
+    config = checkpoint.config
+    before = checkpoint.tensors | {
+        "head": checkpoint.tensors["embedding" if config.tied_head else "head"]
+    }
+    modules = dict(adapter.modules)
+    ours = {name: modules.pop(bare(hf_module(config, name)), None) for name in before}
+    if modules:
+        raise GemmaJaxError(
+            f"The adapter {adapter.folder} has tensors for {some(modules)}, which this model "
+            f"({config.family}, {config.num_layers} layers) doesn't have. Use the base that it "
+            f"was trained on{adapter.base_hint}."
+        )
+    after, recent = {}, Recent(2)
+    with parsing(adapter.folder):
+        for name, tensor in before.items():
+            twin = ours[_TWIN[name]] if config.tied_head and name in _TWIN else None
+            after[name] = _changed(name, tensor, adapter, ours[name], twin, recent)
+
+    rows = after["embedding"].shape[0], after["head"].shape[0]
+    if rows[0] != rows[1]:
+        raise GemmaJaxError(
+            f"The adapter {adapter.folder} leaves {rows[0]:,} rows in the embedding but "
+            f"{rows[1]:,} in the head. Save it again with save_embedding_layers=True."
+        )
+    if all(same_values(before[name], after[name], 1e-6) for name in before):
+        warnings.warn(
+            f"The adapter {adapter.folder} changes nothing. Was it saved before training?",
+            stacklevel=2,
+        )
+    if config.family == "gemma3" and "peft_version" not in adapter.settings:
+        _warn_of_old_embedding_scale(adapter.folder, ours["embedding"])
+    tied = config.tied_head and same_values(after["embedding"], after["head"])
+    if tied:
+        del after["head"]
+    config = dataclasses.replace(config, vocab_size=rows[0], tied_head=tied)
+    # Merged weights are no longer on any grid of codes, and aren't put back on one unasked.
+    return dataclasses.replace(checkpoint, config=config, tensors=after, quantize=None)
+
+
+def _changed(
+    name: str,
+    base: Tensor,
+    adapter: Adapter,
+    own: Module | None,
+    twin: Module | None,
+    recent: Recent,
+) -> Tensor:
+    """`twin` is the module that shares this one's matrix. Some of its changes reach both."""
+    tensor = base
+    if own and own.replacement:
+        tensor = own.replacement
+    elif twin and twin.replacement and not adapter.copies(twin):
+        tensor = twin.replacement
+    rows = tensor.shape[0] if name in _TWIN else base.shape[0]  # The vocabulary may be resized.
+    _check_fit(adapter, tensor, (rows, *base.shape[1:]))
+    if holder := next((module for module in (own, twin) if module and module.tokens), None):
+        tensor = _with_tokens(tensor, adapter, holder)
+    if own and (own.a or own.b or own.magnitude):
+        tensor = _with_lora(tensor, adapter, own, recent)
+    if tensor is base:
+        return base
+    label = f"{base.label}, merged with the adapter {adapter.folder},"
+    return dataclasses.replace(tensor, label=label, bits=None, base=base.base or base)
+
+
+def _with_tokens(tensor: Tensor, adapter: Adapter, module: Module) -> Tensor:
+    assert module.tokens
+    indices = adapter.settings["trainable_token_indices"]
+    if isinstance(indices, dict):
+        indices = {key: ids for key, ids in indices.items() if module.path.endswith(key)}
+        indices = next(iter(indices.values()), None)
+    ids = np.array([whole_number("A trainable token's index", i, 0) for i in indices])
+    if ids.max() >= tensor.shape[0]:
+        raise GemmaJaxError(
+            f"The adapter {adapter.folder} trains token {ids.max():,}, but the model has "
+            f"{tensor.shape[0]:,} rows. Save it again with save_embedding_layers=True."
+        )
+    trained = _check_fit(adapter, module.tokens, (len(ids), tensor.shape[1])).whole()
+
+    def replace(values: np.ndarray, rows: slice) -> np.ndarray:
+        inside = (rows.start <= ids) & (ids < rows.stop)
+        values = values.copy()
+        values[ids[inside] - rows.start] = trained[inside]
+        return values
+
+    return tensor.mapped(replace)
+
+
+def _with_lora(tensor: Tensor, adapter: Adapter, module: Module, recent: Recent) -> Tensor:
+    a, b, settings = module.a, module.b, adapter.settings
+    if not a or not b or bool(module.magnitude) != bool(settings.get("use_dora")):
+        raise GemmaJaxError(
+            f"The adapter {adapter.folder} is incomplete: {module.path} needs lora_A, lora_B and, "
+            "exactly if use_dora is set, lora_magnitude_vector. Save it again."
+        )
+    rank = whole_number("The adapter's r", _setting(settings, module, "rank_pattern", "r"), 1)
+    alpha = real_number("lora_alpha", _setting(settings, module, "alpha_pattern", "lora_alpha"))
+    scale = np.float32(alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank))
+    outputs, inputs = tensor.shape[::-1] if module.transposed else tensor.shape
+    _check_fit(adapter, a, (rank, inputs))
+    _check_fit(adapter, b, (outputs, rank))
+
+    def factors() -> tuple[np.ndarray, np.ndarray]:
+        left, right = (a.whole().T, b.whole().T) if module.transposed else (b.whole(), a.whole())
+        return scale * left.astype(np.float32), np.ascontiguousarray(right, np.float32)
+
+    def add(values: np.ndarray, rows: slice) -> np.ndarray:
+        left, right = recent.get(module.path, factors)
+        update = left[rows] @ right
+        return np.add(update, values, out=update)
+
+    summed = tensor.mapped(add)
+    if not module.magnitude:
+        return summed
+    magnitude = _check_fit(adapter, module.magnitude, (outputs,)).whole().astype(np.float32)
+
+    @functools.cache
+    def column_norms() -> np.ndarray:
+        squares = (np.square(summed.read(r), dtype=np.float64).sum(0) for r in summed.blocks())
+        return np.sqrt(sum(squares)).astype(np.float32)
+
+    def rescale(values: np.ndarray, rows: slice) -> np.ndarray:
+        if module.transposed:
+            return values * (magnitude / column_norms())
+        return values * (magnitude[rows] / np.linalg.norm(values, axis=1))[:, None]
+
+    return summed.mapped(rescale)
+
+
+def _setting(settings: dict[str, Any], module: Module, patterns: str, default: str) -> Any:
+    for pattern, value in (settings.get(patterns) or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module.path):
+            return value
+    return settings.get(default, 8)  # PEFT's default for both.
+
+
+def _check_fit(adapter: Adapter, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if tensor.shape != shape:
+        raise GemmaJaxError(
+            f"The adapter {adapter.folder} doesn't fit: {tensor.label} has shape "
+            f"{list(tensor.shape)}, but this model and the adapter's config need {list(shape)}. "
+            f"Use the base that it was trained on{adapter.base_hint}."
+        )
+    return tensor
+
+
+def _warn_of_old_embedding_scale(folder: Path, embedding: Module | None) -> None:
+    if embedding and (embedding.a or embedding.tokens):
+        warnings.warn(
+            f"The adapter {folder} trains Gemma 3's embedding and is from a PEFT before 0.18, "
+            "which left out the factor sqrt(width) there. It is merged as today's PEFT does, so "
+            "it may act differently than in training.",
+            stacklevel=2,
+        )

@@ -1,0 +1,129 @@
+"""GPTQ weights of 4 or 8 bits. The tensors' shapes give the bits; the config gives the zeros."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+
+from gemma_jax.checkpoints.tensor import FLOAT32, Recent, Tensor
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.ops.quantize import pack
+from gemma_jax.ops.weights import Int4
+
+
+def decode_gptq(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
+    """Replace each packed weight in `found`, and its companions, by the matrix it stands for."""
+    layout = str(_setting(settings, "checkpoint_format", "format") or "gptq").lower()
+    layout = "marlin" if settings.get("is_marlin_format") else layout
+    if layout not in ("gptq", "gptq_v2"):
+        raise _unsupported(f"the {layout} layout")
+    recent, doubtful = Recent(), []
+    for module in [key.removesuffix(".qweight") for key in found if key.endswith(".qweight")]:
+        if f"{module}.qzeros" not in found:
+            raise _unsupported("no qzeros, as in the earliest GPTQ-for-LLaMa")
+        if f"{module}.bias" in found and not found[f"{module}.bias"].whole().any():
+            del found[f"{module}.bias"]  # Old writers add zeros to layers that have no bias.
+        matrix = _Matrix(found, module, layout, settings, recent)
+        zeros, middle = matrix.zeros(), 1 << (matrix.bits - 1)
+        off_by_one = middle + (1 if layout == "gptq" else -1)
+        if settings.get("sym", True) and (zeros == off_by_one).all():
+            other = "gptq_v2" if layout == "gptq" else "gptq"
+            raise GemmaJaxError(
+                f"{matrix.qzeros.label} is labelled {layout}, which makes every zero point "
+                f"{off_by_one}, not {middle}: all weights would be shifted. It was written as "
+                f'{other}, so set "checkpoint_format": "{other}" in its quantization config.'
+            )
+        if layout == "gptq" and not zeros.all():
+            doubtful.append(matrix.qzeros.label)
+        found[f"{module}.weight"] = matrix.tensor()
+    if doubtful and "gptqmodel" not in str(settings.get("meta")).lower():
+        warnings.warn(
+            f"{doubtful[0]} has zero points of 0, which GPTQ writers before GPTQModel 0.9 could "
+            "not store without harming their neighbours. Check it with `gemma-jax verify`.",
+            stacklevel=2,
+        )
+
+
+class _Matrix:
+    def __init__(
+        self, found: dict[str, Tensor], module: str, layout: str, settings: dict, recent: Recent
+    ) -> None:
+        parts = (found.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
+        self.qweight, self.qzeros, self.scales = parts
+        self.layout, self.recent = layout, recent
+        groups, rows = self.scales.shape
+        bits = 32 * self.qzeros.shape[-1] / rows
+        if bits not in (4, 8) or self.qweight.dtype != np.int32:
+            bits = _setting(settings, "bits", "wbits", "w_bit") or bits
+            raise _unsupported(f"{bits} bits, packed in {self.qweight.dtype}")
+        self.bits = int(bits)
+        self.shape = rows, columns = rows, self.qweight.shape[0] * 32 // self.bits
+        self.qweight.expect(self.qweight.shape[0], rows)
+        self.qzeros.expect(groups, rows * self.bits // 32, dtype=np.int32)
+        if f"{module}.g_idx" in found:
+            self.group_of = found.pop(f"{module}.g_idx").expect(columns).whole().astype(np.int32)
+        elif settings.get("desc_act"):
+            raise GemmaJaxError(f"{module} was quantised with desc_act, but has no g_idx.")
+        else:
+            size = _setting(settings, "group_size", "groupsize", "q_group_size") or -1
+            size = size if math.ceil(columns / size) == groups else columns // groups
+            self.group_of = np.arange(columns) // size
+        if self.group_of.min() < 0 or self.group_of.max() >= groups:
+            raise ValueError(f"the columns of {module} don't fit its {groups} groups")
+
+    def zeros(self) -> np.ndarray:
+        """[out, groups]. Version 1 stores one less, and borrows from the next field to do so."""
+        words = self.qzeros.whole().view(np.uint32)
+        if self.layout == "gptq":
+            words = words + np.uint32(0xFFFFFFFF // ((1 << self.bits) - 1))
+        return self._fields(words).T
+
+    def tensor(self) -> Tensor:
+        sizes = np.bincount(self.group_of)
+        group = int(np.gcd.reduce(sizes))  # Ours are equal, so a short last group splits them all.
+        order = np.argsort(self.group_of, kind="stable").astype(np.int32)
+        groups = self.group_of[order[::group]]
+        shuffled, symmetric = (np.diff(self.group_of) < 0).any(), (self.zeros() == 8).all()
+
+        def read(rows: slice) -> np.ndarray:
+            codes, zeros, scales = self._rows(rows)
+            return (codes - zeros[:, self.group_of]) * scales[:, self.group_of]
+
+        def keep(rows: slice) -> Int4:
+            codes, zeros, scales = self._rows(rows)
+            leaves: list[Any] = [
+                pack((codes[:, order] - 8).reshape(-1, len(groups), group)),
+                scales[:, groups],
+                None if symmetric else (zeros[:, groups] - 8).astype(np.int8),
+                order if shuffled else None,
+            ]
+            return Int4(*leaves, dtype=FLOAT32)  # type: ignore[misc]
+
+        kept = keep if self.bits == 4 and group % 2 == 0 else None
+        return Tensor(self.qweight.label, self.shape, FLOAT32, read, self.bits, kept)
+
+    def _rows(self, rows: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        def read() -> tuple[np.ndarray, ...]:  # Our rows are the file's columns.
+            return self.qweight.whole().T, self.zeros(), self.scales.whole().T.astype(np.float32)
+
+        words, zeros, scales = self.recent.get(self.qweight.label, read)
+        return self._fields(words[rows]), zeros[rows], scales[rows]
+
+    def _fields(self, words: np.ndarray) -> np.ndarray:
+        """Along the last axis, lowest bits first."""
+        fields = np.ascontiguousarray(words).view(np.uint8)
+        if self.bits == 4:
+            fields = np.stack([fields & 15, fields >> 4], -1).reshape(len(words), -1)
+        return fields.astype(np.int16)
+
+
+def _setting(settings: dict[str, Any], *spellings: str) -> Any:
+    return next((settings[key] for key in spellings if key in settings), None)
+
+
+def _unsupported(what: str) -> GemmaJaxError:
+    return GemmaJaxError(
+        f"This GPTQ checkpoint has {what}. Only 4 and 8 bits, packed in int32 as gptq or gptq_v2, "
+        "are supported. Use such a release, or the unquantised model."
+    )

@@ -1,0 +1,122 @@
+"""The arrays of an Orbax checkpoint, through TensorStore, the layer that Orbax stores them with.
+
+Orbax itself saves and restores a whole tree at once; here a block of rows is enough.
+"""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemma_jax.checkpoints.files import optional_json
+from gemma_jax.checkpoints.tensor import BLOCK_VALUES, Recent, Tensor
+from gemma_jax.errors import GemmaJaxError
+
+_HEADERS = {".zarray": "zarr", "zarr.json": "zarr3"}
+_CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+
+
+def is_orbax(folder: Path) -> bool:
+    marks = ("_METADATA", "manifest.ocdbt", "*/.zarray", "*/zarr.json")
+    return any(any(folder.glob(mark)) for mark in marks)
+
+
+class Arrays:
+    """A checkpoint's arrays, by the keys of their place in the tree, joined with dots."""
+
+    def __init__(self, folder: Path) -> None:
+        import tensorstore
+
+        self._folder, self._recent = folder, Recent()
+        self._store: dict[str, Any] = {"driver": "file", "path": f"{folder.resolve()}/"}
+        if (folder / "manifest.ocdbt").exists():
+            self._store = {"driver": "ocdbt", "base": self._store}
+        # Older versions of Orbax leave out a chunk of zeros; otherwise a missing one is damage.
+        metadata = optional_json(folder / "_METADATA")
+        self._sparse = not metadata.get("store_array_data_equal_to_fill_value")
+        with self._reading():
+            keys = tensorstore.KvStore.open(self._store).result().list().result()
+            parts = [key.decode().rpartition("/") for key in keys]
+        self.drivers = {name: _HEADERS[last] for name, _, last in parts if last in _HEADERS}
+
+    def open(self, name: str) -> Any:
+        import tensorstore
+
+        if name not in self.drivers:
+            raise GemmaJaxError(f"{self._folder} lacks the array {name}. Copy it again.")
+        spec = {"driver": self.drivers[name], "kvstore": self._store, "path": name}
+        with self._reading():
+            return tensorstore.open(spec | {"fill_missing_data_reads": self._sparse}).result()
+
+    def tensor(self, name: str) -> Tensor:
+        array = self.open(name)
+        shape, band = tuple(array.shape), array.chunk_layout.read_chunk.shape[0]
+
+        def read(rows: slice) -> np.ndarray:
+            if band * math.prod(shape[1:]) <= 2 * BLOCK_VALUES:
+                return self.read(array[rows])
+            parts = []  # A chunk can only be decompressed whole, so keep it for the next block.
+            for at in range(rows.start - rows.start % band, rows.stop, band):
+                held = self.held((name, at), array[at : min(at + band, shape[0])])
+                parts.append(held[max(0, rows.start - at) : rows.stop - at].copy())
+            return np.concatenate(parts)
+
+        return Tensor(f"{name} in {self._folder.name}", shape, array.dtype.numpy_dtype, read)
+
+    def held(self, key: Any, view: Any) -> np.ndarray:
+        return self._recent.get(key, lambda: self.read(view))
+
+    def read(self, view: Any) -> np.ndarray:
+        with self._reading():
+            return view.read().result()
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise GemmaJaxError(
+                f"{self._folder} is incomplete or damaged ({_cause(error)}). Copy it again."
+            ) from error
+
+
+def write_arrays(
+    folder: Path, blocks: Iterable[tuple[str, tuple[int, ...], slice, np.ndarray]]
+) -> None:
+    """From each block's array name, that array's shape, rows and values. A block is a chunk."""
+    import tensorstore
+
+    context = tensorstore.Context({"file_io_sync": False})
+    arrays: dict[str, Any] = {}
+    for name, shape, rows, values in blocks:
+        grid = {"name": "regular", "configuration": {"chunk_shape": values.shape}}
+        spec = {
+            "driver": "zarr3",
+            "kvstore": {"driver": "file", "path": f"{folder.resolve() / name}/"},
+            "metadata": {"chunk_grid": grid, "codecs": _CODECS},
+            "store_data_equal_to_fill_value": True,
+        }
+        try:
+            if name not in arrays:
+                options: Any = {"dtype": values.dtype, "shape": shape, "context": context}
+                arrays[name] = tensorstore.open(spec, create=True, **options).result()
+            arrays[name][rows].write(values, can_reference_source_data_indefinitely=True).result()
+        except ValueError as error:
+            raise OSError(_cause(error)) from error
+    tree = {
+        str(tuple(name.split("."))): {
+            "key_metadata": [{"key": key, "key_type": 2} for key in name.split(".")],  # 2: dict
+            "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": False},
+        }
+        for name in arrays
+    }
+    flags = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
+    (folder / "_METADATA").write_text(json.dumps({"tree_metadata": tree, **flags}))
+
+
+def _cause(error: ValueError) -> str:
+    return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0][:400]

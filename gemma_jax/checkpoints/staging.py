@@ -1,0 +1,101 @@
+"""Writing a checkpoint's folder so that it is either whole or not there."""
+
+import contextlib
+import fnmatch
+import glob
+import os
+import secrets
+import shutil
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from gemma_jax.checkpoints.locate import Source, refuse_url
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.text.tokenizer import FILE_NAMES
+
+# All that a writer makes. A folder loads only once it has one of the first three.
+_OURS = (
+    "gemma_jax.json",
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "params",
+    "config.json",
+    "generation_config.json",
+    *FILE_NAMES,
+)
+
+
+def check_destination(path: Source, overwrite: bool) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise GemmaJaxError(f"Expected the path of a folder to write, not {path!r}.")
+    refuse_url(os.fspath(path))
+    with _writing(path):
+        folder = Path(path).expanduser().resolve()
+        if folder.is_file():
+            raise GemmaJaxError(f"{path} is a file, but a checkpoint is a folder. Choose another.")
+        if not overwrite and any(entry.suffix != ".partial" for entry in folder.glob("*")):
+            raise GemmaJaxError(
+                f"{path} already exists. Choose another folder, or pass overwrite=True "
+                "(--overwrite) to replace the checkpoint in it."
+            )
+    return folder
+
+
+@contextlib.contextmanager
+def staged(folder: Path, size: int) -> Iterator[Path]:
+    """A hidden folder to write `size` bytes in, whose contents become `folder`'s on success."""
+    exists = folder.is_dir()  # Then it may be a mount point, or hold the user's other files.
+    home = folder if exists else folder.parent
+    staging = home / f".{folder.name[:100]}.{secrets.token_hex(4)}.partial"
+    for leftover in home.glob(f".{glob.escape(folder.name[:100])}.*.partial"):
+        warnings.warn(
+            f"{leftover} is from a save that was killed, or is still running. Delete it to free "
+            "the space.",
+            stacklevel=2,
+        )
+    try:
+        with _writing(folder):
+            staging.mkdir(parents=True)
+            if 0 < (free := shutil.disk_usage(staging).free) < size:
+                raise OSError(f"it needs {size / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free")
+            yield staging
+            if exists:
+                _replace_contents(folder, staging)
+            else:
+                staging.rename(folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _replace_contents(folder: Path, staging: Path) -> None:
+    for file in staging.rglob("*"):
+        if file.is_file():  # The old copy is about to go, so the new one must be on the disk.
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())
+    old, new = _in_order(folder), _in_order(staging)
+    (staging / "old").mkdir()
+    moves = [(entry, staging / "old" / entry.name) for entry in old]
+    moves += [(entry, folder / entry.name) for entry in reversed(new)]
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()
+
+
+def _in_order(folder: Path) -> list[Path]:
+    names = [entry.name for entry in folder.iterdir()]
+    return [folder / name for pattern in _OURS for name in fnmatch.filter(names, pattern)]
+
+
+@contextlib.contextmanager
+def _writing(path: Source) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GemmaJaxError(
+            f"Can't write {path}: {error.strerror or error}. Nothing was changed. Free some "
+            "space, or choose another folder."
+        ) from error

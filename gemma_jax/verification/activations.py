@@ -1,0 +1,92 @@
+"""A forward pass in float32 that holds one layer's weights at a time, and the comparison of two."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.tensor import Tensor
+from gemma_jax.model.decoder import block, locate
+from gemma_jax.model.layers import rms_norm
+from gemma_jax.model.params import TensorSpec, build_params
+from gemma_jax.ops.attention import soft_cap
+from gemma_jax.verification.report import Report
+
+_FLOAT32_NOISE = 1e-3
+_GROWTH = 25  # How much larger than the weights' rounding the activations' may become.
+
+
+class Trace(NamedTuple):
+    states: list[np.ndarray]  # [time, width]: the first layer's input, then each layer's output.
+    logits: np.ndarray  # [time, vocab]
+
+
+def trace(checkpoint: Checkpoint, ids: list[int]) -> Trace:
+    config, tensors = checkpoint.config, checkpoint.tensors
+    specs = build_params(config, lambda spec: spec)
+
+    def read(spec: TensorSpec) -> np.ndarray:
+        return _whole(tensors[spec.name])
+
+    x = np.concatenate([tensors["embedding"].floats(slice(i, i + 1)) for i in ids])
+    states = [x * np.float32(math.sqrt(config.width) if config.scale_embedding else 1)]
+    span, _ = jax.jit(functools.partial(locate, config))(np.ones((1, len(ids)), bool))
+    for kind, layer in zip(config.layer_kinds, specs.layers, strict=True):
+        output, _ = block(config, kind, jax.tree.map(read, layer), states[-1][None], span, None)
+        states.append(np.asarray(output)[0])
+    norm = jax.jit(functools.partial(rms_norm, config))
+    normed = np.asarray(norm(states[-1], _whole(tensors["final_norm"])))
+    head = tensors.get("head", tensors["embedding"])
+    logits = np.concatenate([normed @ head.floats(rows).T for rows in head.blocks()], axis=1)
+    return Trace(states, np.asarray(jax.jit(soft_cap, static_argnums=1)(logits, config.logit_cap)))
+
+
+def _whole(tensor: Tensor) -> np.ndarray:
+    values = np.empty(tensor.shape, np.float32)
+    for rows in tensor.blocks():
+        values[rows] = tensor.read(rows)
+    return values
+
+
+def compare_traces(report: Report, first: Trace, second: Trace, rounding: float) -> None:
+    """`rounding` is the largest difference between the weights that their formats explain."""
+    vocab = min(first.logits.shape[1], second.logits.shape[1])
+    ours, theirs = first.logits[:, :vocab], second.logits[:, :vocab]
+    stages = ["embedding", *(f"layers.{index}" for index in range(len(first.states) - 1))]
+    pairs = dict(zip(stages, zip(first.states, second.states, strict=False), strict=False))
+    gaps = {name: _gap(*pair) for name, pair in (pairs | {"logits": (ours, theirs)}).items()}
+    limit = _FLOAT32_NOISE + _GROWTH * rounding
+    parting = next((name for name, gap in gaps.items() if not gap <= limit), None)
+    agreement = float(np.mean(ours.argmax(1) == theirs.argmax(1)))
+    report.comparison.update(
+        tokens=len(ours),
+        activations=gaps,
+        first_parting=parting,
+        kl_divergence=float(np.mean([_kl(*rows) for rows in zip(ours, theirs, strict=True)])),
+        top1_agreement=agreement,
+    )
+    if parting:
+        report.problems.insert(
+            0, f"The activations first part at {parting}, by {gaps[parting]:.2%}."
+        )
+    elif agreement < 0.9:
+        (report.problems if agreement < 0.25 else report.warnings).append(
+            f"The models agree on only {agreement:.0%} of next tokens. Keep more bits."
+        )
+
+
+def _gap(x: np.ndarray, y: np.ndarray) -> float:
+    """The root mean square, over positions, of the difference as a share of the size."""
+    if x.shape != y.shape:
+        return math.inf
+    sizes = np.maximum(np.linalg.norm(x, axis=1), 1e-30)
+    return float(np.sqrt(np.mean((np.linalg.norm(x - y, axis=1) / sizes) ** 2)))
+
+
+def _kl(*logits: np.ndarray) -> float:
+    shifted = [row.astype(np.float64) - row.max() for row in logits]
+    p, q = (row - np.log(np.exp(row).sum()) for row in shifted)
+    return float(np.maximum(0.0, (np.exp(p) * (p - q)).sum()))

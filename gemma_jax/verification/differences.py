@@ -1,0 +1,136 @@
+"""Two models' configs, tokenizers and tensors, side by side."""
+
+import math
+
+import numpy as np
+
+from gemma_jax.checkpoints.checkpoint import (
+    Checkpoint,
+    config_differences,
+    pieces_without_rows,
+    some,
+)
+from gemma_jax.checkpoints.stream import in_order
+from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
+from gemma_jax.verification.report import Report
+
+# The share of a tensor's size by which storing it can move it, with room for rounding twice.
+_FLOAT_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-10}
+_FLOAT32_ROUNDING = 1e-5
+_SWAP_LIMIT = 16  # Tensors that may be searched for in other places.
+
+
+def rounding(tensor: Tensor) -> float:
+    if tensor.bits:
+        return min(0.7, max(0.03, 3.2 / 2**tensor.bits))
+    return _FLOAT_ROUNDING.get(tensor.dtype.name, _FLOAT32_ROUNDING)
+
+
+def compare_settings(report: Report, a: Checkpoint, b: Checkpoint, text: str) -> None:
+    for name, (ours, theirs) in config_differences(a.config, b.config).items():
+        harmless = name in ("context_length", "tied_head")  # The heads are compared as tensors.
+        if name == "vocab_size":  # Formats pad the embedding differently.
+            known, rows = [each.tokenizer for each in (a, b) if each.tokenizer], min(ours, theirs)
+            harmless = bool(known) and not any(pieces_without_rows(each, rows) for each in known)
+        findings = report.warnings if harmless else report.problems
+        findings.append(f"The configs differ in {name}: {ours!r:.200} against {theirs!r:.200}.")
+    if set(a.stop_ids) != set(b.stop_ids):
+        report.warnings.append(f"The stop ids differ: {a.stop_ids} against {b.stop_ids}.")
+    if a.tokenizer and b.tokenizer:
+        if a.tokenizer.encode_prompt(text) != b.tokenizer.encode_prompt(text):
+            report.problems.append("The tokenizers give different ids for the sample text.")
+        if a.tokenizer.chat_template != b.tokenizer.chat_template:
+            report.warnings.append("The chat templates differ.")
+
+
+def compare_tensors(report: Report, a: Checkpoint, b: Checkpoint) -> float:
+    """Returns the largest difference that rounding explains."""
+    first, second = a.tensors, b.tensors
+    if "head" in first or "head" in second:
+        first, second = _with_head(first), _with_head(second)
+    explained, dropped, unexplained = 0.0, [], []
+    for name in first:
+        if name not in second or not _comparable(name, first[name], second[name]):
+            continue  # The configs differ, which is reported.
+        offset = a.config.norm_offset if name.endswith("norm") else 0.0
+        figures = _difference(first[name], second[name], offset)
+        report.tensors.setdefault(name, {}).update(figures)
+        if figures.get("update_held", 1) < 0.5:
+            dropped.append(name)
+        elif figures["difference"] > max(rounding(first[name]), rounding(second[name])):
+            unexplained.append(name)
+        else:
+            explained = max(explained, figures["difference"])
+    if dropped:
+        report.problems.append(
+            f"The adapter's update is missing from {b.name} in {some(dropped)}: it was dropped, "
+            "or rounded away."
+        )
+    for name in unexplained:
+        others = {other: first[other] for other in unexplained[:_SWAP_LIMIT] if other != name}
+        report.problems.append(
+            f"{name} differs by {report.tensors[name]['difference']:.2%} of its size, more than "
+            f"rounding explains{_cause(first[name], second[name], others)}."
+        )
+    return explained
+
+
+def _with_head(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return tensors | {"head": tensors.get("head", tensors["embedding"])}
+
+
+def _comparable(name: str, first: Tensor, second: Tensor) -> bool:
+    axis = int(name in ("embedding", "head"))
+    return first.shape[axis:] == second.shape[axis:]
+
+
+def _difference(first: Tensor, second: Tensor, offset: float) -> dict[str, float]:
+    shorter = min(first, second, key=lambda tensor: tensor.shape[0])
+    base = first.base if first.base and first.base.shape == shorter.shape else None
+
+    def measure(rows: slice) -> np.ndarray:
+        x, y = first.floats(rows), second.floats(rows)
+        gap, along, update = y - x, 0.0, 0.0
+        size = max(_dot(x, x), _dot(x + offset, x + offset) if offset else 0.0)
+        if base:
+            change = x - base.floats(rows)
+            along, update = _dot(gap, change), _dot(change, change)
+        return np.array([np.abs(gap).max(), _dot(gap, gap), size, along, update])
+
+    parts = np.stack(list(in_order(measure, shorter.blocks())))
+    _, gap, size, along, update = parts.sum(0).tolist()
+    figures = {"difference": math.sqrt(gap / size) if size else float(gap > 0)}
+    figures["largest_difference"] = float(parts[:, 0].max())
+    # Noise in `second` leaks into this projection, so use it only where the update stands out.
+    noise = gap / math.prod(shorter.shape)
+    if update > max(100 * noise, _FLOAT32_ROUNDING**2 * size / 100):
+        figures["update_held"] = 1 + along / update
+    return figures
+
+
+def _dot(x: np.ndarray, y: np.ndarray) -> float:
+    return float(np.multiply(x, y, dtype=np.float64).sum())
+
+
+def _cause(first: Tensor, second: Tensor, others: dict[str, Tensor]) -> str:
+    """The usual faults of converters, looked for in the top left corner."""
+
+    def corner(tensor: Tensor) -> np.ndarray:
+        rows = tensor.read(slice(0, min(side, tensor.shape[0]))).astype(FLOAT32)
+        return rows[..., :side]
+
+    def close(x: np.ndarray, y: np.ndarray) -> bool:
+        return x.shape == y.shape and np.linalg.norm(x - y) <= tolerance * np.linalg.norm(y)
+
+    side, tolerance = min(64, *first.shape), max(rounding(first), rounding(second))
+    x, y = corner(first), corner(second)
+    if close(x, y):
+        return ""
+    if x.ndim == 2 and close(x.T, y):
+        return ": it is transposed"
+    if x.ndim == 1 and (close(x + 1, y) or close(y + 1, x)):
+        return ": it is off by one, as when a norm's gain is taken for its weight"
+    for name, other in others.items():
+        if other.shape == second.shape and close(corner(other), y):
+            return f": it holds the values of {name}"
+    return ""

@@ -1,0 +1,62 @@
+"""What `verify` found."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+_SHOWN = 8
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`problems` make a model unsound; `warnings` don't. docs/verify.md describes the rest."""
+
+    models: list[str]
+    problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    tensors: dict[str, dict[str, float]] = field(default_factory=dict)
+    adapter: dict[str, dict[str, float]] = field(default_factory=dict)
+    generations: list[dict[str, Any]] = field(default_factory=list)
+    comparison: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def sound(self) -> bool:
+        return not self.problems
+
+    def __bool__(self) -> bool:
+        return self.sound
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values, with None for a number that isn't finite."""
+        text = json.dumps({"sound": self.sound, **dataclasses.asdict(self)})
+        return json.loads(text, parse_constant=lambda _: None)
+
+    def __repr__(self) -> str:
+        lines = [" against ".join(self.models)]
+        outliers = "largest {largest:.3g}, {ratio:.0f} x its RMS, {outliers:,} outliers"
+        lines += _table("Weights that stand out (all are kept)", self.tensors, "ratio", outliers)
+        changes = "by {change:.2%}; rounding loses {lost:.0%} of that"
+        lines += _table("Changed by the adapter", self.adapter, "change", changes)
+        lines += _table("Differences", self.tensors, "difference", "{difference:.2e} of its size")
+        for sample in self.generations:
+            lines.append(f"Generated: {sample['prompt']!r} -> {sample['output']!r}")
+        if found := self.comparison:
+            lines.append(
+                f"On {found['tokens']} tokens: KL divergence {found['kl_divergence']:.3g}, top-1 "
+                f"agreement {found['top1_agreement']:.1%}, activations part "
+                + (f"at {found['first_parting']}" if found["first_parting"] else "nowhere")
+            )
+        for label, messages in (("Warning", self.warnings), ("Problem", self.problems)):
+            lines += [f"{label}: {message}" for message in messages[: 3 * _SHOWN]]
+            if len(messages) > 3 * _SHOWN:
+                lines.append(f"... and {len(messages) - 3 * _SHOWN} more, which --json lists")
+        return "\n".join([*lines, "Sound." if self.sound else "NOT sound."])
+
+
+def _table(title: str, rows: dict[str, dict[str, float]], key: str, form: str) -> list[str]:
+    names = sorted((name for name in rows if rows[name].get(key)), key=lambda n: -rows[n][key])
+    if not names:
+        return []
+    count = f", the top {_SHOWN} of {len(names)}" if len(names) > _SHOWN else ""
+    return [f"{title}{count}:", *(f"  {n:32} {form.format(**rows[n])}" for n in names[:_SHOWN])]

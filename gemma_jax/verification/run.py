@@ -1,0 +1,153 @@
+"""`verify`: which checks run on one model, and which on two."""
+
+import dataclasses
+import warnings
+from typing import Any
+
+import numpy as np
+
+from gemma_jax.api import Model, from_checkpoint
+from gemma_jax.checkpoints import Checkpoint, open_checkpoint
+from gemma_jax.checkpoints.detect import lacks_config
+from gemma_jax.checkpoints.in_memory import as_checkpoint
+from gemma_jax.checkpoints.save import check_options
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.model.params import float_dtype
+from gemma_jax.verification.activations import compare_traces, trace
+from gemma_jax.verification.differences import compare_settings, compare_tensors
+from gemma_jax.verification.reference import transformers_trace
+from gemma_jax.verification.report import Report
+from gemma_jax.verification.weights import check_tokenizer, check_weights, measure_adapter
+
+MAX_TOKENS = 512
+SAMPLE = (
+    "The tide turned an hour before dawn, and the boats came in one, two, three at a time. "
+    "By 7:45 the market had sold 1,260 kilos of herring.\n\n"
+    "def mean(values):\n    return sum(values) / len(values)\n\n"
+    "Où est la gare ? Der Zug fährt um neun. 駅はどこですか。"
+)
+_PROMPTS = ("The capital of France is", "one, two, three,", "def fibonacci(n):")
+_NEW_TOKENS = 16
+
+
+def verify(
+    a: Any,
+    b: Any = None,
+    *,
+    reference: str | None = None,
+    text: str | None = None,
+    dtype: Any = "auto",
+    quantize: str | None = None,
+    adapter: Any = None,
+    tokenizer: Any = None,
+    config: Any = None,
+    revision: str | None = None,
+    requantize_base: str | None = None,
+) -> Report:
+    """Check the model `a`, or compare it with `b`. Each is a `Model` or a source for `load`.
+
+    The options that `load` has apply to `a`; `config` also to a `b` that has none of its own.
+    With `reference="transformers"`, that library runs `b`, or `a` if there is no `b`.
+    """
+    alone = b is None and reference is None
+    opening = {"adapter": adapter, "tokenizer": tokenizer, "config": config, "revision": revision}
+    opening["requantize_base"] = requantize_base
+    check_options("orbax", dtype, quantize)
+    if reference not in (None, "transformers"):
+        raise GemmaJaxError(f"reference must be 'transformers' or None, not {reference!r}.")
+    if reference and (isinstance(b or a, Model) or (b is None and requantize_base)):
+        raise GemmaJaxError("transformers needs a checkpoint's own files. Name them as b.")
+    if (dtype != "auto" or quantize) and (not alone or isinstance(a, Model)):
+        raise GemmaJaxError(
+            "dtype and quantize are for checking one source. A Model is taken as it is, and two "
+            "models are compared as stored, in float32."
+        )
+    if isinstance(a, Model) and (given := [k for k, v in opening.items() if v is not None]):
+        raise GemmaJaxError(f"{given[0]} applies to a source, not to a loaded Model.")
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        first = _open(a, opening)
+        shared = config and b and not isinstance(b, Model) and lacks_config(b)
+        second = first if b is None else _open(b, {"config": config if shared else None})
+    names = (
+        [first.name] if alone else [first.name, second.name + " in transformers" * bool(reference)]
+    )
+    report = Report(names, warnings=list(dict.fromkeys(str(each.message) for each in caught)))
+    distinct = [first] if b is None else [first, second]
+    for checkpoint in distinct:
+        check_tokenizer(report, checkpoint)
+    if not all([check_weights(report, checkpoint) for checkpoint in distinct]):  # noqa: C419
+        return report
+    if alone:
+        _check_running(report, a, first, text, dtype, quantize)
+        return report
+
+    measure_adapter(report, first, float_dtype(second.stored_dtype), second.quantize)
+    rounding = 0.0
+    if b is not None:
+        compare_settings(report, first, second, SAMPLE if text is None else text)
+        rounding = compare_tensors(report, first, second)
+    ids = _sample_ids(distinct, SAMPLE if text is None else text, typed=text is not None)
+    if reference:
+        theirs = transformers_trace(second.files, second.tensors["embedding"], ids)
+    else:
+        theirs = trace(second, ids)
+    compare_traces(report, trace(first, ids), theirs, rounding)
+    return report
+
+
+def _open(source: Any, options: dict[str, Any]) -> Checkpoint:
+    if not isinstance(source, Model):
+        return open_checkpoint(source, **options)
+    known = {name: getattr(source, name) for name in ("tokenizer", "stop_ids", "name")}
+    return dataclasses.replace(as_checkpoint(source.config, source.params), **known)
+
+
+def _check_running(
+    report: Report, source: Any, checkpoint: Checkpoint, text: str | None, dtype: Any, quantize: Any
+) -> None:
+    if isinstance(source, Model):
+        model = source
+    else:
+        with warnings.catch_warnings():  # The report has the exact figures.
+            warnings.filterwarnings("ignore", "Rounding to")
+            name = dtype if dtype == "auto" else float_dtype(dtype).name
+            model = from_checkpoint(checkpoint, name, quantize)
+    output = np.dtype(model.params.final_norm.dtype)
+    measure_adapter(report, checkpoint, output, quantize)
+
+    room = checkpoint.config.context_length
+    count = min(_NEW_TOKENS, room // 2)
+    prompts = [
+        _sample_ids([checkpoint], prompt, typed=text is not None, seed=seed)[: room - count]
+        for seed, prompt in enumerate(_PROMPTS if text is None else [text])
+    ]
+    try:
+        outputs = model.generate(prompts, max_new_tokens=count, ignore_eos=True)
+    except GemmaJaxError as error:
+        report.problems.append(f"Generation fails: {error}")
+        return
+    show = checkpoint.tokenizer.decode if checkpoint.tokenizer else list
+    for prompt, out in zip(prompts, outputs, strict=True):
+        report.generations.append({"prompt": show(prompt), "output": show(out.tokens)})
+    if all(len(set(out.tokens)) == 1 for out in outputs):
+        report.problems.append(
+            f"Generation is degenerate: each prompt gives one token over and over, such as token "
+            f"{outputs[0].tokens[0]}. Compare with the checkpoint that it came from to see where."
+        )
+    elif all(len(set(out.tokens)) <= 3 for out in outputs):
+        report.warnings.append("Generation is repetitive: no prompt gives over three tokens.")
+
+
+def _sample_ids(checkpoints: list[Checkpoint], text: str, typed: bool, seed: int = 0) -> list[int]:
+    """Ids that every model has a row for: the text's, or without a tokenizer random ones."""
+    rows = min(each.config.vocab_size for each in checkpoints)
+    limit = min(MAX_TOKENS, *(each.config.context_length for each in checkpoints))
+    tokenizer = next((each.tokenizer for each in checkpoints if each.tokenizer), None)
+    ids = [i for i in tokenizer.encode_prompt(text) if i < rows] if tokenizer else []
+    if typed and not 0 < len(ids) <= limit:
+        raise GemmaJaxError(
+            f"text needs a tokenizer, and must have from 1 to {limit} tokens, not {len(ids):,}."
+        )
+    return (ids or np.random.default_rng(seed).integers(0, rows, len(text) // 4).tolist())[:limit]

@@ -1,0 +1,76 @@
+"""One model's weights: whether they are finite, which stand out, and what its adapters changed."""
+
+import functools
+import math
+
+import numpy as np
+
+from gemma_jax.checkpoints.checkpoint import Checkpoint, pieces_without_rows, some
+from gemma_jax.checkpoints.stream import MOST, convert_rows, in_order, measure_update, share_lost
+from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.verification.report import Report
+
+OUTLIER = 20  # Times the RMS of the block of rows that it lies in.
+
+
+def check_weights(report: Report, checkpoint: Checkpoint) -> bool:
+    """Whether all are finite. The report keeps the figures of the first model checked."""
+    finite = True
+    for name, tensor in checkpoint.tensors.items():
+        try:
+            figures = _figures(tensor)
+        except GemmaJaxError as error:
+            report.problems.append(f"{name} of {checkpoint.name}: {error}")
+            finite = False
+            continue
+        report.tensors.setdefault(name, figures)
+        if len(tensor.shape) == 2 and not figures["largest"]:
+            report.problems.append(f"{name} of {checkpoint.name} is all zeros.")
+    return finite
+
+
+def _figures(tensor: Tensor) -> dict[str, float]:
+    def measure(rows: slice) -> tuple[float, float, int]:
+        sizes = np.abs(convert_rows(tensor, rows, FLOAT32, None))
+        squares = float(np.square(sizes, dtype=np.float64).sum())
+        outliers = np.count_nonzero(sizes > OUTLIER * math.sqrt(squares / sizes.size))
+        return float(sizes.max()), squares, int(outliers)
+
+    largest, squares, outliers = zip(*in_order(measure, tensor.blocks()), strict=True)
+    rms = math.sqrt(sum(squares) / math.prod(tensor.shape))
+    ratio = max(largest) / rms if rms else 0.0
+    return {"largest": max(largest), "rms": rms, "ratio": ratio, "outliers": sum(outliers)}
+
+
+def check_tokenizer(report: Report, checkpoint: Checkpoint) -> None:
+    tokenizer, rows = checkpoint.tokenizer, checkpoint.config.vocab_size
+    if tokenizer is None:
+        report.warnings.append(f"{checkpoint.name} has no tokenizer, so it works only on ids.")
+    elif beyond := pieces_without_rows(tokenizer, rows):
+        report.problems.append(
+            f"The tokenizer of {checkpoint.name} has {tokenizer.vocab_size:,} pieces, but the "
+            f"embedding has {rows:,} rows: none for {some(beyond)}."
+        )
+    elif rows - tokenizer.vocab_size > 256:  # More than padding to a round number.
+        report.problems.append(
+            f"The embedding of {checkpoint.name} has {rows:,} rows, but the tokenizer only "
+            f"{tokenizer.vocab_size:,} pieces. It is probably another model's."
+        )
+
+
+def measure_adapter(
+    report: Report, checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None
+) -> None:
+    """Each update's size beside its base, and the share that `dtype` or `quantize` rounds away."""
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.base:
+            measure = functools.partial(measure_update, tensor, dtype=dtype, quantize=quantize)
+            base, update, error = np.sum(list(in_order(measure, tensor.blocks())), 0).tolist()
+            change = math.sqrt(update / base) if base else float(update > 0)
+            report.adapter[name] = {"change": change, "lost": share_lost(update, error)}
+    if lost := [name for name, figures in report.adapter.items() if figures["lost"] > MOST]:
+        report.warnings.append(
+            f"Rounding to {quantize or dtype.name} loses most of the adapter's update in "
+            f"{some(lost)}. Use dtype float32, unquantised, to keep it."
+        )
