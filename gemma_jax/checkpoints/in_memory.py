@@ -17,7 +17,6 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.forward import check_params
 from gemma_jax.model.params import Params, named_tensors
-from gemma_jax.ops.quantize import for_platform
 from gemma_jax.ops.weights import Int4, Int8, LowRank
 from gemma_jax.text.tokenizer import Tokenizer
 
@@ -90,7 +89,7 @@ def _tensor(name: str, weight: Any, host: Any) -> Tensor:
         block = host().map_rows(lambda leaf: leaf[rows])
         if isinstance(block, Int8):
             return block
-        return dataclasses.replace(block, codes=for_platform(block.codes, "cpu"))
+        return dataclasses.replace(block, codes=block.codes.reshape(*block.scales.shape, -1))
 
     return Tensor.from_codes(name, weight.shape, 8 if isinstance(weight, Int8) else 4, codes)
 

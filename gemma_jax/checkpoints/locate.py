@@ -155,7 +155,7 @@ def _list_files(repo: str, revision: str | None) -> tuple[list[str], bool]:
     import huggingface_hub as hub
 
     try:
-        return hub.list_repo_files(repo, revision=revision), False
+        return hub.HfApi().list_repo_files(repo, revision=revision), False
     except Exception:
         for name in CONFIG_FILES:
             if isinstance(found := hub.try_to_load_from_cache(repo, name, revision=revision), str):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.ops.quantize import for_platform
+from gemma_jax.ops.quantize import unpack
 from gemma_jax.ops.weights import Int4, Int8
 
 BLOCK_VALUES = 1 << 21
@@ -102,7 +102,7 @@ def dense(weight: Any) -> np.ndarray:
         return np.multiply(weight.codes, weight.scales, dtype=np.float32)
     if not isinstance(weight, Int4):
         return weight.astype(np.float32, copy=False)
-    values = for_platform(np.asarray(weight.codes), "tpu").astype(np.float32)  # Unpacked.
+    values = unpack(np.asarray(weight.codes)).astype(np.float32)
     if weight.zeros is not None:
         values -= np.asarray(weight.zeros)[..., None]
     values = (values * np.asarray(weight.scales, np.float32)[..., None]).reshape(weight.shape)
