@@ -6,6 +6,7 @@ so a later run can check that the file is the start of what it would write itsel
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
 
 from gemma_jax.api import Model
 from gemma_jax.cli.console import json_line
@@ -38,21 +41,37 @@ class BatchOutput:
         """Take from `records` those that the file already answers."""
         if self._path is None:
             return
-        if self._path.exists() and not self._path.is_file():
-            raise GemmaJaxError(f"{self._path} isn't a regular file. Name one, or drop --output.")
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = file = self._path.open("a+b")
+        if jax.process_index() > 0:  # Only process 0 has the file, but all must skip its rows.
+            if (done := _from_first_process(0)) < 0:
+                raise GemmaJaxError(f"Process 0 can't write {self._path}. Its message says why.")
+            self.rows = sum(1 for _ in itertools.islice(records, done))
+            return
+        done = -1
+        try:
+            self._file = file = self._locked(self._path)
+            file.seek(0)
+            file.truncate(0 if overwrite else self._resume(file, records))
+            done = self.rows
+        finally:
+            _from_first_process(done)
+
+    @staticmethod
+    def _locked(path: Path) -> BinaryIO:
+        if path.exists() and not path.is_file():
+            raise GemmaJaxError(f"{path} isn't a regular file. Name one, or leave out --output.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a+b")
         try:
             with contextlib.suppress(ImportError):  # Windows has no such lock.
                 import fcntl
 
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise GemmaJaxError(f"Another run is writing {self._path}. Wait for it.") from None
+            file.close()
+            raise GemmaJaxError(f"Another run is writing {path}. Wait for it to end.") from None
         except OSError:
             pass  # Nor have some network file systems.
-        file.seek(0)
-        file.truncate(0 if overwrite else self._resume(file, records))
+        return file
 
     def write(self, record: Record, result: dict[str, Any]) -> None:
         row = {"line": record.line, **self._kept(record), **result, "run": self._run}
@@ -117,6 +136,12 @@ class BatchOutput:
             f"{self._path} exists and can't be resumed: {reason}. "
             "Name another --output, or pass --overwrite to start again."
         )
+
+
+def _from_first_process(value: int) -> int:
+    if jax.process_count() == 1:
+        return value
+    return int(multihost_utils.broadcast_one_to_all(np.int32(value)))
 
 
 def run_id(model: Model, settings: dict[str, Any]) -> str:

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import jax
+
 from gemma_jax.chat import Chat
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
@@ -31,6 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if jax.process_count() > 1:
+        raise GemmaJaxError("A chat has one keyboard, so one process. Use `generate --chat`.")
     escapes = apply_escapes(args)
     flags.check_generation_flags(args)
     model, options = flags.load_model(args), flags.generation_options(args)

@@ -3,10 +3,12 @@
 import contextlib
 import io
 import json
+import os
 import re
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -41,14 +43,16 @@ class _Terminal:
 
 
 @contextlib.contextmanager
-def guarded() -> Iterator[None]:
-    """While a verb runs: a terminal gets printable text, a pipe the exact text in UTF-8."""
+def guarded(silent: bool) -> Iterator[None]:
+    """While a verb runs: a terminal gets printable text, and a pipe the exact text in UTF-8."""
     out: Any = sys.stdout
     if isinstance(out, io.TextIOWrapper):
         out.reconfigure(encoding=None if out.isatty() else "utf-8", errors="backslashreplace")
-    with (
-        contextlib.redirect_stdout(_Terminal(out) if out.isatty() else out),
-        warnings.catch_warnings(),
-    ):
+    with contextlib.ExitStack() as stack:
+        if silent:
+            out = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
+            stack.enter_context(contextlib.redirect_stderr(out))
+        stack.enter_context(contextlib.redirect_stdout(_Terminal(out) if out.isatty() else out))
+        stack.enter_context(warnings.catch_warnings())
         warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
         yield

@@ -4,8 +4,11 @@ import argparse
 import dataclasses
 from typing import Any
 
+import jax
+
 from gemma_jax.api import Model, load
 from gemma_jax.cli.console import note
+from gemma_jax.errors import GemmaJaxError
 from gemma_jax.options import Options
 
 DEMO_NOTICE = (
@@ -27,6 +30,12 @@ _LOAD: dict[str, dict[str, Any]] = {
         "choices": ("nf4", "fp4"),
         "help": "merge the adapter on the base's 4-bit round trip, as QLoRA trained it",
     },
+}
+_CLUSTER: dict[str, dict[str, Any]] = {
+    "distributed": {"action": "store_const", "const": True, "help": "enough on a TPU slice"},
+    "coordinator": {"metavar": "HOST:PORT", "help": "elsewhere: the address of process 0"},
+    "num_processes": {"type": int, "metavar": "N", "help": "with --coordinator: how many run"},
+    "process_id": {"type": int, "metavar": "I", "help": "with --coordinator: this one, from 0"},
 }
 _GENERATE: dict[str, dict[str, Any]] = {
     "max_new_tokens": {"type": int, "metavar": "N", "help": "at most this many (256)"},
@@ -50,6 +59,29 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", metavar="M", help="a folder, a file or a hub name (demo)")
     _add(group, _LOAD)
+    _add(parser.add_argument_group("several hosts (run the same command on each)"), _CLUSTER)
+
+
+def join_processes(args: argparse.Namespace) -> bool:
+    """Start `jax.distributed` if the flags ask for it. Returns whether this process reports."""
+    given = _given(args, _CLUSTER)
+    if not given:
+        return True
+    given.pop("distributed", None)
+    if len(given) not in (0, 3):
+        raise GemmaJaxError("--coordinator, --num-processes and --process-id go together.")
+    if given and not 0 <= args.process_id < args.num_processes:
+        raise GemmaJaxError(f"--process-id counts from 0 to below {args.num_processes}.")
+    try:
+        jax.distributed.initialize(args.coordinator, args.num_processes, args.process_id)
+    except (ValueError, RuntimeError) as error:
+        raise GemmaJaxError(
+            f"Can't join the other processes ({error!s:.200}). Outside a TPU slice or a cluster "
+            "that JAX knows, pass --coordinator, --num-processes and --process-id."
+        ) from error
+    if args.mesh is None and jax.process_count() > 1:
+        args.mesh = "auto"
+    return jax.process_index() == 0
 
 
 def load_model(args: argparse.Namespace) -> Model:

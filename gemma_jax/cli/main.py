@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import jax
 
-from gemma_jax.cli import compile_cache, console
+from gemma_jax.cli import compile_cache, console, flags
 from gemma_jax.cli.info import installed_version
 from gemma_jax.errors import GemmaJaxError
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = argparse.Namespace()
     try:
         args = _parse(list(sys.argv[1:] if argv is None else argv))
-        with console.guarded(), compile_cache.enabled():
+        with console.guarded(silent=not flags.join_processes(args)), compile_cache.enabled():
             status = args.run(args)
             sys.stdout.flush()
         return status or 0

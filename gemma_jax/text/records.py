@@ -23,6 +23,10 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_UTF8 = "It isn't valid UTF-8. Save the file as UTF-8."
 _BINARY = {b"PK\x03\x04": "a workbook or zip", b"\x1f\x8b": "a gzip", b"PAR1": "a Parquet"}
 _USUAL_COLUMNS = {"prompt", "text", "instruction", "messages"}
+_KINDS = {".txt": "text", ".csv": "table", ".tsv": "table"}
+_KINDS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
+_JSON_START = re.compile(r'\s*(\[|\[?\s*\{)\s*($|"[^"]*"\s*[:,])')
+_CHUNK = 2**16
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
@@ -38,22 +42,21 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
     """A bad record has an `error` in place of `fields`, and reading goes on. Blanks are skipped."""
     suffix = Path(path).suffix.lower()
     with open_text(path) as file:
-        start, first = 1, file.readline(MAX_CHARACTERS)
+        start, first = 1, file.readline(_CHUNK)
         while first.isspace():
-            start, first = start + 1, file.readline(MAX_CHARACTERS)
-        if suffix not in (".txt", ".csv", ".tsv") and re.match(
-            r'\s*\[?\s*(\{\s*)?("[^"]*"\s*:|$)', first
-        ):
-            suffix = suffix if suffix in (".jsonl", ".ndjson") else ".json"
+            start, first = start + first.count("\n"), file.readline(_CHUNK)
+        kind = _KINDS.get(suffix) or ("json" if _JSON_START.match(first) else "text")
+        is_array = kind == "json" and first.lstrip().startswith("[")
+        if not is_array and not first.endswith("\n"):  # An array's one line can be the whole file.
+            first += file.readline(max(0, MAX_CHARACTERS - len(first)))
         lines = _lines(first, file)
-        if suffix in (".csv", ".tsv"):
+        if kind == "table":
             yield from _table(lines, start, path)
-        elif suffix not in (".json", ".jsonl", ".ndjson"):
-            yield from (_text_line(n, line) for n, line in enumerate(lines, start) if line.strip())
-        elif first.lstrip().startswith("[") or _continues(first, suffix):
+        elif is_array or (kind == "json" and _continues(first, suffix)):
             yield from _json_values(first, file, start)
         else:
-            yield from (_json_line(n, line) for n, line in enumerate(lines, start) if line.strip())
+            parse = _json_line if kind == "json" else _text_line
+            yield from (parse(n, line) for n, line in enumerate(lines, start) if line.strip())
 
 
 @contextlib.contextmanager
@@ -143,7 +146,7 @@ def _json_values(text: str, file: TextIO, line: int) -> Iterator[Record]:
             value, end = decode(text, at)
         except (ValueError, RecursionError) as error:
             held = len(text) - at
-            if held < MAX_CHARACTERS and (more := file.read(max(held, 2**16))):
+            if held < MAX_CHARACTERS and (more := file.read(max(held, _CHUNK))):
                 text, at = text[at:] + more, 0
                 continue
             if held or in_array:

@@ -50,6 +50,11 @@ def any_of(names: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(map(re.escape, ordered)) or '(?!)'})")
 
 
+def _controls(marked: dict[str, int | None]) -> dict[str, int]:
+    """White space is text, even where a converter marked it as special."""
+    return {name: i for name, i in marked.items() if i is not None and name.strip("▁ \t\r\n")}
+
+
 def sentencepiece_proto(data: bytes = b"") -> Any:
     """The editable form of a tokenizer.model."""
     schema = importlib.import_module("sentencepiece.sentencepiece_model_pb2")
@@ -63,6 +68,8 @@ class SentencePieceVocabulary:
         self._parse = functools.partial(sentencepiece_proto, data)
         self._processors: dict[tuple[bool, bool], Any] = {}
         model = self._parse()
+        if not model.pieces:
+            raise ValueError("it has no pieces")
         self._prefix = model.normalizer_spec.add_dummy_prefix
         self._prefix_after_controls = self._prefix and legacy
         self._own = own = self._processor(self._prefix, literal=False)
@@ -74,7 +81,7 @@ class SentencePieceVocabulary:
         self._added_ids = {name: i for i, name in self._added.items()}
         reserved = {self.piece(i): i for i, kind in types.items() if kind != USER_DEFINED}
         named = {name: self.token_id(name) for name in (*special, *MARKERS)}
-        self.controls = reserved | {name: i for name, i in named.items() if i is not None}
+        self.controls = _controls(reserved | named)
         # SentencePiece finds its user-defined pieces in a text; the rest are up to us.
         self._unseen = {
             name: i
@@ -149,13 +156,16 @@ class JsonVocabulary:
         self._compiles = hasattr(source, "compile")  # Version 1 edits one object and runs another.
         self._own = self._runnable(source)
         new = [name for _, name in sorted(added.items()) if self.token_id(name) is None]
-        flagged = {t.content for t in self._own.get_added_tokens_decoder().values() if t.special}
-        names = {n for n in (*special, *MARKERS) if n in new or self.token_id(n) is not None}
+        listed = self._own.get_added_tokens_decoder().values()
+        flagged = {token.content for token in listed if token.special}
+        # The file's own flags win: transformers can list every user-defined piece as special.
+        names = special - {token.content for token in listed} | set(MARKERS)
+        names = {name for name in names if name in new or self.token_id(name) is not None}
         if new or names - flagged:
             source.add_tokens([tokenizers.AddedToken(name, normalized=False) for name in new])
             source.add_special_tokens(sorted(names - flagged))
             self._own = self._runnable(source)
-        self.controls = {name: self._own.token_to_id(name) for name in flagged | names}
+        self.controls = _controls({name: self.token_id(name) for name in flagged | names})
         self.size = max(self._own.get_vocab_size(), max(self.controls.values(), default=0) + 1)
 
         plain, framed = self.encode("a"), self._own.encode("a").ids

@@ -1,0 +1,178 @@
+import fcntl
+import itertools
+import json
+import shutil
+import time
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import gemma_jax as gj
+from gemma_jax.cli import batch
+
+NUMBERS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
+RUN = ("generate", "--prompts", "in.jsonl", "--output", "out.jsonl", "--max-new-tokens", 1)
+
+
+def count_to(last):
+    return ", ".join(NUMBERS[:last]) + ","
+
+
+def write_prompts(count):
+    """Prompts of mixed length. Returns the right continuations."""
+    lasts = [2 + i * 5 % 7 for i in range(count)]
+    rows = (json.dumps({"id": i, "prompt": count_to(last)}) + "\n" for i, last in enumerate(lasts))
+    Path("in.jsonl").write_text("".join(rows))
+    return [(i, " " + NUMBERS[last]) for i, last in enumerate(lasts)]
+
+
+def rows(text=None):
+    return [json.loads(line) for line in (text or Path("out.jsonl").read_text()).splitlines()]
+
+
+def answers():
+    return [(row["id"], row["text"]) for row in rows()]
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The prompts of each call of `generate`."""
+    calls, generate = [], gj.Model.generate
+
+    def spy(model, prompts, **options):
+        calls.append(prompts)
+        return generate(model, prompts, **options)
+
+    monkeypatch.setattr(gj.Model, "generate", spy)
+    return calls
+
+
+def test_rows_keep_their_order_and_are_grouped_by_length(cli, batches):
+    expected = write_prompts(batch.WINDOW)
+    result = cli(*RUN)
+    assert (result.status, result.out, answers()) == (0, "", expected)
+    assert f"{batch.WINDOW}/{batch.WINDOW}" in result.err
+    spans = sorted((min(map(len, prompts)), max(map(len, prompts))) for prompts in batches)
+    assert all(shorter[1] <= longer[0] for shorter, longer in itertools.pairwise(spans))
+    assert {len(prompts) for prompts in batches} == {16}
+
+
+def test_no_more_than_a_window_is_read_ahead_of_the_output(cli, monkeypatch):
+    write_prompts(4 * batch.WINDOW)
+    ahead, read = [], batch.read_records
+
+    def watched(path):
+        for record in read(path):
+            if Path("out.jsonl").exists():
+                ahead.append(record.line - Path("out.jsonl").read_bytes().count(b"\n"))
+            yield record
+
+    monkeypatch.setattr(batch, "read_records", watched)
+    assert cli(*RUN).status == 0
+    assert max(ahead) == batch.WINDOW
+
+
+def test_a_bad_row_gets_an_error_record_and_the_run_goes_on(cli):
+    lines = [
+        json.dumps({"Prompt": count_to(2), "text": "mine", "error": "\ud800\u2028", "a": [None]}),
+        "",
+        "{broken",
+        json.dumps({"id": 4, "prompt": "one, " * 3000}),
+        json.dumps({"question": "?"}),
+        json.dumps({"prompt": [2, 99999]}),
+        json.dumps({"prompt": 7}),
+        json.dumps({"messages": [{"role": "user", "content": "Count to four."}]}),
+    ]
+    Path("in.jsonl").write_text("\n".join(lines))
+    for result in (cli(*RUN), cli(*RUN)):  # The second run resumes, and must not forget them.
+        assert result.status == 1
+        assert "in.jsonl, line 3: It isn't valid JSON" in result.err and "5 of them" in result.err
+    first, *bad, last = rows()
+    assert [row["line"] for row in rows()] == [1, 3, 4, 5, 6, 7, 8]
+    assert (first["text"], last["text"], "error" in first) == (" three", "one", False)
+    assert (first["input_text"], first["input_error"], first["a"]) == (
+        "mine",
+        "\ud800\u2028",
+        [None],
+    )
+    causes = ["valid JSON", "context of 4,096", "'question'", "vocabulary", "must be a string"]
+    assert all(cause in row["error"] for cause, row in zip(causes, bad, strict=True))
+    assert bad[1]["id"] == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "flags"),
+    [
+        ("a.txt", "one, two,\r\n", []),
+        ("a.json", '["one, two,"]', []),
+        ("a.csv", '\ufeffid;prompt\r\n1;"one, two,"\r\n', []),
+        ("a.csv", "A,b\none,two\n", ["--template", "{a}, {b},"]),
+    ],
+)
+def test_every_kind_of_file_gives_json_lines(cli, name, content, flags):
+    Path(name).write_bytes(content.encode())
+    (row,) = rows(cli("generate", "--prompts", name, "--max-new-tokens", 1, *flags).out)
+    assert row["text"] == " three"
+
+
+def test_a_killed_run_resumes_with_no_row_lost_or_repeated(cli, spawn, batches):
+    expected, out = write_prompts(12 * batch.WINDOW), Path("out.jsonl")
+    process = spawn(*RUN)
+    while not (out.exists() and out.stat().st_size > 1000):
+        assert process.poll() is None
+        time.sleep(0.002)
+    process.kill()
+    process.wait()
+    done = out.read_bytes().count(b"\n")
+    assert 0 < done < len(expected)
+    assert cli(*RUN).status == 0
+    assert answers() == expected
+    assert sum(map(len, batches)) == len(expected) - done
+
+
+def test_a_file_cut_at_any_byte_resumes_to_the_same_samples(cli):
+    write_prompts(16)
+    sampled, out = (*RUN, "--temperature", 9, "--seed", 1), Path("out.jsonl")
+    cli(*sampled)
+    whole, expected = out.read_bytes(), answers()
+    for size in (0, 3, whole.index(b"\n"), whole.index(b"\n") + 1, 900):
+        out.write_bytes(whole[:size])
+        assert (cli(*sampled).status, answers()) == (0, expected)
+
+
+def test_a_different_run_is_never_mixed_in(cli, demo_folder):
+    write_prompts(16)
+    cli(*RUN)
+    before, prompts = Path("out.jsonl").read_bytes(), Path("in.jsonl").read_text()
+    shutil.copytree(demo_folder, "copy")
+    assert cli(*RUN, "--model", "copy").status == 0  # The same model under another name.
+    weights = load_file("copy/model.safetensors")
+    weights["model.norm.weight"][3] += 1e-3
+    save_file(weights, "copy/model.safetensors")
+    for flags in (["--model", "copy"], ["--chat"], ["--stop", "x"], ["--template", "a{prompt}"]):
+        assert "another model or other options" in cli(*RUN, *flags).err
+    for edited in (prompts.replace("six", "ten"), prompts[:-30], prompts.replace('"id"', '"n"')):
+        Path("in.jsonl").write_text(edited)
+        assert "other prompts" in cli(*RUN).err
+    assert Path("out.jsonl").read_bytes() == before
+
+    expected = write_prompts(32)  # More rows after the same ones are no other run.
+    assert (cli(*RUN).status, answers()) == (0, expected)
+    assert cli(*RUN, "--stop", "x", "--overwrite").status == 0
+    assert answers() != expected and len(answers()) == 32
+
+
+def test_a_file_that_is_not_ours_to_write_is_left_alone(cli):
+    write_prompts(1)
+    out = Path("out.jsonl")
+    out.write_text("my notes")
+    assert "pass --overwrite" in cli(*RUN).err
+    assert "prompts itself" in cli(*RUN, "--output", "./in.jsonl", "--overwrite").err
+    assert "top_logprobs" in cli(*RUN, "--overwrite", "--top-logprobs", 9999).err
+    with out.open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        assert "Another run" in cli(*RUN, "--overwrite").err
+    Path("in.jsonl").write_text("\n")
+    assert "no prompts" in cli(*RUN, "--overwrite").err
+    assert out.read_text() == "my notes"

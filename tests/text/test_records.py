@@ -1,0 +1,144 @@
+import csv
+import io
+import json
+import tracemalloc
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gemma_jax import GemmaJaxError
+from gemma_jax.text import records
+from gemma_jax.text.records import read_records
+
+ROWS = [{"id": "1", "prompt": 'say "hi", 篇;\n\nthen\u2028go'}, {"id": "2", "prompt": " naïve"}]
+
+
+def table(rows, **dialect):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, list(rows[0]), lineterminator="\n", **dialect)
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue()
+
+
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+FORMS = [
+    ("a.jsonl", LINES),
+    ("a.json", LINES),
+    ("no suffix", LINES),
+    ("a.jsonl", LINES.replace("}\n", "},\n \n")),
+    ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+    ("a.jsonl", json.dumps(ROWS)),
+    ("A.JSON", json.dumps(ROWS, indent=2)),
+    ("a.csv", table(ROWS)),
+    ("a.csv", table(ROWS, quoting=csv.QUOTE_ALL) + ",\n\n"),
+    ("a.csv", table(ROWS, delimiter=";")),
+    ("a.csv", "sep=;\n" + table(ROWS, delimiter=";")),
+    ("a.tsv", table(ROWS, delimiter="\t")),
+    ("a.csv", table(ROWS, quoting=csv.QUOTE_ALL).replace('","', '", "')),
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return [(r.line, r.error or r.fields) for r in read_records(tmp_path / name)]
+
+    return read
+
+
+@pytest.mark.parametrize(("name", "text"), FORMS)
+def test_every_form_gives_the_same_records_however_it_is_saved(read, name, text):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be"):
+        for variant in (text, text.replace("\n", "\r\n"), "\n" + text.rstrip("\n")):
+            assert [fields for _, fields in read(name, variant.encode(encoding))] == ROWS
+
+
+def test_a_text_line_is_kept_as_typed(read):
+    found = read("a.txt", '{"a": 1}\r\n\r\n  two, \r\n')
+    assert found == [(1, {"text": '{"a": 1}'}), (3, {"text": "  two, "})]
+    assert read("prompts", "[INST] hi\n") == [(1, {"text": "[INST] hi"})]
+
+
+def test_commas_in_a_lone_column_are_text(read):
+    found = read("a.csv", 'prompt\none, two\n"three, four"\n')
+    assert found == [(2, {"prompt": "one, two"}), (3, {"prompt": "three, four"})]
+
+
+def test_a_title_above_the_header_is_skipped_with_a_warning(read):
+    with pytest.warns(UserWarning, match="header is on line 3"):
+        assert read("a.csv", "My prompts;\n;\nid;Prompt\n1;a\n") == [
+            (4, {"id": "1", "Prompt": "a"})
+        ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "line", "message"),
+    [
+        ("a.jsonl", b'{"a": 1}\n\n{"a": \n{"a": 3}', 3, "isn't valid JSON"),
+        ("a.jsonl", b'{"a": 1}\n[1]\n{"a": 3}', 2, "object or string"),
+        ("a.jsonl", b'{"a": 1}\n{"a": "\xe9"}\n{"a": 3}', 2, "UTF-8"),
+        ("a.json", b'[{"a":\n1},\n null,\n{"a": 3}]', 3, "object or string"),
+        ("a.txt", b"a\ncaf\xe9\nc", 2, "UTF-8"),
+        ("a.txt", b"a\n" + b"b" * 250 + b"\nc", 2, "longer than the limit"),
+        ("a.csv", b'a,b\n"1\n1",1\n2,2,2\n3,3', 4, "3 cells, but the header has 2"),
+        ("a.csv", b'a,b\n1,1\n"2"2,2\n3,3', 3, "isn't valid CSV"),
+    ],
+)
+def test_a_bad_record_has_its_line_and_reading_goes_on(
+    read, name, content, line, message, monkeypatch
+):
+    monkeypatch.setattr(records, "MAX_CHARACTERS", 100)
+    first, bad, last = read(name, content)
+    assert bad[0] == line and message in bad[1]
+    assert isinstance(first[1], dict) and isinstance(last[1], dict)
+
+
+@pytest.mark.parametrize(
+    "text", ['[{"a": 1},\n{"a": 2', '[{"a": 1},\n', '[{"a": 1},\n' + "[" * 10**5]
+)
+def test_an_array_that_is_cut_off_is_reported(read, text):
+    good, bad = read("a.json", text)
+    assert good == (1, {"a": 1})
+    assert bad[0] == 2 and "isn't valid JSON" in bad[1]
+
+
+def test_a_file_that_cannot_be_read_is_refused(read, tmp_path):
+    with pytest.raises(GemmaJaxError, match="two columns named 'a'"):
+        read("a.csv", "a,a\n1,2\n")
+    with pytest.raises(GemmaJaxError, match="workbook"):
+        read("a.xlsx", b"PK\x03\x04")
+    with pytest.raises(GemmaJaxError, match=r"missing\.txt: No such file"):
+        next(read_records(tmp_path / "missing.txt"))
+
+
+@pytest.mark.filterwarnings("ignore:.*the header is on line")
+def test_arbitrary_text_gives_records_or_our_error(read):
+    parts = [*'[]{}",;:\n\r\\ a1\0', "prompt", "sep=", '{"a": 1}']
+
+    @given(st.sampled_from(["csv", "json", "jsonl", "x"]), st.lists(st.sampled_from(parts)))
+    def survives(suffix, text):
+        try:
+            lines = [line for line, _ in read(f"a.{suffix}", "".join(text))]
+        except GemmaJaxError:
+            return
+        assert lines == sorted(lines)
+
+    survives()
+
+
+@pytest.mark.parametrize("name", ["a.json", "b.json", "a.jsonl", "a.csv"])
+def test_a_large_file_is_never_held_whole(name, tmp_path):
+    rows = [{"id": str(i), "prompt": "x" * 2000} for i in range(2500)]
+    forms = {"a.json": json.dumps(rows), "b.json": json.dumps(rows, indent=1), "a.csv": table(rows)}
+    (tmp_path / name).write_text(forms.get(name) or "\n".join(map(json.dumps, rows)))
+    tracemalloc.start()
+    try:
+        assert all(
+            r.fields == row for r, row in zip(read_records(tmp_path / name), rows, strict=True)
+        )
+        assert tracemalloc.get_traced_memory()[1] < 1e6
+    finally:
+        tracemalloc.stop()
