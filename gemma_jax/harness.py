@@ -1,0 +1,160 @@
+"""A model for lm-evaluation-harness. Needs the `eval` extra.
+
+Importing this module registers the model "gemma-jax", and running it is the harness's own command:
+
+    python -m gemma_jax.harness --model gemma-jax --model_args pretrained=demo --tasks TASK
+"""
+
+import collections
+import warnings
+from typing import Any
+
+from gemma_jax.api import Model, load
+from gemma_jax.errors import GemmaJaxError, whole_number
+from gemma_jax.text.chat_template import render_chat
+
+try:
+    import lm_eval.models  # noqa: F401 (its own models must be registered before any other)
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.api.registry import register_model
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+except ImportError as error:
+    raise ImportError("gemma_jax.harness needs lm-eval: pip install 'gemma-jax[eval]'") from error
+
+from tqdm.auto import tqdm
+
+__all__ = ["HarnessModel"]
+
+_AUTO_BATCH = 128  # `generate` sorts these by length, and takes them a batch at a time.
+_NEW_TOKENS = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+
+
+@register_model("gemma-jax")
+class HarnessModel(TemplateLM):
+    """Tokenises and truncates as the harness's `hf` model does, so that results compare.
+
+    `pretrained` is a `Model`, or a source for `load`, which takes the remaining options.
+    """
+
+    def __init__(
+        self,
+        pretrained: Model | str,
+        max_length: int | None = None,
+        batch_size: int | str = "auto",
+        max_batch_size: int | None = None,
+        device: str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if isinstance(pretrained, Model) and options:
+            raise GemmaJaxError(f"{', '.join(options)} can't apply to a model that is loaded.")
+        self.model = pretrained if isinstance(pretrained, Model) else load(pretrained, **options)
+        self._tokenizer = self.model._need_tokenizer("The harness")
+        if device not in (None, "cuda:0", self.model.target.platform):  # cuda:0 is its default.
+            raise GemmaJaxError(f"JAX chooses the device, not {device=}. Set JAX_PLATFORMS.")
+        limit = self.model.config.context_length - 1  # The harness scores one token past it.
+        self.max_length = min(limit, whole_number("max_length", max_length or limit, 2))
+        automatic = str(batch_size).startswith("auto")
+        self.batch_size = (max_batch_size or _AUTO_BATCH) if automatic else int(batch_size)
+
+    @property
+    def eot_token_id(self) -> int:
+        eos = self._tokenizer.eos_id
+        return self.model.stop_ids[0] if eos is None else eos
+
+    @property
+    def prefix_token_id(self) -> int:
+        bos = self._tokenizer.token_id(self._tokenizer.special_tokens.get("bos_token", ""))
+        return self.eot_token_id if bos is None else bos
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.model.name.replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
+        return self._tokenizer.encode(string, add_bos=add_special_tokens is not False)
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str) and chat_template != "default":
+            raise GemmaJaxError(f"Only the default chat template is read, not {chat_template!r}.")
+        return (self._tokenizer.chat_template or "") if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        # Without a generation prompt, the harness wants the last message left open.
+        turns = chat_history if add_generation_prompt else chat_history[:-1]
+        text = self._tokenizer.decode(render_chat(self._tokenizer, self.model.config.family, turns))
+        return text if add_generation_prompt else text + chat_history[-1]["content"]
+
+    def _loglikelihood_tokens(
+        self, requests: list[Any], disable_tqdm: bool = False
+    ) -> list[tuple[float, bool]]:
+        results = []
+        for key, context, continuation in tqdm(requests, "Scoring", disable=disable_tqdm):
+            room = self.max_length + 1 - len(continuation)
+            if room < 1:
+                raise GemmaJaxError(
+                    f"A continuation of {len(continuation):,} tokens exceeds max_length "
+                    f"({self.max_length:,}). Raise it, or use a model with a longer context."
+                )
+            score = self.model.score(self._last(room, context), continuation)
+            results.append((score.logprob, score.is_greedy))
+            if key is not None:
+                self.cache_hook.add_partial("loglikelihood", key, results[-1])
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        results = []
+        for request in tqdm(requests, "Scoring", disable=disable_tqdm):
+            ids = self.tok_encode(request.args[0])
+            windows = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
+            pairs = [(None, *make_disjoint_window(window)) for window in windows]
+            results.append(sum(logprob for logprob, _ in self._loglikelihood_tokens(pairs, True)))
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, results[-1])
+        return results
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        groups = collections.defaultdict(list)
+        for index, request in enumerate(requests):
+            groups[repr(request.args[1])].append(index)
+        size, results = self.batch_size, [""] * len(requests)
+        batches = [
+            rows[i : i + size] for rows in groups.values() for i in range(0, len(rows), size)
+        ]
+        for batch in tqdm(batches, "Generating", unit="batch", disable=disable_tqdm):
+            options = _generation_options(requests[batch[0]].args[1])
+            room = self.max_length - options["max_new_tokens"]
+            if room < 1:
+                raise GemmaJaxError(f"max_gen_toks must be below max_length ({self.max_length:,}).")
+            prompts = [self._last(room, self.tok_encode(requests[i].args[0])) for i in batch]
+            for index, out in zip(batch, self.model.generate(prompts, **options), strict=True):
+                results[index] = self._tokenizer.control_pattern.sub("", out.text)
+                self.cache_hook.add_partial("generate_until", requests[index].args, results[index])
+        return results
+
+    def _last(self, count: int, ids: list[int]) -> list[int]:
+        if len(ids) > count:
+            message = f"Prompts were cut on the left to fit max_length ({self.max_length:,})."
+            warnings.warn(message, stacklevel=1)
+        return ids[-count:] or [self.prefix_token_id]
+
+
+def _generation_options(task: dict[str, Any]) -> dict[str, Any]:
+    """A task's generation_kwargs as options of `generate`, which refuses any it doesn't know."""
+    options = dict(task)
+    until, sample = options.pop("until", None) or [], options.pop("do_sample", None)
+    lengths = [options.pop(name) for name in _NEW_TOKENS if name in options]
+    if sample is False or not (sample or options.get("temperature")):
+        for name in ("temperature", "top_k", "top_p", "min_p"):  # The harness means greedy.
+            options.pop(name, None)
+    else:
+        options.setdefault("temperature", 1.0)
+    stop = [until] if isinstance(until, str) else [text for text in until if text]
+    return options | {"stop": stop, "max_new_tokens": int(lengths[0]) if lengths else 256}
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

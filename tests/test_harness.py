@@ -1,0 +1,89 @@
+"""Through the real harness, on local tasks, against its own `hf` model."""
+
+import datasets
+import lm_eval
+import pytest
+from lm_eval.tasks import TaskManager
+
+import gemma_jax as gj
+from gemma_jax.harness import HarnessModel
+
+DEMO = f"{gj.__path__[0]}/demo"
+MAX_LENGTH = 48  # Past the window, and short enough that the last question is cut.
+QUESTIONS = [
+    {"question": "one, two, three,", "choices": ["four", "five, nine"], "answer": 0},
+    {"question": "Count to four.", "choices": ["篇", "one, two"], "answer": 1},
+    {"question": "", "choices": ["one", "six"], "answer": 0},
+    {"question": "ten, eleven, " * 30 + "twelve,", "choices": ["ten", "thirteen"], "answer": 1},
+]
+
+
+def task(name, output_type, metric, **fields):
+    def load(**_):
+        return {"test": datasets.Dataset.from_list(QUESTIONS)}
+
+    return {
+        "task": name,
+        "custom_dataset": load,
+        "test_split": "test",
+        "output_type": output_type,
+        "doc_to_text": "question",
+        "metric_list": [{"metric": metric}],
+        **fields,
+    }
+
+
+def choice():
+    return task("choice", "multiple_choice", "acc", doc_to_choice="choices", doc_to_target="answer")
+
+
+def rolling():
+    target = "{{question}} one"
+    return task("rolling", "loglikelihood_rolling", "byte_perplexity", doc_to_target=target)
+
+
+def writing(**options):
+    options = {"until": ["six", "teen"], "max_gen_toks": 12, "do_sample": False, **options}
+    target = "{{choices[answer]}}"
+    return task(
+        "writing", "generate_until", "exact_match", doc_to_target=target, generation_kwargs=options
+    )
+
+
+def responses(model, arguments, tasks, **options):
+    results = lm_eval.simple_evaluate(
+        model,
+        arguments,
+        tasks=[make() for make in tasks],
+        task_manager=TaskManager(include_defaults=False),
+        bootstrap_iters=0,
+        **options,
+    )
+    return {
+        name: [response for sample in samples for response in sample["filtered_resps"]]
+        for name, samples in results["samples"].items()
+    }
+
+
+@pytest.mark.filterwarnings("ignore:Prompts were cut")
+@pytest.mark.parametrize("chat", [False, True])
+def test_every_kind_of_request_equals_the_hf_model(chat):
+    arguments = {"pretrained": DEMO, "dtype": "float32", "max_length": MAX_LENGTH}
+    options = {"tasks": [choice, rolling, writing], "device": "cpu", "apply_chat_template": chat}
+    theirs = responses("hf", arguments | {"attn_implementation": "eager"}, **options)
+    ours = responses("gemma-jax", arguments, **options)
+    assert ours["writing"] == theirs["writing"]
+    assert ours["writing"][chat] == (" four, five, ", "one, two, three, four.")[chat]
+    assert ours["rolling"] == pytest.approx(theirs["rolling"], rel=1e-4)
+    for mine, expected in zip(ours["choice"], theirs["choice"], strict=True):
+        assert mine == (pytest.approx(expected[0], rel=1e-4, abs=1e-4), expected[1])
+
+
+def test_an_option_that_cannot_be_honoured_is_refused():
+    model = gj.load("demo")
+    with pytest.raises(gj.GemmaJaxError, match="no option typical_p"):
+        responses(HarnessModel(model), None, [lambda: writing(typical_p=0.5)])
+    with pytest.raises(gj.GemmaJaxError, match="JAX chooses the device"):
+        HarnessModel(model, device="mps")
+    with pytest.raises(gj.GemmaJaxError, match="quantize can't apply"):
+        HarnessModel(model, quantize="int8")
