@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from gemma_jax.api import Model, load
+from gemma_jax.checkpoints.bitsandbytes import ROUND_TRIPS
 from gemma_jax.cli.console import note
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.options import Options
@@ -27,7 +28,7 @@ _LOAD: dict[str, dict[str, Any]] = {
     "cache_dtype": {"choices": ("float32", "bfloat16", "int8"), "help": "of the key/value cache"},
     "attention": {"choices": ("auto", "xla", "fused"), "help": "the prefill kernel (auto)"},
     "requantize_base": {
-        "choices": ("nf4", "fp4"),
+        "choices": ROUND_TRIPS,
         "help": "merge the adapter on the base's 4-bit round trip, as QLoRA trained it",
     },
 }
@@ -87,10 +88,12 @@ def join_processes(args: argparse.Namespace) -> bool:
 def load_model(args: argparse.Namespace) -> Model:
     if args.model is None:
         note(DEMO_NOTICE)
-    options = _given(args, _LOAD)
-    if len(options.get("adapter", ())) == 1:
-        options["adapter"] = options["adapter"][0]
-    return load("demo" if args.model is None else args.model, **options)
+    return load("demo" if args.model is None else args.model, **load_options(args))
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments for `load` that were given."""
+    return _given(args, _LOAD)
 
 
 def add_generation_flags(parser: argparse.ArgumentParser, without: tuple[str, ...] = ()) -> None:
