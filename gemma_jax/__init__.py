@@ -1,5 +1,8 @@
 """Gemma in pure-functional JAX."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from gemma_jax.api import Model, load
 from gemma_jax.chat import Chat
 from gemma_jax.config import ModelConfig
@@ -10,6 +13,14 @@ from gemma_jax.model.cache import init_cache
 from gemma_jax.model.forward import forward
 from gemma_jax.model.params import init_params
 
+if TYPE_CHECKING:
+    from gemma_jax.inspection import inspect
+    from gemma_jax.train.loop import finetune
+    from gemma_jax.verification import verify
+
+# Imported on first use: training brings optax and Orbax with it.
+_LAZY = {"finetune": "train.loop", "inspect": "inspection", "verify": "verification"}
+
 __all__ = [
     "Chat",
     "Completion",
@@ -17,8 +28,17 @@ __all__ = [
     "Model",
     "ModelConfig",
     "Score",
+    "finetune",
     "forward",
     "init_cache",
     "init_params",
+    "inspect",
     "load",
+    "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'gemma_jax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"gemma_jax.{_LAZY[name]}"), name)

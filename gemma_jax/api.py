@@ -1,7 +1,6 @@
 """`load` and `Model`: where checkpoints, text and decoding meet."""
 
 import dataclasses
-import functools
 import html
 import math
 import os
@@ -10,23 +9,21 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from gemma_jax import sharding
 from gemma_jax.chat import Chat
-from gemma_jax.checkpoints import load_params, open_checkpoint
+from gemma_jax.checkpoints import Checkpoint, load_params, open_checkpoint
 from gemma_jax.config import ModelConfig
 from gemma_jax.decode.context import Context
 from gemma_jax.decode.scoring import Score, score
+from gemma_jax.devices.placement import check_options, place
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.generation import Generation, check_request, check_stream, complete
 from gemma_jax.model.forward import check_params
-from gemma_jax.model.params import Params, float_dtype, parameter_count
-from gemma_jax.ops.quantize import check_mode
+from gemma_jax.model.params import Params, TensorSpec, parameter_count
 from gemma_jax.ops.target import Target
 from gemma_jax.ops.weights import Int4, Int8, LowRank
 from gemma_jax.options import Options
-from gemma_jax.placement import choose_dtypes, choose_target
 from gemma_jax.prompts import as_ids, encode_pair, split_prompts
 from gemma_jax.text.tokenizer import Tokenizer
 
@@ -44,6 +41,7 @@ class Model:
     name: str
     target: Target
     cache_dtype: str
+    history: tuple[dict[str, Any], ...] = ()  # The adapters that were merged in.
 
     def generate(
         self,
@@ -143,7 +141,8 @@ class Model:
         """Write the model with its config and tokenizer, as "orbax" or "hf"."""
         from gemma_jax.checkpoints import save_model
 
-        save_model(self.config, self.params, self.tokenizer, self.stop_ids, path, format, overwrite)
+        parts = (self.config, self.params, self.tokenizer, self.stop_ids)
+        save_model(*parts, path, format, overwrite, history=self.history)
 
     def replace(self, *, params: Params | None = None, config: ModelConfig | None = None) -> Self:
         """A new model with other weights or another config; this one is unchanged."""
@@ -209,13 +208,7 @@ def load(
     requantize_base: str | None = None,
 ) -> Model:
     """Load a folder, a file, a Hugging Face hub name or "demo". docs/api.md has the options."""
-    check_mode(quantize)
-    if not (isinstance(dtype, str) and dtype == "auto"):
-        dtype = float_dtype(dtype).name
-    if cache_dtype not in (None, "float32", "bfloat16", "int8"):
-        raise GemmaJaxError(
-            f"cache_dtype must be 'float32', 'bfloat16' or 'int8', not {cache_dtype!r}."
-        )
+    dtype = check_options(dtype, quantize, cache_dtype, attention)
     checkpoint = open_checkpoint(
         source,
         adapter=adapter,
@@ -224,16 +217,29 @@ def load(
         revision=revision,
         requantize_base=requantize_base,
     )
-    target = choose_target(checkpoint.config, mesh, attention)
-    dtype, cache_dtype = choose_dtypes(checkpoint, target, dtype, quantize, cache_dtype)
-    place = functools.partial(sharding.weight_sharding, checkpoint.config, target.mesh)
-    params = load_params(checkpoint, np.dtype(dtype), quantize, place)
+    return from_checkpoint(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
+
+
+def from_checkpoint(
+    checkpoint: Checkpoint,
+    dtype: str = "auto",
+    quantize: str | None = None,
+    cache_dtype: str | None = None,
+    mesh: jax.sharding.Mesh | str | None = None,
+    attention: str = "auto",
+) -> Model:
+    plan, target = place(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
+
+    def shardings(spec: TensorSpec, weight: Any) -> Any:
+        return sharding.weight_sharding(plan.config, target.mesh, spec.axes, weight)
+
     return Model(
-        checkpoint.config,
-        params,
+        plan.config,
+        load_params(checkpoint, plan.dtype, plan.quantize, shardings),
         checkpoint.tokenizer,
-        tuple(checkpoint.stop_ids),
+        checkpoint.stop_ids,
         checkpoint.name,
         target,
-        cache_dtype,
+        plan.cache_dtype,
+        checkpoint.history,
     )

@@ -48,14 +48,12 @@ class Generation:
         self._settings = Settings(sampling, int(options.max_new_tokens), int(options.top_logprobs))
         if streamed or options.stop:
             self._settings = dataclasses.replace(self._settings, chunk=_WATCHED_CHUNK)
+        rows = [(prompt, copy) for prompt in prompts for copy in range(options.copies)]
         seed = int(options.seed or 0)
         if options.seed is None and options.sampling_temperature:
-            seed = fresh_seed()
-        self._outputs = [
-            Output(prompt, row_key(seed, prompt, copy))
-            for prompt in prompts
-            for copy in range(options.copies)
-        ]
+            # With no seed, a prompt that is given twice is sampled twice.
+            seed, rows = fresh_seed(), [(prompt, row) for row, (prompt, _) in enumerate(rows)]
+        self._outputs = [Output(prompt, row_key(seed, prompt, copy)) for prompt, copy in rows]
         self._streams = [
             TextStream(model.tokenizer, () if context else output.prompt, options.stop)
             for output in self._outputs

@@ -1,30 +1,136 @@
-"""Meshes, and how weights and caches are laid over them."""
+"""Meshes, and how weights, caches and activations lie on them.
 
+Rows of a batch are split over the axis "data"; heads, the MLP and the vocabulary over "model".
+Whatever an axis doesn't divide is copied along it.
+"""
+
+import dataclasses
+import math
+import re
 from typing import Any
 
 import jax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from gemma_jax.model.params import TensorSpec
+from gemma_jax.config import ModelConfig
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.ops import target
+from gemma_jax.ops.weights import Int4
 
+AXES = ("data", "model")
 
-def resolve_mesh(mesh: Any, config: Any) -> Mesh | None:
-    if mesh is not None:
-        raise NotImplementedError
-    return None
-
-
-def weight_sharding(config: Any, mesh: Mesh | None, spec: TensorSpec, weight: Any) -> Any:
-    """A sharding for each leaf of `weight`."""
-    device = jax.local_devices()[0]
-    return jax.tree.map(lambda _: jax.device_put(0, device).sharding, weight)
+AnyMesh = Mesh | AbstractMesh
 
 
-def keep_cache(cache: Any, mesh: Mesh | None) -> Any:
-    return cache
+def resolve_mesh(mesh: Mesh | str | None, config: ModelConfig) -> Mesh | None:
+    """A mesh with both axes, from a user's own, from "auto" or from "data=2,model=4"."""
+    if mesh is None:
+        return None
+    if isinstance(mesh, Mesh):
+        data, model = _checked(dict(mesh.shape), config, mesh.size)
+        order = [mesh.axis_names.index(axis) for axis in AXES if axis in mesh.axis_names]
+        return Mesh(mesh.devices.transpose(order).reshape(data, model), AXES)
+    devices = jax.devices()
+    shape = mesh_shape(mesh, config, len(devices))
+    if math.prod(shape) == len(devices):
+        from jax.experimental import mesh_utils
+
+        return Mesh(mesh_utils.create_device_mesh(shape, allow_split_physical_axes=True), AXES)
+    if jax.process_count() > 1:
+        raise _refusal("With several processes a mesh must use every device", config, len(devices))
+    return Mesh(np.array(devices[: math.prod(shape)]).reshape(shape), AXES)
 
 
-def replicate(tree: Any, mesh: Mesh | None) -> Any:
+def default_device() -> Any:
+    return jax.device_put(np.zeros(0)).device
+
+
+def mesh_shape(text: str, config: ModelConfig, devices: int) -> tuple[int, int]:
+    """The sizes of the two axes. "auto" splits the model as far as it goes."""
+    if text == "auto":
+        model = math.gcd(devices, config.num_heads, config.mlp_width)
+        return devices // model, model
+    parts = [re.fullmatch(r"\s*(\w+)\s*=\s*([1-9]\d{0,5})\s*", p) for p in str(text).split(",")]
+    sizes = {part[1]: int(part[2]) for part in parts if part}
+    if len(sizes) != len(parts):
+        raise _refusal(f"Can't read the mesh {text!r}", config, devices)
+    return _checked(sizes, config, devices)
+
+
+def weight_sharding(
+    config: ModelConfig, mesh: AnyMesh | None, axes: tuple[str, ...], weight: Any
+) -> Any:
+    """A sharding for each leaf of a weight, given what its axes count."""
+    if mesh is None:
+        return jax.tree.map(lambda _: jax.device_put(np.zeros(0)).sharding, weight)
+    size = mesh.shape["model"]
+    split = {"heads", "mlp", "vocab"} | ({"kv_heads"} if config.num_kv_heads % size == 0 else set())
+    if "vocab" in axes and config.vocab_size % size:
+        split = {"width"}
+    wanted = ["model" if axis in split else None for axis in axes]
+    if isinstance(weight, Int4):  # Always by rows: a split of the columns could cut a group.
+        shardings = weight.map_rows(lambda leaf: _fitting(mesh, leaf, "model"))
+        order: Any = None if weight.order is None else _fitting(mesh, weight.order)
+        return dataclasses.replace(shardings, order=order)
+    return jax.tree.map(lambda leaf: _fitting(mesh, leaf, *wanted), weight)
+
+
+def cache_sharding(cache: Any, mesh: AnyMesh) -> Any:
+    """By rows, and keys and values by heads too."""
+    return jax.tree.map(
+        lambda leaf: _fitting(mesh, leaf, "data", "model" if leaf.ndim == 4 else None), cache
+    )
+
+
+def keep_cache(cache: Any, mesh: AnyMesh | None) -> Any:
+    return jax.lax.with_sharding_constraint(cache, cache_sharding(cache, mesh)) if mesh else cache
+
+
+def constrain(tree: Any, mesh: AnyMesh | None, *axes: str | None) -> Any:
+    """Split the leading axes of each traced array as named, and no others."""
     if mesh is None:
         return tree
-    return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec()))
+    shardings = jax.tree.map(lambda leaf: _fitting(mesh, leaf, *axes), tree)
+    return jax.lax.with_sharding_constraint(tree, shardings)
+
+
+def by_rows(x: jax.Array) -> jax.Array:
+    """An activation that is whole on each device of a row: this is where the all-reduces go."""
+    return constrain(x, target.current().mesh, "data")
+
+
+def mesh_of(array: jax.Array) -> AnyMesh | None:
+    """The mesh of ours that an array lies on, traced or not."""
+    traced = isinstance(array, jax.core.Tracer)
+    mesh = getattr(getattr(jax.typeof(array) if traced else array, "sharding", None), "mesh", None)
+    return mesh if mesh and mesh.axis_names == AXES and mesh.are_all_axes_auto else None
+
+
+def _fitting(mesh: AnyMesh, leaf: Any, *axes: str | None) -> NamedSharding:
+    pairs = zip(axes, leaf.shape, strict=False)
+    spec = [axis if axis and size % mesh.shape[axis] == 0 else None for axis, size in pairs]
+    while spec and spec[-1] is None:  # The spelling that `jit` gives its results.
+        spec.pop()
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def _checked(sizes: dict[str, int], config: ModelConfig, devices: int) -> tuple[int, int]:
+    data, model = (sizes.get(axis, 1) for axis in AXES)
+    if unknown := sizes.keys() - AXES:
+        why = f"A mesh's axes are 'data' and 'model', not {min(unknown)!r}"
+    elif data * model > devices:
+        why = f"The mesh needs {data * model} devices, but there are {devices}"
+    elif config.num_heads % model or config.mlp_width % model:
+        why = (
+            f"model={model} doesn't divide this model's {config.num_heads} query heads "
+            f"and MLP width of {config.mlp_width:,}"
+        )
+    else:
+        return data, model
+    raise _refusal(why, config, devices)
+
+
+def _refusal(why: str, config: ModelConfig, devices: int) -> GemmaJaxError:
+    data, model = mesh_shape("auto", config, devices)
+    return GemmaJaxError(f'{why}. Use "data={data},model={model}", which "auto" chooses.')

@@ -1,11 +1,13 @@
 import os
 
-# Set before JAX loads. Tests of meshes start their own processes, with simulated devices.
+# Set before JAX loads, and for the processes that tests start.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 import hypothesis
+import jax
 import pytest
 
+jax.config.update("jax_num_cpu_devices", 8)  # Simulated, for the tests of meshes.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

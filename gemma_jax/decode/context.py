@@ -3,6 +3,7 @@
 All padding and bucketing happens here, in NumPy, so that few programs are ever compiled.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from gemma_jax.decode.steps import prefill
 from gemma_jax.model.cache import Cache, init_cache, resize, rewind
 from gemma_jax.model.params import Params
 from gemma_jax.ops.target import Program, Target
+
+LARGE_CACHE = 1 << 29  # Bytes.
 
 
 def chunk_sizes(platform: str) -> tuple[int, int]:
@@ -38,7 +41,7 @@ def program(
 
     def run(params: Params, cache: Cache | None, *args: Any) -> Any:
         cache, result = function(config, params, cache, *args, **static)
-        return sharding.keep_cache(cache, target.mesh), sharding.replicate(result, target.mesh)
+        return sharding.keep_cache(cache, target.mesh), sharding.constrain(result, target.mesh)
 
     run.__name__ = function.__name__
     return Program(run, target, donate_argnums=() if function is _resize else 1)
@@ -57,18 +60,21 @@ class Context:
         """Run a program on the cache, and fetch its result."""
         cache, self.cache = self.cache, None  # If we are interrupted, the donated cache is gone.
         compiled = program(function, self.config, self.target, **static)
-        self.cache, result = compiled(self.params, cache, *args)
+        with jax.set_mesh(self.target.mesh):  # Ours, even if the caller has set another.
+            self.cache, result = compiled(self.params, cache, *args)
         return jax.device_get(result)
 
     def reserve(self, length: int, batch: int = 1) -> None:
         """Make room for `length` tokens a row. Callers have checked that the model has as much."""
-        if self.cache is None or self.cache.max_length < length:
-            size = capacity(self.config, length, batch)
+        if self.cache is not None and length <= self.cache.max_length:
+            return
+        size = capacity(self.config, length, batch)
+        if self.cache is not None and self.cache.nbytes > LARGE_CACHE:
+            self._grow_by_layers(size)
+        else:
             self.run(_resize, batch=batch, max_length=size, dtype=self.dtype)
-            if (
-                self.target.mesh is None
-            ):  # A cache tied to no device would compile everything twice.
-                self.cache = jax.device_put(self.cache, self.params.final_norm.sharding)
+        if self.target.mesh is None:  # A cache tied to no device would compile everything twice.
+            self.cache = jax.device_put(self.cache, self.params.final_norm.sharding)
 
     def hold(self, ids: list[int]) -> None:
         """Make a cache of one row hold exactly `ids`, keeping the start that it has of them."""
@@ -103,6 +109,19 @@ class Context:
             part, ids = ids[:size], ids[size:]
             tokens = np.pad(np.array(part, np.int32), (0, size - len(part)))
             yield tokens[None], np.arange(size)[None] < len(part)
+
+    def _grow_by_layers(self, size: int) -> None:
+        """Free each old layer as its new one is made, so that there are never two whole caches."""
+        assert self.cache
+        layers, rest = list(self.cache.layers), dataclasses.replace(self.cache, layers=())
+        self.cache = None
+        for index, kind in enumerate(self.config.layer_kinds):
+            config = dataclasses.replace(self.config, layer_kinds=(kind,))
+            one = Context(config, self.params, self.target, self.dtype)
+            one.cache = dataclasses.replace(rest, layers=(layers[index],))
+            one.run(_resize, batch=len(rest.length), max_length=size, dtype=self.dtype)
+            (layers[index],) = jax.block_until_ready(one.cache).layers
+        self.cache = dataclasses.replace(rest, layers=tuple(layers), max_length=size)
 
     def _go_back(self, length: int) -> bool:
         """Cut the cache to `length` tokens, unless a ring has lost keys that the next one needs."""

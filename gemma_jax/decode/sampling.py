@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-_BLOCK = 512  # The vocabulary is summed and drawn from in blocks of this size.
+_BLOCK = 512  # The vocabulary is drawn from in blocks of this size.
 
 
 class Sampling(NamedTuple):
@@ -33,7 +33,7 @@ def weigh(scores: Array, sampling: Sampling) -> Array:
         return jnp.where(scores >= _cutoff(scores, 1.0, surplus), weights, 0)
 
     def top_p(weights: Array) -> Array:
-        surplus = (1 - sampling.top_p) * _block_sums(weights).sum(-1)
+        surplus = (1 - sampling.top_p) * _total(weights)
         return jnp.where(scores >= _cutoff(scores, weights, surplus), weights, 0)
 
     weights = lax.cond(sampling.top_k > 0, top_k, lambda same: same, weights)
@@ -48,8 +48,8 @@ def choose(scores: Array, sampling: Sampling, keys: Array, counts: Array) -> Arr
         # A block, then a token in it: noise for 1,024 choices in place of 262,144.
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
         outer, inner = jax.random.split(jax.random.fold_in(key, count))
-        block = jax.random.categorical(outer, jnp.log(_block_sums(weights)))
-        within = jax.random.categorical(inner, jnp.log(_blocks(weights)[block]))
+        block = jax.random.categorical(outer, jnp.log(_blocks(weights, _BLOCK).sum(-1)))
+        within = jax.random.categorical(inner, jnp.log(_blocks(weights, _BLOCK)[block]))
         return (block * _BLOCK + within).astype(jnp.int32)
 
     return lax.cond(
@@ -67,7 +67,7 @@ def argmax(scores: Array) -> Array:
 
 def log_softmax(logits: Array) -> Array:
     shifted = logits - logits.max(-1, keepdims=True)
-    return shifted - jnp.log(_block_sums(jnp.exp(shifted)).sum(-1, keepdims=True))
+    return shifted - jnp.log(_total(jnp.exp(shifted)))[..., None]
 
 
 def _cutoff(scores: Array, weights: Array | float, surplus: Array) -> Array:
@@ -89,11 +89,13 @@ def _cutoff(scores: Array, weights: Array | float, surplus: Array) -> Array:
     return jnp.fmin(as_float(rank), scores.max(-1, keepdims=True))
 
 
-def _blocks(weights: Array) -> Array:
-    padding = [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % _BLOCK)]
-    return jnp.pad(weights, padding).reshape(*weights.shape[:-1], -1, _BLOCK)
+def _blocks(weights: Array, size: int) -> Array:
+    padding = [(0, 0)] * (weights.ndim - 1) + [(0, -weights.shape[-1] % size)]
+    return jnp.pad(weights, padding).reshape(*weights.shape[:-1], -1, size)
 
 
-def _block_sums(weights: Array) -> Array:
-    # One running sum over the whole vocabulary would round its many small terms away.
-    return lax.optimization_barrier(_blocks(weights).sum(-1))
+def _total(weights: Array) -> Array:
+    """A tree of sums. One running sum would round the vocabulary's many small terms away."""
+    while weights.shape[-1] > 1:
+        weights = lax.optimization_barrier(_blocks(weights, min(64, weights.shape[-1])).sum(-1))
+    return weights[..., 0]

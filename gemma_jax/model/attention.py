@@ -9,6 +9,7 @@ from gemma_jax.config import LayerKind, ModelConfig
 from gemma_jax.model.cache import extend
 from gemma_jax.model.layers import rms_norm, rotate
 from gemma_jax.model.params import AttentionParams
+from gemma_jax.ops import fused
 from gemma_jax.ops.attention import KeyValues, attend
 from gemma_jax.ops.matmul import matmul
 
@@ -49,5 +50,6 @@ def attention(
     queries, seen = project(config, kind, params, x, span)
     if cache is not None:
         seen, cache = extend(cache, seen, window)
-    gathered = attend(queries, span.positions, seen, window, config.attention_cap)
+    kernel = fused.attend if cache is not None and fused.chosen(x.shape[1]) else attend
+    gathered = kernel(queries, span.positions, seen, window, config.attention_cap)
     return matmul(gathered.reshape(*x.shape[:2], -1), params.output), cache

@@ -5,6 +5,7 @@ A token's position here is the number of real tokens before it in its row. It go
 """
 
 import dataclasses
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from gemma_jax import sharding
 from gemma_jax.config import LayerKind, ModelConfig
 from gemma_jax.errors import whole_number
 from gemma_jax.model.params import float_dtype
+from gemma_jax.ops import target
 from gemma_jax.ops.attention import NOWHERE, KeyValues
 from gemma_jax.ops.weights import Int8
 
@@ -30,16 +33,31 @@ class Cache:
     offset: Array  # int32 [batch]: how far explicit RoPE positions are ahead of `length`.
     max_length: int = field(metadata={"static": True})
 
+    @property
+    def nbytes(self) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self))
+
     def __repr__(self) -> str:
         return f"<Cache of {len(self.layers)} layers for {self.max_length:,} tokens a row>"
 
 
 def init_cache(
-    config: ModelConfig, batch_size: int, max_length: int, dtype: Any = jnp.float32
+    config: ModelConfig,
+    batch_size: int,
+    max_length: int,
+    dtype: Any = jnp.float32,
+    *,
+    mesh: Any = None,
 ) -> Cache:
-    """An empty cache for `max_length` real tokens a row, in float32, bfloat16 or int8."""
+    """An empty cache for `max_length` real tokens a row, in float32, bfloat16 or int8.
+
+    `mesh` is the one that the model was loaded with.
+    """
     batch_size = whole_number("batch_size", batch_size, 1)
     max_length = whole_number("max_length", max_length, 1)
+    if mesh := sharding.resolve_mesh(mesh, config):
+        make = functools.partial(init_cache, config, batch_size, max_length, dtype)
+        return jax.jit(make, out_shardings=sharding.cache_sharding(jax.eval_shape(make), mesh))()
 
     def store(slots: int) -> Array | Int8:
         shape = (batch_size, config.num_kv_heads, slots, config.head_dim)
@@ -122,11 +140,17 @@ def _write(held: KeyValues, chunk: KeyValues) -> KeyValues:
     # Padding, and tokens that later ones in the chunk would overwrite, go out of range.
     slot = jnp.where(real & (chunk.positions > newest - slots), chunk.positions % slots, slots)
 
-    def put(old: Array, new: Array, slot: Array) -> Array:
-        return old.at[slot].set(new, mode="drop")
+    if slot.size == 1 and target.current().platform == "cpu":
+        # A CPU turns a scatter of one update into a slice update, and then copies the whole cache.
+        slot = jnp.pad(slot, ((0, 0), (0, 1)), constant_values=slots)
+        chunk = jax.tree.map(lambda leaf: leaf.repeat(2, _slot_axis(leaf)), chunk)
 
-    # Mapped over rows and heads: with a slice across the heads, a TPU copies the whole cache.
-    each_row, each_head = jax.vmap(put), jax.vmap(jax.vmap(put, (0, 0, None)))
-    return jax.tree.map(
-        lambda old, new: (each_row if old.ndim == 2 else each_head)(old, new, slot), held, chunk
-    )
+    def put(old: Array, new: Array) -> Array:
+        # Rows and heads are indexed too: with a slice across them, a TPU copies the whole cache.
+        rows = jnp.arange(len(old))[:, None]
+        if old.ndim == 2:
+            return old.at[rows, slot].set(new, mode="drop")
+        heads = jnp.arange(old.shape[1])[:, None]
+        return old.at[rows[:, None], heads, slot[:, None]].set(new, mode="drop")
+
+    return jax.tree.map(put, held, chunk)

@@ -17,6 +17,7 @@ from gemma_jax.model.params import LayerParams, Params
 from gemma_jax.ops.attention import NOWHERE, KeyValues, soft_cap
 from gemma_jax.ops.matmul import matmul
 from gemma_jax.ops.weights import take_rows
+from gemma_jax.sharding import by_rows
 
 
 def decoder(
@@ -34,7 +35,7 @@ def decoder(
     run = jax.checkpoint(block, static_argnums=(0, 1)) if remat else block
     held = list(cache.layers) if cache else [None] * config.num_layers
 
-    x = embed(config, params, tokens)
+    x = by_rows(embed(config, params, tokens))
     for index, (kind, layer) in enumerate(zip(config.layer_kinds, params.layers, strict=True)):
         x, held[index] = run(config, kind, layer, x, span, held[index])
     return x, cache and dataclasses.replace(cache, layers=tuple(held))
@@ -60,16 +61,17 @@ def block(
     norm = functools.partial(rms_norm, config)
     normed = norm(x, layer.pre_attention_norm)
     attended, cache = attention(config, kind, layer.attention, normed, span, cache)
-    x += norm(attended, layer.post_attention_norm)
+    x += norm(by_rows(attended), layer.post_attention_norm)
     fed = feed_forward(config, layer.mlp, norm(x, layer.pre_mlp_norm))
-    return x + norm(fed, layer.post_mlp_norm), cache
+    return x + norm(by_rows(fed), layer.post_mlp_norm), cache
 
 
 @jax.named_scope("head")
 def unembed(config: ModelConfig, params: Params, x: Array) -> Array:
     """Logits for any [..., width]."""
     head = params.embedding if params.head is None else params.head
-    return soft_cap(matmul(rms_norm(config, x, params.final_norm), head), config.logit_cap)
+    logits = matmul(rms_norm(config, x, params.final_norm), head)
+    return by_rows(soft_cap(logits, config.logit_cap))
 
 
 def locate(

@@ -9,11 +9,13 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from gemma_jax import sharding
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.cache import Cache, slot_count
 from gemma_jax.model.decoder import decoder, last_real, unembed
 from gemma_jax.model.params import Params, named_tensors, tensor_specs
+from gemma_jax.ops import target
 
 
 def forward(
@@ -47,7 +49,10 @@ def forward(
         _check_cache(config, cache, real)
     if _known(ids, real):
         check_ids(config, np.asarray(ids)[np.asarray(real)])
-    return _forward(config, params, ids, real, cache, positions, last_only)
+    mesh = sharding.mesh_of(params.final_norm)
+    with target.on_mesh(mesh), jax.sharding.use_abstract_mesh(_abstract(mesh)):
+        logits, updated = _forward(config, params, ids, real, cache, positions, last_only)
+    return logits, updated and jax.tree.map(_placed_like, updated, cache)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 6))
@@ -66,7 +71,22 @@ def _forward(
     if cache is not None:
         sound &= cache.length <= cache.max_length
     x = jnp.where(sound[:, None, None], last_real(x, mask) if last_only else x, jnp.nan)
-    return unembed(config, params, x), cache
+    return unembed(config, params, x), sharding.keep_cache(cache, target.current().mesh)
+
+
+def _abstract(mesh: Any) -> Any:
+    """Our mesh's axes are automatic, even where the caller has set an explicit one."""
+    return mesh.abstract_mesh if mesh else jax.sharding.get_abstract_mesh()
+
+
+def _placed_like(new: Array, old: Array) -> Array:
+    """A cache that the caller laid over the mesh in their own way comes back in that way."""
+    if isinstance(new, jax.core.Tracer) or not isinstance(old, Array):
+        return new
+    same_devices = new.sharding.device_set == old.sharding.device_set
+    return (
+        jax.device_put(new, old.sharding) if same_devices and new.sharding != old.sharding else new
+    )
 
 
 def check_ids(config: ModelConfig, ids: np.ndarray) -> None:

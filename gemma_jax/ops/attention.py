@@ -39,9 +39,13 @@ def attention_weights(
 ) -> Array:
     """[batch, kv_heads, group, time, slots], for scaled queries [batch, time, heads, head_dim]."""
     batch, time, _, head_dim = queries.shape
-    queries = queries.reshape(batch, time, seen.keys.shape[1], -1, head_dim)
+    queries = queries.swapaxes(1, 2).reshape(batch, seen.keys.shape[1], -1, time, head_dim)
     keys, scales = _split(seen.keys)
-    scores = einsum("bthgd,bhsd->bhgts", queries, keys, _product_dtype(seen)) * scales
+    if target.current().tuned and time == 1:
+        scores = (queries[:, :, None] * keys[:, :, :, None, None].astype(jnp.float32)).sum(-1)
+        scores = jnp.moveaxis(scores, 2, -1) * scales
+    else:
+        scores = einsum("bhgtd,bhsd->bhgts", queries, keys, _product_dtype(seen)) * scales
     mask = visible(positions, seen.positions, window)[:, None, None]
     # A finite fill: a row that is all padding then gets weights, not NaN.
     return jax.nn.softmax(jnp.where(mask, soft_cap(scores, cap), -1e30))
@@ -53,8 +57,9 @@ def attend(
     """The values that each query gathers, in float32 and in the shape of `queries`."""
     weights = attention_weights(queries, positions, seen, window, cap)
     values, scales = _split(seen.values)
-    gathered = einsum("bhgts,bhsd->bthgd", weights * scales, values, _product_dtype(seen))
-    return gathered.reshape(queries.shape)
+    gathered = einsum("bhgts,bhsd->bhgtd", weights * scales, values, _product_dtype(seen))
+    # The barrier keeps this transpose out of the product, where a CPU would apply it to the cache.
+    return jnp.moveaxis(jax.lax.optimization_barrier(gathered), 3, 1).reshape(queries.shape)
 
 
 def _split(stored: Array | Int8) -> tuple[Array, Array | float]:

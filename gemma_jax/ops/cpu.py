@@ -25,7 +25,7 @@ def matmul(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
 
 def _product(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
     if tuned and len(x) <= _FEW_ROWS:
-        return _loop(x, weight)
+        return lax.optimization_barrier(_loop(x, weight))
     if len(x) == 1:  # One row takes a path that converts the weights: 40 ms; two rows take 5.
         return _product(jnp.pad(x, ((0, 1), (0, 0))), weight, tuned)[:1]
     if not isinstance(weight, Int8 | Int4):

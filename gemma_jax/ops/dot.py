@@ -1,4 +1,4 @@
-"""`x @ weight.T` as one dot, which is all that a TPU's compiler needs."""
+"""`x @ weight.T` as one dot, into which an accelerator's compiler fuses any conversion."""
 
 from typing import Any
 
@@ -20,8 +20,5 @@ def dot(x: Array, weight: Array | Quantized) -> Array:
     if isinstance(weight, Int8):
         return einsum("...i,oi->...o", x, weight.codes, weight.dtype) * weight.scales[:, 0]
     if isinstance(weight, Int4):
-        # Flattening the groups first makes a TPU build the matrix: 2 GB for Gemma 2 9B's head.
-        values = weight.grouped(weight.dtype)
-        x = x.reshape(*x.shape[:-1], *values.shape[1:])
-        return einsum("...gi,ogi->...o", x, values, weight.dtype)
+        weight = weight.grouped(weight.dtype).reshape(weight.shape)
     return einsum("...i,oi->...o", x, weight, weight.dtype)

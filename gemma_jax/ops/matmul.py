@@ -17,7 +17,16 @@ def matmul(x: Array, weight: Weight) -> Array:
     if isinstance(weight, Int4) and weight.order is not None:
         return matmul(x[..., weight.order], dataclasses.replace(weight, order=None))
     where = target.current()
-    if where.platform != "cpu" or where.mesh is not None:
+    if where.platform == "cpu" and where.mesh is None:
+        product = cpu.matmul(_rows(x), weight, where.tuned)
+    elif where.platform == "tpu" and isinstance(weight, Int4) and weight.dtype == jnp.bfloat16:
+        from gemma_jax.ops import tpu_int4
+
+        product = tpu_int4.matmul(_rows(x), weight, where.mesh)
+    else:
         return dot(x, weight)
-    rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    return cpu.matmul(rows, weight, where.tuned).reshape(*x.shape[:-1], -1)
+    return product.reshape(*x.shape[:-1], -1)
+
+
+def _rows(x: Array) -> Array:
+    return x.reshape(-1, x.shape[-1]).astype(jnp.float32)

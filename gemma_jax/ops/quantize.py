@@ -34,8 +34,8 @@ def abstract(shape: tuple[int, ...], mode: str, dtype: Any, platform: str = "cpu
         return _weight(mode, leaf(shape, jnp.int8), leaf((rows, 1), jnp.float32), dtype)
     group = _group(columns)
     groups = (rows, columns // group)
-    last, stored = (group, jnp.int4) if platform == "tpu" else (group // 2, jnp.uint8)
-    return _weight(mode, leaf((*groups, last), stored), leaf(groups, jnp.bfloat16), dtype)
+    codes = (rows, columns // 2) if platform == "tpu" else (*groups, group // 2)
+    return _weight(mode, leaf(codes, jnp.uint8), leaf(groups, jnp.bfloat16), dtype)
 
 
 def pack(codes: np.ndarray) -> np.ndarray:
@@ -44,15 +44,14 @@ def pack(codes: np.ndarray) -> np.ndarray:
     return halves[..., 0::2] | (halves[..., 1::2] << 4)
 
 
-def for_platform(codes: np.ndarray, platform: str) -> np.ndarray:
-    """The codes of an `Int4`, packed or not, in the form that `platform` computes with."""
-    if platform != "tpu":
-        return codes if codes.dtype == np.uint8 else pack(codes)
-    if codes.dtype != np.uint8:
-        return codes
+def unpack(codes: np.ndarray) -> np.ndarray:
     signed = codes.view(np.int8)
-    pairs = np.stack([(signed << 4) >> 4, signed >> 4], -1)
-    return pairs.reshape(*codes.shape[:-1], -1).astype(jnp.int4)
+    return np.stack([(signed << 4) >> 4, signed >> 4], -1).reshape(*codes.shape[:-1], -1)
+
+
+def for_platform(codes: np.ndarray, platform: str) -> np.ndarray:
+    """The codes of an `Int4` as `platform` keeps them. A TPU lays out only long rows as rows."""
+    return codes.reshape(len(codes), -1) if platform == "tpu" else codes
 
 
 def _weight(mode: str, codes: Any, scales: Any, dtype: Any) -> Quantized:

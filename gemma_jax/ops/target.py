@@ -11,9 +11,10 @@ import jax
 
 # XLA's CPU backend splits a long sum into a tree and hands it to a library; either step first
 # writes the products to memory. Without them a bfloat16 [9216, 2304] matrix-vector product is one
-# loop over the weights: 1.7 ms in place of 10.
+# loop over the weights: 1.7 ms in place of 10. JAX 0.10 also drops barriers before it fuses, and
+# would then compute the vector again for each row of the matrix.
 _CPU_OPTIONS = {
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
 }
 
@@ -21,8 +22,8 @@ _CPU_OPTIONS = {
 @dataclass(frozen=True)
 class Target:
     platform: str  # "cpu", "gpu" or "tpu"
-    mesh: jax.sharding.Mesh | None = None
-    attention: str = "auto"  # "auto", "xla" or "fused"
+    mesh: Any = None
+    attention: str = "xla"  # Or "fused": the kernel for prefill.
     tuned: bool = False  # Whether `Program` set the compiler's options.
 
 
@@ -32,6 +33,11 @@ _active = jax.make_user_context(None)
 def current() -> Target:
     """The target being traced for. Under a user's own `jax.jit`, the default backend."""
     return _active.value or Target(jax.default_backend())
+
+
+def on_mesh(mesh: Any) -> Any:
+    """A context for tracing on `mesh`, unless the target has one already."""
+    return _active(dataclasses.replace(current(), mesh=current().mesh or mesh))
 
 
 class Program:

@@ -1,6 +1,7 @@
 """The kinds of matrix: dense, quantised, or either with a low-rank update. All are [out, in]."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
@@ -34,32 +35,25 @@ class Int8:
 class Int4:
     """`(codes - zeros) * scales`, with codes from -8 to 7 and one scale for each group of columns.
 
-    Codes are packed two to a byte (uint8, two's complement, the even column in the low half), but
-    on a TPU, whose compiler fuses only `jnp.int4` into a matmul.
+    Codes are packed two to a byte, in two's complement, with the even column in the low half.
     """
 
-    codes: Array  # uint8 [out, groups, group / 2] or int4 [out, groups, group]
+    codes: Array  # uint8 [out, groups, group / 2]; on a TPU, with the last two axes as one.
     scales: Array  # [out, groups]
     zeros: Array | None  # int8 [out, groups]; None is 0.
     order: Array | None  # int32 [in]: stored column j is the matrix's column order[j].
     dtype: Any = field(metadata={"static": True})
 
     @property
-    def packed(self) -> bool:
-        return self.codes.dtype == jnp.uint8
-
-    @property
     def shape(self) -> tuple[int, ...]:
-        *rows, groups, group = self.codes.shape
-        return (*rows, groups * group * (2 if self.packed else 1))
+        rows = self.scales.shape[:-1]
+        return (*rows, 2 * math.prod(self.codes.shape[len(rows) :]))
 
     def grouped(self, dtype: Any) -> Array:
         """The values as [out, groups, group], with columns in stored order."""
-        codes = self.codes
-        if self.packed:
-            signed = codes.view(jnp.int8)
-            codes = jnp.stack([(signed << 4) >> 4, signed >> 4], -1).reshape(*codes.shape[:-1], -1)
-        values = codes.astype(jnp.float32)
+        signed = self.codes.view(jnp.int8)
+        codes = jnp.stack([(signed << 4) >> 4, signed >> 4], -1)
+        values = codes.reshape(*self.scales.shape, -1).astype(jnp.float32)
         if self.zeros is not None:
             values -= self.zeros[..., None].astype(jnp.float32)
         return (values * self.scales[..., None].astype(jnp.float32)).astype(dtype)
@@ -109,5 +103,9 @@ def take_rows(weight: Weight, rows: Array | slice) -> Array:
         update = jnp.matmul(weight.b[rows], weight.a, precision="highest")
         return take_rows(weight.base, rows) + weight.scale * update
     if isinstance(weight, Int8 | Int4):
+        if not isinstance(rows, slice) and rows.size == 1:
+            # For one row a TPU copies the whole table; for two it doesn't.
+            pair = jnp.pad(rows.ravel(), (0, 1))
+            return take_rows(weight, pair)[0].reshape(*rows.shape, -1)
         return weight.map_rows(lambda leaf: leaf[rows]).dense()
     return weight[rows].astype(jnp.float32)

@@ -1,0 +1,106 @@
+"""Prefill, decode, time to first token and peak memory, at a real model's shape.
+
+The weights are random. Each engine loads the same checkpoint in a process of its own, in turn.
+"""
+
+import argparse
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+import gemma_jax as gj
+from benchmarks import engines
+from gemma_jax.checkpoints.write import write_checkpoint
+from gemma_jax.devices import measure
+from gemma_jax.devices.plan import Plan
+
+DEFAULT = "ours:float32 ours:bfloat16 transformers:float32 transformers:bfloat16"
+MIXED_LENGTHS = [16 + 16 * step for step in range(16)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("preset", help="such as gemma3-270m")
+    add(
+        "engines",
+        nargs="*",
+        default=DEFAULT.split(),
+        help=f"default: {DEFAULT}. Also ours:int8, ours:int4, transformers:bfloat16-compiled, "
+        "llama_cpp:Q8_0, gemma:bfloat16",
+    )
+    add("--new-tokens", type=int, default=64)
+    add("--repeats", type=int, default=3)
+    add("--mixed-batch", action="store_true", help="also time 16 prompts of 16 to 256 tokens")
+    add("--python", action="append", default=[], metavar="ENGINE=COMMAND", help="its interpreter")
+    args = parser.parse_args()
+
+    # This process touches the accelerator too, and must leave its memory to the engines.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    config = gj.ModelConfig.preset(args.preset)
+    checkpoint = measure.random_checkpoint(config, args.preset)
+    pythons = dict(choice.split("=", 1) for choice in args.python)
+    bandwidth, origin = measure.memory_bandwidth()
+    rows = {}
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        write_checkpoint(checkpoint, folder / "hf", "hf", "bfloat16")
+        for name in args.engines:
+            engine, kind = name.split(":")
+            arguments: list[object] = [args.preset if engine == "gemma" else folder / "hf", kind]
+            if engine == "llama_cpp":
+                from benchmarks.gguf_file import write_gguf
+
+                arguments = [write_gguf(checkpoint, folder / "f32.gguf"), kind, folder / kind]
+            python = shlex.split(pythons[engine]) if engine in pythons else [sys.executable]
+            with engines.start(python, engine, *arguments) as timed:
+                rows[name] = run(timed, config, args)
+            print(name, rows[name], file=sys.stderr)
+    bandwidth = max(bandwidth, measure.memory_bandwidth()[0])
+    print(f"{args.preset}; {origin} memory bandwidth {bandwidth / 1e9:.1f} GB/s\n")
+    report(config, rows, bandwidth)
+
+
+def run(
+    timed: engines.Engine, config: gj.ModelConfig, args: argparse.Namespace
+) -> dict[str, float]:
+    sizes = {"prompt_tokens": 512, "new_tokens": args.new_tokens, "batch": 1}
+    speed = measure.measure(timed, config.vocab_size, repeats=args.repeats, **sizes)
+    row = {
+        "decode tok/s": speed["decode_tokens_per_second"],
+        "prefill tok/s": speed["prefill_tokens_per_second"],
+        "first token ms": speed["first_token_seconds"] * 1e3,
+        "peak GB at load": timed.loaded_bytes / 1e9,
+        "peak GB": timed.peak_bytes / 1e9,
+    }
+    if args.mixed_batch:
+        prompts = measure.random_prompts(config.vocab_size, MIXED_LENGTHS)
+        taken = measure.best_of(min(2, args.repeats), timed, prompts, args.new_tokens)
+        row["batch 16 tok/s"] = len(prompts) * args.new_tokens / taken
+    return row
+
+
+def report(config: gj.ModelConfig, rows: dict[str, dict[str, float]], bandwidth: float) -> None:
+    """A Markdown table. Each of our speeds has its ratio to the best of transformers."""
+    columns = list(next(iter(rows.values())))
+    peers = [row for name, row in rows.items() if name.startswith("transformers")]
+    print("| engine |", " | ".join(columns), "| of bandwidth |")
+    print("|---" * (len(columns) + 2) + "|")
+    for name, row in rows.items():
+        engine, kind = name.split(":")
+        cells, share = [], ""
+        for column in columns:
+            cells.append(f"{row[column]:.{0 if row[column] >= 100 else 2}f}")
+            if engine == "ours" and peers and column.endswith("tok/s"):
+                cells[-1] += f" ({row[column] / max(peer[column] for peer in peers):.2f}×)"
+        if engine == "ours":
+            dtype, quantize = ("bfloat16", kind) if kind.startswith("int") else (kind, None)
+            weights = Plan(config, "cpu", dtype, quantize, dtype, 1).memory["weights"]
+            share = f"{row['decode tok/s'] * weights / bandwidth:.0%}"
+        print(f"| {engine} {kind} |", " | ".join(cells), f"| {share} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Which devices a model goes on, whether it fits, and how fast it can be there."""

@@ -1,0 +1,108 @@
+"""What `load` decides before it reads a weight: the dtypes, the kernel, and whether it fits."""
+
+import dataclasses
+import os
+import warnings
+from typing import Any
+
+import jax
+
+from gemma_jax import sharding
+from gemma_jax.checkpoints import Checkpoint
+from gemma_jax.devices.plan import Plan, gib
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.model.params import float_dtype
+from gemma_jax.ops import fused
+from gemma_jax.ops.quantize import check_mode
+from gemma_jax.ops.target import Target
+
+USUAL_CONTEXT = 8192  # `load` warns if the model doesn't fit with this many tokens.
+
+
+def check_options(dtype: Any, quantize: str | None, cache_dtype: str | None, attention: str) -> str:
+    """The name of `dtype`. Done first, so that a typing slip doesn't wait for a download."""
+    check_mode(quantize)
+    if cache_dtype not in (None, "float32", "bfloat16", "int8"):
+        raise GemmaJaxError(
+            f"cache_dtype must be 'float32', 'bfloat16' or 'int8', not {cache_dtype!r}."
+        )
+    if attention not in ("auto", "xla", "fused"):
+        raise GemmaJaxError(f"attention must be 'auto', 'xla' or 'fused', not {attention!r}.")
+    return "auto" if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype).name
+
+
+def settle(plan: Plan, available: float, native_bfloat16: bool, stored_dtype: str) -> Plan:
+    """Fill in a `dtype` or `cache_dtype` of "auto".
+
+    A CPU keeps a checkpoint's precision. A GPU without bfloat16 gets float32, never float16, which
+    Gemma overflows. Where float32 doesn't fit, both store bfloat16.
+    """
+
+    def using(dtype: str) -> Plan:
+        usual = "float32" if plan.platform == "cpu" else dtype
+        cache_dtype = usual if plan.cache_dtype == "auto" else plan.cache_dtype
+        return dataclasses.replace(plan, dtype=dtype, cache_dtype=cache_dtype)
+
+    if plan.dtype != "auto":
+        return using(plan.dtype)
+    exact = plan.platform == "cpu" and stored_dtype == "float32" and not plan.quantize
+    wide = using("float32")
+    return wide if (exact or not native_bfloat16) and wide.total <= available else using("bfloat16")
+
+
+def place(
+    checkpoint: Checkpoint,
+    dtype: str,
+    quantize: str | None,
+    cache_dtype: str | None,
+    mesh: Any,
+    attention: str,
+) -> tuple[Plan, Target]:
+    config = checkpoint.config
+    mesh = sharding.resolve_mesh(mesh, config)
+    device = mesh.local_devices[0] if mesh else sharding.default_device()
+    available, native_bfloat16 = free_memory(device), has_bfloat16(device)
+    wanted = Plan(
+        config,
+        device.platform,
+        dtype,
+        quantize or checkpoint.quantize,
+        cache_dtype or "auto",
+        context=min(config.context_length, USUAL_CONTEXT),
+        mesh_shape=mesh.devices.shape if mesh else (1, 1),
+    )
+    plan = settle(wanted, available, native_bfloat16, checkpoint.stored_dtype)
+    _check_fit(plan, available, checkpoint.name)
+
+    obstacle = fused.obstacle(device.platform, config.head_dim, plan.cache_dtype)
+    obstacle = obstacle if native_bfloat16 else "the kernel needs compute capability 8.0"
+    if obstacle and attention == "fused":
+        raise GemmaJaxError(f"Can't use attention='fused': {obstacle}. Use 'auto' or 'xla'.")
+    return plan, Target(device.platform, mesh, "xla" if obstacle or attention == "xla" else "fused")
+
+
+def has_bfloat16(device: Any) -> bool:
+    capability = str(getattr(device, "compute_capability", ""))
+    return not (capability.replace(".", "").isdigit() and float(capability) < 8)
+
+
+def free_memory(device: jax.Device) -> float:
+    if stats := device.memory_stats():
+        return stats.get("bytes_limit", float("inf")) - stats.get("bytes_in_use", 0)
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return float("inf")
+
+
+def _check_fit(plan: Plan, available: float, name: str) -> None:
+    if plan.total <= available:
+        return
+    weights, remedies = plan.memory["weights"], plan.remedies(available)
+    message = (
+        f"{name} in {plan.quantize or plan.dtype} needs {gib(weights)} for weights and "
+        f"{gib(plan.total - weights)} more for {plan.context:,} tokens, but the device has "
+        f"{gib(available)}. It would fit with: {'; or '.join(remedies) or 'a larger device'}."
+    )
+    if weights > available:
+        raise GemmaJaxError(message)
+    warnings.warn(message, stacklevel=4)

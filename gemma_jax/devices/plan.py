@@ -1,0 +1,114 @@
+"""What a model takes on each device, from shapes alone."""
+
+import dataclasses
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from gemma_jax import sharding
+from gemma_jax.config import ModelConfig
+from gemma_jax.decode.context import capacity, chunk_sizes
+from gemma_jax.devices.catalog import GIB
+from gemma_jax.model.cache import Cache, init_cache
+from gemma_jax.model.params import Params, TensorSpec, build_params
+from gemma_jax.ops import fused, quantize
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: ModelConfig
+    platform: str
+    dtype: str
+    quantize: str | None
+    cache_dtype: str
+    context: int
+    batch: int = 1
+    mesh_shape: tuple[int, int] = (1, 1)
+
+    def params(self, mesh: Any) -> Params:
+        """Abstract weights, as `load` would lay them on `mesh`."""
+
+        def weight(spec: TensorSpec) -> Any:
+            shapes: Any = jax.ShapeDtypeStruct(spec.shape, self.dtype)
+            if self.quantize and len(spec.shape) == 2:
+                shapes = quantize.abstract(spec.shape, self.quantize, self.dtype, self.platform)
+            return _placed(shapes, sharding.weight_sharding(self.config, mesh, spec.axes, shapes))
+
+        return build_params(self.config, weight)
+
+    def cache(self, mesh: Any, batch: int | None = None) -> Cache:
+        """An abstract cache, of the size that `generate` would have grown it to."""
+        rows = batch or self.batch
+        slots = capacity(self.config, self.context, rows)
+        shapes = jax.eval_shape(lambda: init_cache(self.config, rows, slots, self.cache_dtype))
+        return _placed(shapes, sharding.cache_sharding(shapes, mesh))
+
+    @functools.cached_property
+    def memory(self) -> dict[str, int]:
+        """Bytes on each device, by part."""
+        mesh = AbstractMesh(self.mesh_shape, sharding.AXES)
+        # A batch's prompts are prefilled one at a time, each into a cache of its own.
+        single = device_bytes(self.cache(mesh, 1)) if self.batch > 1 else 0
+        return {
+            "weights": device_bytes(self.params(mesh)),
+            "cache": device_bytes(self.cache(mesh)),
+            "prefill": single + self._activations(),
+        }
+
+    @property
+    def total(self) -> int:
+        return sum(self.memory.values())
+
+    def speed_limit(self, bandwidth: float) -> float:
+        """Tokens a second over all rows, if a step only read the weights and a full cache."""
+        return self.batch * bandwidth / (self.memory["weights"] + self.memory["cache"])
+
+    def remedies(self, available: float) -> list[str]:
+        """Changes that would make it fit: single ones if any do, or else the smallest model."""
+        changes: dict[str, dict[str, Any]] = {}
+        if self.dtype == "float32":
+            changes["dtype=bfloat16"] = {"dtype": "bfloat16"}
+        changes |= {f"quantize={mode}": {"quantize": mode} for mode in quantize.MODES}
+        changes["cache_dtype=int8"] = {"cache_dtype": "int8"}
+
+        def fits(**change: Any) -> bool:
+            return dataclasses.replace(self, **change).total <= available
+
+        found = [name for name, change in changes.items() if fits(**change)]
+        if not found and fits(quantize="int4", cache_dtype="int8"):
+            found = ["quantize=int4 with cache_dtype=int8"]
+        for name, least in (("batch", 1), ("context", 512)):
+            smaller = (1 << bit for bit in reversed(range(getattr(self, name).bit_length())))
+            size = next((size for size in smaller if size >= least and fits(**{name: size})), None)
+            found += [f"a {name} of {size:,}"] if size else []
+        shapes = (sharding.mesh_shape("auto", self.config, 1 << bit) for bit in range(1, 9))
+        if shape := next((shape for shape in shapes if fits(mesh_shape=shape)), None):
+            found.append(f"{math.prod(shape)} devices with mesh=auto")
+        return found
+
+    def _activations(self) -> int:
+        """A chunk's activations in one layer, with its scores unless a kernel hides them."""
+        config, split = self.config, self.mesh_shape[1]
+        values = 4 * config.width + 2 * config.mlp_width // split
+        if fused.obstacle(self.platform, config.head_dim, self.cache_dtype):
+            values += config.num_heads // split * capacity(config, self.context, 1)
+        return 4 * chunk_sizes(self.platform)[1] * values
+
+
+def device_bytes(tree: Any) -> int:
+    return sum(
+        math.prod(leaf.sharding.shard_shape(leaf.shape)) * jax.dtypes.itemsize_bits(leaf.dtype) // 8
+        for leaf in jax.tree.leaves(tree)
+    )
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:.2f} GiB"
+
+
+def _placed(shapes: Any, shardings: Any) -> Any:
+    return jax.tree.map(lambda leaf, where: leaf.update(sharding=where), shapes, shardings)

@@ -1,0 +1,103 @@
+import dataclasses
+import itertools
+
+import jax
+import numpy as np
+import pytest
+
+import gemma_jax as gj
+from gemma_jax.decode import steps
+from tests import tiny
+from tests.spies import compilations, programs_run
+
+
+def greedy(model, prompt, count, **options):
+    return model.generate(prompt, max_new_tokens=count, ignore_eos=True, **options)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_greedy_tokens_equal_the_reference_through_several_wraps(family):
+    theirs, ours = tiny.pair(family)
+    for length in (1, 7, 8, 9, 20):
+        ids = tiny.random_ids(length, length)
+        out = greedy(ours, ids, 60)
+        assert out.tokens == tiny.reference_greedy(theirs, ids, 60)
+        assert (out.text, out.finish_reason) == (None, "length")
+    assert len(set(out.tokens)) > 8, "A model that repeats itself would prove little."
+
+
+@pytest.mark.parametrize(("length", "new"), [(6400, 1150), (4000, 200)])
+def test_the_real_window_of_4096_is_crossed_in_prefill_and_in_decoding(length, new):
+    narrow = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    theirs, ours = tiny.pair(sliding_window=4096, max_position_embeddings=8192, **narrow)
+    ids = tiny.random_ids(length)
+    out = greedy(ours, ids, new)
+    # The reference reads our whole text in one uncached pass, and must choose each token too.
+    expected = tiny.reference_logits(theirs, ids + out.tokens[:-1])[length - 1 :]
+    assert out.tokens == expected.argmax(-1).tolist()
+    logprobs = np.asarray(jax.nn.log_softmax(expected)).max(-1)
+    np.testing.assert_allclose(out.logprobs, logprobs, atol=1e-4 * np.abs(expected).max())
+
+
+def test_a_row_is_the_same_alone_and_in_a_batch_in_any_order():
+    theirs, ours = tiny.pair("gemma2")
+    prompts = [tiny.random_ids(length, length) for length in (1, 5, 13, 150)]
+    expected = [tiny.reference_greedy(theirs, ids, 30) for ids in prompts]
+    for order in itertools.permutations(range(4), 3):
+        outs = greedy(ours, [prompts[row] for row in order], 30)
+        assert [out.tokens for out in outs] == [expected[row] for row in order]
+    assert [out.tokens for out in greedy(ours, prompts * 5, 30)] == expected * 5
+
+
+def test_work_stops_soon_after_the_ending_token():
+    theirs, ours = tiny.pair("gemma2")
+    ids = tiny.random_ids(9, seed=1)
+    expected = tiny.reference_greedy(theirs, ids, 3)
+    ending = dataclasses.replace(ours, stop_ids=(expected[2],))
+    with programs_run() as calls:
+        out = ending.generate(ids, max_new_tokens=240)
+    assert (out.tokens, out.finish_reason) == (expected, "stop")
+    last = calls[-1]
+    assert [call.function for call in calls].count(steps.decode) == 2
+    assert last.length.tolist() == [9 + 2], "Steps ran after the end."
+
+
+def test_rows_end_on_their_own():
+    theirs, ours = tiny.pair("gemma2")
+    prompts = [tiny.random_ids(6, seed) for seed in range(4)]
+    full = [tiny.reference_greedy(theirs, ids, 30) for ids in prompts]
+    stop = full[1][4]
+    outs = dataclasses.replace(ours, stop_ids=(stop,)).generate(prompts, max_new_tokens=30)
+    assert [out.tokens for out in outs] == [
+        t[: t.index(stop) + 1] if stop in t else t for t in full
+    ]
+    assert {out.finish_reason for out in outs} == {"stop", "length"}
+
+
+def test_twenty_prompts_and_temperatures_take_at_most_twelve_compilations():
+    _, ours = tiny.pair(max_position_embeddings=8192, intermediate_size=80)
+    lengths = np.linspace(1, 1000, 20, dtype=int)
+    with compilations() as count:
+        for index, length in enumerate(lengths):
+            greedy(ours, tiny.random_ids(length), 256, temperature=index / 10)
+    assert 0 < len(count) <= 12
+    with compilations() as count:
+        for seed in range(5):
+            options = {"top_k": 5 + seed, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1}
+            ours.generate([7] * (seed + 2), max_new_tokens=9 + seed, seed=seed, **options)
+    assert not count
+
+
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"num_beams": 3}], ids=str)
+def test_non_finite_logits_are_an_error_not_a_stream_of_token_0(options):
+    _, ours = tiny.pair("gemma2")
+    nan = ours.params.final_norm.at[3].set(np.nan)
+    broken = ours.replace(params=dataclasses.replace(ours.params, final_norm=nan))
+    with pytest.raises(gj.GemmaJaxError, match="non-finite logits at new token 1:"):
+        broken.generate([5, 6], max_new_tokens=9, **options)
+
+
+def test_the_whole_context_can_be_used():
+    theirs, ours = tiny.pair("gemma2")
+    ids = tiny.random_ids(250)
+    assert greedy(ours, ids, 6).tokens == tiny.reference_greedy(theirs, ids, 6)

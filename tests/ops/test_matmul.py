@@ -1,0 +1,93 @@
+import gguf
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import gemma_jax as gj
+from gemma_jax.ops import cpu, quantize, target
+from gemma_jax.ops.matmul import matmul
+from gemma_jax.ops.target import Program, Target
+from gemma_jax.ops.weights import Int4, Int8, LowRank, take_rows
+
+OUT, IN = 75, 64
+F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
+
+
+def weight_and_matrix(kind):
+    """A weight, and the float64 matrix that it stands for, worked out here from its parts."""
+    rng = np.random.default_rng(0)
+    if kind in ("float32", "bfloat16"):
+        weight = rng.normal(size=(OUT, IN)).astype(kind)
+        return weight, weight.astype(np.float64)
+    if kind == "int8":
+        codes, scales = rng.integers(-127, 128, (OUT, IN)), rng.random((OUT, 1), F32)
+        return Int8(codes.astype(np.int8), scales, BF16), codes * scales.astype(np.float64)
+    if kind == "lora":
+        (base, matrix), a, b = weight_and_matrix("int4"), rng.random((4, IN)), rng.random((OUT, 4))
+        return LowRank(base, a.astype(F32), b.astype(F32), 0.5), matrix + 0.5 * b @ a
+    codes, scales = rng.integers(-8, 8, (OUT, 2, 32)), rng.random((OUT, 2), F32)
+    zeros, order = rng.integers(-8, 8, (OUT, 2), np.int8), rng.permutation(IN).astype(np.int32)
+    matrix = np.empty((OUT, IN))
+    matrix[:, order] = ((codes - zeros[..., None]) * scales[..., None]).reshape(OUT, IN)
+    stored = quantize.for_platform(quantize.pack(codes), "tpu" if kind == "tpu int4" else "cpu")
+    return Int4(stored, scales, zeros, order, F32), matrix
+
+
+def assert_close(ours, expected):
+    assert np.abs(ours - expected).max() < 1e-5 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4", "tpu int4", "lora"])
+def test_every_form_of_the_product_equals_numpy(kind, monkeypatch):
+    monkeypatch.setattr(cpu, "_BLOCK", 32 * IN)  # Three blocks, the last of them overlapping.
+    weight, matrix = weight_and_matrix(kind)
+    # Values that bfloat16 holds exactly, so that every form can be exact.
+    x = np.random.default_rng(1).normal(size=(9, IN)).astype(BF16).astype(F32)
+
+    def products(x, weight):
+        return [matmul(x[:rows], weight) for rows in (1, 2, 9)]
+
+    forms = [Program(products, Target("tpu"))]
+    if kind != "tpu int4":
+        forms += [Program(products, Target("cpu")), jax.jit(products)]
+    for form in forms:
+        for out in form(x, weight):
+            assert out.dtype == F32
+            assert_close(out, x[: len(out)] @ matrix.T)
+    assert_close(jax.jit(take_rows)(weight, np.array([[74, 0]])), matrix[None, [74, 0]])
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "int4"])
+def test_the_gradient_through_a_narrow_weight_equals_numpy(kind, monkeypatch):
+    monkeypatch.setattr(cpu, "_BLOCK", 32 * IN)
+    weight, matrix = weight_and_matrix(kind)
+    out = np.random.default_rng(1).normal(size=(5, OUT)).astype(BF16).astype(F32)
+    gradient = jax.jit(jax.grad(lambda x, weight: (matmul(x, weight) * out).sum()))
+    assert_close(gradient(np.ones((5, IN), F32), weight), out @ matrix)
+
+
+def test_rounding_loses_no_more_than_llama_cpps_and_keeps_a_zero_row():
+    rows = np.random.default_rng(0).standard_t(5, (200, 256)).astype(F32)
+    rows[7] = 0
+    q4_0 = gguf.GGMLQuantizationType.Q4_0
+    theirs = gguf.dequantize(gguf.quantize(rows, q4_0), q4_0)
+    four, eight = (quantize.quantize(rows, mode, F32).dense() for mode in ("int4", "int8"))
+    assert np.square(four - rows).sum() < np.square(theirs - rows).sum()
+    assert (np.abs(eight - rows) <= np.abs(rows).max(1, keepdims=True) / 253).all()
+    assert not four[7].any()
+
+
+@pytest.mark.parametrize("mode", quantize.MODES)
+def test_a_quantised_model_is_small_and_still_counts(mode):
+    full, small = gj.load("demo"), gj.load("demo", quantize=mode)
+    sizes = [sum(leaf.nbytes for leaf in jax.tree.leaves(m.params)) for m in (full, small)]
+    assert sizes[1] / sizes[0] < {"int8": 0.27, "int4": 0.15}[mode]
+    assert small.generate("one, two,", max_new_tokens=6).text == " three, four, five,"
+
+
+def test_a_jax_that_refuses_our_options_warns_and_is_still_right(monkeypatch):
+    monkeypatch.setattr(target, "_CPU_OPTIONS", {"xla_cpu_renamed_option": True})
+    weight, matrix = weight_and_matrix("bfloat16")
+    with pytest.warns(UserWarning, match="runs slower"):
+        assert_close(Program(matmul, Target("cpu"))(np.ones((1, IN), F32), weight), matrix.sum(1))

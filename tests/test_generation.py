@@ -1,0 +1,184 @@
+import dataclasses
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import gemma_jax as gj
+from gemma_jax.decode import steps
+from gemma_jax.decode.context import Context
+from tests import tiny
+from tests.spies import programs_run, tokens_prefilled
+
+DEMO = gj.__path__[0] + "/demo"
+QUESTIONS = ["Count from three to nine.", "What comes after twelve?", "Count to twenty."]
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return gj.load("demo")
+
+
+@pytest.fixture(scope="module")
+def babbler(demo):
+    """The demo's tokenizer on random weights: any wrong key changes the text, which is all bytes."""
+    rng = np.random.default_rng(0)
+    noise = jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype("f"), demo.params)
+    return demo.replace(params=dataclasses.replace(noise, final_norm=noise.final_norm * 20))
+
+
+def test_text_is_continued_as_transformers_does_with_one_bos(demo):
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(DEMO, attn_implementation="eager")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(DEMO)
+    ids = tokenizer("one two three").input_ids
+    assert demo.encode("one two three") == demo.encode("<bos>one two three") == ids
+    out = demo.generate("one two three", max_new_tokens=100)
+    assert out.tokens == tiny.reference_greedy(theirs, ids, 100)
+    assert out.text == tokenizer.decode(out.tokens)
+    with torch.no_grad():
+        whole = torch.tensor([ids + out.tokens])
+        loss = theirs(whole, labels=whole).loss.exp().item()
+    assert demo.perplexity("one two three" + out.text) == pytest.approx(loss, rel=1e-4)
+    assert demo.score("one two three", out.text).tokens == out.tokens
+
+
+def test_results_take_the_shape_of_the_request(demo):
+    ids, few = demo.encode("one two"), {"max_new_tokens": 3}
+    one = demo.generate("one two", **few)
+    assert demo.generate(np.array(ids), **few) == one
+    assert [out.text for out in demo.generate(["one two", ids], **few)] == [one.text] * 2
+    assert demo.generate("one two", num_return=1, **few) == [one]
+    assert demo.generate([ids], num_return=1, **few) == [[one]]
+    assert demo.generate([]) == []
+    assert demo.generate("", **few) == demo.generate([demo.tokenizer.bos_id], **few)
+    assert demo.generate("one", max_new_tokens=0) == gj.Completion("", [], [], "length")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_pieces_join_to_generates_text(babbler, seed):
+    options = {"max_new_tokens": 70, "temperature": 2.0, "seed": seed}
+    out = babbler.generate("one", **options)
+    assert "".join(babbler.stream("one", **options)) == out.text
+    assert len(out.text) > 20
+
+
+def test_the_first_piece_comes_after_one_step_and_no_more_is_computed_unasked(demo):
+    with programs_run() as calls:
+        assert next(demo.stream("one two three")) == " four"
+    assert [call.args[-1] for call in calls if call.function is steps.decode] == [1]
+
+
+@pytest.mark.parametrize("draft", [None, "prompt"])
+def test_a_stop_string_across_tokens_is_cut_exactly(demo, draft):
+    options = {"stop": "ve si", "draft": draft}
+    out = demo.generate("one two three", **options)
+    assert (out.text, out.finish_reason) == (" four fi", "stop")
+    assert demo.tokenizer.decode(out.tokens) == " four five six"
+    assert len(out.logprobs) == len(out.tokens)
+    assert "".join(demo.stream("one two three", **options)) == " four fi"
+    outs = demo.generate(["one two three", "five six seven"], max_new_tokens=4, **options)
+    assert [out.text for out in outs] == [" four fi", " eight nine ten eleven"]
+
+
+def test_a_chat_answers_and_prefills_only_each_turns_new_tokens(demo):
+    chat = demo.chat()
+    reply = chat.send(QUESTIONS[0])
+    assert (reply.text, reply.finish_reason) == (
+        "three, four, five, six, seven, eight, nine.",
+        "stop",
+    )
+    assert reply.tokens[-1] == demo.tokenizer.token_id("<end_of_turn>")
+    chat.send(QUESTIONS[2])
+    with programs_run() as calls:
+        assert chat.send(QUESTIONS[1]).text == "thirteen."
+    turn = (
+        f"<end_of_turn>\n<start_of_turn>user\n{QUESTIONS[1]}<end_of_turn>\n<start_of_turn>model\n"
+    )
+    assert tokens_prefilled(calls) == len(demo.tokenizer.encode(turn)) - 1
+    assert [message["role"] for message in chat.messages] == ["user", "assistant"] * 3
+
+
+def abandon(chat, question):
+    pieces = chat.stream(question)
+    read = next(pieces) + next(pieces)
+    assert chat.messages[-1]["content"] == read
+
+
+def interrupt(chat, question):
+    before, run = list(chat.messages), Context.run
+
+    def interrupted(context, function, *args, **static):
+        result = run(context, function, *args, **static)
+        if function is steps.decode and args[-1] > 1:
+            raise KeyboardInterrupt
+        return result
+
+    with mock.patch.object(Context, "run", interrupted), pytest.raises(KeyboardInterrupt):
+        chat.send(question)
+    assert chat.messages == before
+
+
+def interrupt_while_donated(chat, question):
+    with (
+        mock.patch("gemma_jax.ops.target.Program.__call__", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        chat.send(question)
+
+
+def edit(chat, question):
+    chat.messages[0]["content"] = question
+
+
+ENDINGS = {
+    "stop token or length": lambda chat, question: chat.send(question, max_new_tokens=60),
+    "length": lambda chat, question: chat.send(question, max_new_tokens=3),
+    "stop string": lambda chat, question: chat.send(question, stop=["n", "e,"]),
+    "beams": lambda chat, question: chat.send(question, num_beams=2, max_new_tokens=5),
+    "speculation": lambda chat, question: chat.send(question, draft="prompt", max_new_tokens=40),
+    "abandoned": abandon,
+    "interrupted": interrupt,
+    "interrupted while donated": interrupt_while_donated,
+    "edited": edit,
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("which", ["demo", "babbler"])
+def test_a_turn_equals_a_fresh_run_however_the_last_one_ended(request, which, ending):
+    model = request.getfixturevalue(which)
+    chat = model.chat()
+    chat.send(QUESTIONS[2], max_new_tokens=50)
+    for question in QUESTIONS[::2]:
+        ENDINGS[ending](chat, question)
+        fresh = model.chat(messages=chat.messages).send(QUESTIONS[1], max_new_tokens=9)
+        reply = chat.send(QUESTIONS[1], max_new_tokens=9)
+        assert reply.tokens == fresh.tokens
+        np.testing.assert_allclose(reply.logprobs, fresh.logprobs, atol=1e-3)
+
+
+def test_a_stream_from_an_earlier_turn_cannot_disturb_the_chat(demo):
+    chat = demo.chat()
+    old = chat.stream(QUESTIONS[2])
+    next(old)
+    chat.send(QUESTIONS[1])
+    with pytest.raises(gj.GemmaJaxError, match="earlier turn"):
+        next(old)
+
+
+def test_a_full_context_is_an_error_that_keeps_the_history(demo):
+    chat = demo.chat(system="Be brief.")
+    chat.send(QUESTIONS[1], max_new_tokens=9)
+    before = list(chat.messages)
+    with pytest.raises(gj.GemmaJaxError, match=r"context of 4,096\. The history is kept"):
+        chat.send("one " * 4000)
+    assert chat.messages == before
+    assert chat.send(QUESTIONS[1], max_new_tokens=9).tokens
+
+
+def test_two_user_messages_in_a_row_are_refused(demo):
+    with pytest.raises(gj.GemmaJaxError, match=r"(?i)message"):
+        demo.chat(messages=[{"role": "user", "content": "a"}] * 2)
