@@ -14,12 +14,13 @@ from gemma_jax.model.forward import forward
 from gemma_jax.model.params import init_params
 
 if TYPE_CHECKING:
+    from gemma_jax.checkpoints import convert
     from gemma_jax.inspection import inspect
     from gemma_jax.train.loop import finetune
     from gemma_jax.verification import verify
 
 # Imported on first use: training brings optax and Orbax with it.
-_LAZY = {"finetune": "train.loop", "inspect": "inspection", "verify": "verification"}
+_LAZY = {"convert": "checkpoints", "finetune": "train.loop", "inspect": "inspection", "verify": "verification"}
 
 __all__ = [
     "Chat",
@@ -28,6 +29,7 @@ __all__ = [
     "Model",
     "ModelConfig",
     "Score",
+    "convert",
     "finetune",
     "forward",
     "init_cache",

@@ -9,7 +9,7 @@ from gemma_jax.config import LayerKind, ModelConfig
 from gemma_jax.model.cache import extend
 from gemma_jax.model.layers import rms_norm, rotate
 from gemma_jax.model.params import AttentionParams
-from gemma_jax.ops import fused
+from gemma_jax.ops import fused, tiled
 from gemma_jax.ops.attention import KeyValues, attend
 from gemma_jax.ops.matmul import matmul
 
@@ -48,8 +48,10 @@ def attention(
 ) -> tuple[Array, KeyValues | None]:
     window = config.window_of(kind)
     queries, seen = project(config, kind, params, x, span)
-    if cache is not None:
+    if cache is None:
+        kernel = tiled.attend if tiled.chosen(x.shape[1]) else attend
+    else:
         seen, cache = extend(cache, seen, window)
-    kernel = fused.attend if cache is not None and fused.chosen(x.shape[1]) else attend
+        kernel = fused.attend if fused.chosen(x.shape[1]) else attend
     gathered = kernel(queries, span.positions, seen, window, config.attention_cap)
     return matmul(gathered.reshape(*x.shape[:2], -1), params.output), cache

@@ -1,0 +1,27 @@
+import jax
+import numpy as np
+import pytest
+
+from gemma_jax.ops import attention, tiled
+from tests import tiny
+
+
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (100, 5.0)])
+def test_values_and_gradients_equal_the_plain_path(window, cap):
+    random = np.random.default_rng(0)
+    queries, by_output = random.standard_normal((2, 2, 384, 6, 16), np.float32)
+    keys, values = random.standard_normal((2, 2, 2, 384, 16), np.float32)
+    real = np.stack([np.arange(384) < 300, np.arange(384) >= 150])
+    positions = jax.numpy.where(real, real.cumsum(1) - 1, attention.NOWHERE)
+
+    def run(attend):
+        def gather(queries, keys, values):
+            seen = attention.KeyValues(keys, values, positions)
+            return attend(queries, positions, seen, window, cap)
+
+        gathered, back = jax.vjp(gather, queries, keys, values)
+        return gathered, *back(by_output)
+
+    ours, expected = (jax.jit(run, static_argnums=0)(path.attend) for path in (tiled, attention))
+    for found, wanted in zip(ours, expected, strict=True):
+        assert tiny.logit_error(found, np.asarray(wanted)) < 1e-5
