@@ -2,9 +2,10 @@
 
     python scripts/train_demo.py [FOLDER]
 
-It takes about ten minutes on two CPU cores and writes a Hugging Face folder, by default the package's.
+It takes five minutes on two CPU cores and writes a Hugging Face folder, by default the package's.
 """
 
+import dataclasses
 import io
 import json
 import random
@@ -156,11 +157,23 @@ def make_batch(
     return table[..., 0], table[..., 1].astype(bool)
 
 
+def first_params() -> Params:
+    """The embedding is random unit vectors, and isn't trained.
+
+    Training would gather the tokens that counting never uses in one spot, and a LoRA adapter could
+    then never teach the model to write one of them.
+    """
+    params = init_params(CONFIG, jax.random.key(0))
+    embedding = params.embedding / np.linalg.norm(params.embedding, axis=1, keepdims=True)
+    return dataclasses.replace(params, embedding=embedding, final_norm=params.final_norm + 2)
+
+
 def train(tokenizer: sentencepiece.SentencePieceProcessor) -> Params:
     rate = optax.warmup_cosine_decay_schedule(0, 4e-3, 100, STEPS)
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(rate, b2=0.98))
 
     def loss(params: Params, ids: jax.Array, learn: jax.Array) -> jax.Array:
+        params = dataclasses.replace(params, embedding=jax.lax.stop_gradient(params.embedding))
         x, _ = decoder(CONFIG, params, ids[:, :-1], np.ones(ids[:, 1:].shape, bool))
         logits = unembed(CONFIG, params, x)
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:])
@@ -172,7 +185,7 @@ def train(tokenizer: sentencepiece.SentencePieceProcessor) -> Params:
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, value
 
-    rng, params = random.Random(0), init_params(CONFIG, jax.random.key(0))
+    rng, params = random.Random(0), first_params()
     state = optimizer.init(params)
     for index in (bar := trange(1, STEPS + 1, mininterval=5)):
         # Short rows are cheap. A few long ones teach the global layer to cope with distance.
