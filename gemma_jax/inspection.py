@@ -1,0 +1,75 @@
+"""A look inside the decoder: each layer's hidden states and attention weights."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+from jax import Array
+
+from gemma_jax import sharding
+from gemma_jax.api import Model
+from gemma_jax.config import ModelConfig
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.model.attention import project
+from gemma_jax.model.decoder import block, embed, locate
+from gemma_jax.model.layers import rms_norm
+from gemma_jax.model.params import Params
+from gemma_jax.ops.attention import attention_weights
+from gemma_jax.ops.target import Program, Target
+
+MAX_BYTES = 4 << 30  # Attention weights grow with the square of the prompt.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inspection:
+    tokens: list[int]
+    pieces: list[str] | None  # The tokens' names, if the model has a tokenizer.
+    # [layers + 1, time, width]: the embedding, then each layer's output. As in transformers, the
+    # last has been through the final norm.
+    hidden_states: np.ndarray
+    attentions: np.ndarray  # [layers, heads, query, key]
+
+    def __repr__(self) -> str:
+        layers, heads, time, _ = self.attentions.shape
+        return f"<Inspection of {time:,} tokens in {layers} layers of {heads} heads>"
+
+
+def inspect(model: Model, prompt: str | Sequence[int]) -> Inspection:
+    """The hidden states and attention weights of one prompt, as float32 NumPy arrays."""
+    if not isinstance(model, Model):
+        raise GemmaJaxError(f"inspect takes a model from load, not a {type(model).__name__}.")
+    ids, config = model.encode(prompt), model.config
+    time, pair_bytes = len(ids), 4 * config.num_layers * config.num_heads
+    limit = min(config.context_length, int((MAX_BYTES / pair_bytes) ** 0.5))
+    if time > limit:
+        raise GemmaJaxError(
+            f"The prompt has {time:,} tokens, but inspect takes {limit:,} for this model, whose "
+            f"attention weights must fit its context and {MAX_BYTES >> 30} GiB. Shorten it."
+        )
+    padded = np.pad(np.array([ids], np.int32), ((0, 0), (0, -time % 64)))
+    mask = np.arange(padded.shape[1])[None] < time
+    hidden, weights = jax.device_get(_program(config, model.target)(model.params, padded, mask))
+    pieces = list(map(model.tokenizer.piece, ids)) if model.tokenizer else None
+    attentions = np.stack([layer[:, :time, :time] for layer in weights])
+    return Inspection(ids, pieces, np.stack([x[:time] for x in hidden]), attentions)
+
+
+@functools.lru_cache(maxsize=8)
+def _program(config: ModelConfig, target: Target) -> Program:
+    def look_inside(params: Params, tokens: Array, mask: Array) -> tuple[list[Array], list[Array]]:
+        span, _ = locate(config, mask)
+        x, hidden, weights = embed(config, params, tokens), [], []
+        for kind, layer in zip(config.layer_kinds, params.layers, strict=True):
+            normed = rms_norm(config, x, layer.pre_attention_norm)
+            queries, own = project(config, kind, layer.attention, normed, span)
+            window, cap = config.window_of(kind), config.attention_cap
+            grouped = attention_weights(queries, span.positions, own, window, cap)
+            weights.append(grouped.reshape(config.num_heads, *grouped.shape[-2:]))
+            hidden.append(x[0])
+            x, _ = block(config, kind, layer, x, span, None)
+        hidden.append(rms_norm(config, x[0], params.final_norm))
+        return sharding.constrain((hidden, weights), target.mesh)
+
+    return Program(look_inside, target)

@@ -1,0 +1,80 @@
+"""The decoder as a Flax NNX module, over the same functions and the same arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from gemma_jax.config import ModelConfig
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.model.cache import Cache
+from gemma_jax.model.forward import check_params, forward
+from gemma_jax.model.params import Params, build_params, named_tensors
+from gemma_jax.ops.weights import Int4, Int8, LowRank, Weight
+from gemma_jax.train.lora import Lora
+
+__all__ = ["Gemma", "LoRAParam", "QuantizedParam"]
+
+LoRAParam = nnx.LoRAParam
+
+
+class QuantizedParam(nnx.Variable):
+    """An int8 or int4 weight. It isn't an `nnx.Param`, so no gradient is asked of it."""
+
+
+class Tensor(nnx.Module):
+    """One weight, and its adapter if it has one."""
+
+    def __init__(self, weight: Weight) -> None:
+        base = weight.base if isinstance(weight, LowRank) else weight
+        self.weight = (QuantizedParam if isinstance(base, Int8 | Int4) else nnx.Param)(base)
+        if isinstance(weight, LowRank):
+            self.adapt(weight.a, weight.b, weight.scale)
+
+    def adapt(self, a: Any, b: Any, scale: float) -> None:
+        self.lora_a, self.lora_b = (LoRAParam(jnp.asarray(side, jnp.float32)) for side in (a, b))
+        self.scale = scale
+
+    def __call__(self) -> Any:
+        base = self.weight.get_value()
+        if not hasattr(self, "scale"):
+            return base
+        return LowRank(base, self.lora_a[...], self.lora_b[...], self.scale)
+
+
+class Gemma(nnx.Module):
+    """`Gemma(model.config, model.params)`. Nothing is copied, and `params` is never changed."""
+
+    def __init__(self, config: ModelConfig, params: Params) -> None:
+        check_params(config, params)
+        self.config = config
+        self.tensors = nnx.Dict({n: Tensor(w) for n, w in named_tensors(params).items()})
+
+    @property
+    def params(self) -> Params:
+        """The weights as they are now, for `model.replace(params=...)`."""
+        return build_params(self.config, lambda spec: self.tensors[spec.name]())
+
+    def add_lora(
+        self,
+        rank: int = 8,
+        *,
+        alpha: float | None = None,
+        modules: str | Sequence[str] | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        """Add `LoRAParam`s that change nothing until trained. The options are `finetune`'s."""
+        lora = Lora.checked(rank, alpha, modules)
+        shapes = lora.shapes(self.config)
+        if taken := [name for name in shapes if hasattr(self.tensors[name], "scale")]:
+            raise GemmaJaxError(f"{taken[0]} has an adapter already. Choose other modules.")
+        for name, (rows, columns) in shapes.items():
+            bound = columns**-0.5
+            a = jax.random.uniform(rngs.params(), (lora.rank, columns), jnp.float32, -bound, bound)
+            self.tensors[name].adapt(a, jnp.zeros((rows, lora.rank)), lora.scale)
+
+    def __call__(self, tokens: Any, **options: Any) -> tuple[jax.Array, Cache | None]:
+        """Logits and the updated cache. It takes the options of `gemma_jax.forward`."""
+        return forward(self.config, self.params, tokens, **options)

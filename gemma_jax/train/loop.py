@@ -1,0 +1,184 @@
+"""`finetune`: the loop over steps, with its evaluations and checkpoints."""
+
+import dataclasses
+import json
+import math
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+from tqdm.auto import tqdm
+
+from gemma_jax.api import Model
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.train.data import Data, Dataset, read_dataset
+from gemma_jax.train.evaluation import Evaluation, Evaluator
+from gemma_jax.train.folder import VERSION, RunFolder
+from gemma_jax.train.options import Options
+from gemma_jax.train.peft import base_name, check_base, write_adapter
+from gemma_jax.train.step import State, Trainer
+
+# Settings that a checkpoint's weights don't depend on, and those that they can't be used without.
+_FREE = ("remat", "eval_every", "eval_max_new_tokens", "save_every", "format", "progress")
+_FIXED = ("model", "config", "full", "rank", "alpha", "modules")
+
+
+@dataclass(frozen=True, repr=False)
+class Finetuned:
+    """A run so far. `model` has the trained weights, with any adapter unmerged."""
+
+    model: Model
+    losses: list[float] = field(default_factory=list)  # One for each step.
+    evaluations: list[Evaluation] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        loss = f"loss {self.losses[0]:.3g} to {self.losses[-1]:.3g}"
+        return f"<Finetuned {self.model.name!r}: {len(self.losses):,} steps, {loss}>"
+
+
+def finetune(
+    model: Model,
+    data: Data,
+    *,
+    output: str | os.PathLike[str],
+    eval_data: Data | None = None,
+    callback: Callable[[Finetuned], object] | None = None,
+    **options: Any,
+) -> Finetuned:
+    """Train a LoRA adapter, or with `full=True` every weight, and write it to the folder `output`.
+
+    `data` and `eval_data` are files or lists of rows. `callback` gets the run so far every
+    `eval_every` steps and at the end. Calling again resumes a run that was stopped.
+    docs/finetuning.md and `gemma-jax finetune --help` list the options.
+    """
+    chosen = Options.checked(**options)
+    _check_arguments(model, chosen, eval_data, callback)
+    dataset = read_dataset(model, data, chosen)
+    evaluate = None
+    if eval_data is not None:
+        evaluate = Evaluator(model, read_dataset(model, eval_data, chosen, held_out=True), chosen)
+    steps = chosen.step_count(len(dataset.examples))
+    trainer = Trainer(model.config, model.params, model.target, chosen, steps)
+    folder = RunFolder(output, chosen.overwrite)
+    settings = _settings(model, dataset, chosen, steps)
+    state, losses, evaluations = _begin(trainer, folder, settings)
+    shown = chosen.progress and jax.process_index() == 0
+
+    def say(text: object) -> None:
+        if shown:
+            tqdm.write(str(text), file=sys.stderr)
+
+    def record() -> dict[str, Any]:
+        rows = {"examples": len(dataset.examples), "truncated": dataset.truncated}
+        history = {"losses": losses, "evaluations": list(map(dataclasses.asdict, evaluations))}
+        return {"version": VERSION, "settings": settings, **rows, **history}
+
+    def so_far(evaluated: bool) -> Finetuned:
+        current = model.replace(params=trainer.current_params(state))
+        if evaluate and evaluated:
+            evaluations.append(evaluate(trainer, current, len(losses)))
+            say(evaluations[-1])
+        return Finetuned(current, list(losses), list(evaluations))
+
+    if saved := len(losses):
+        say(f"Resuming after step {saved:,}.")
+    elif evaluate:
+        so_far(evaluated=True)
+    with tqdm(desc="Training", total=steps, initial=len(losses), disable=not shown) as bar:
+        for step in range(len(losses) + 1, steps + 1):
+            state, loss, norm = trainer.step(state, dataset.batch_for(step - 1, chosen))
+            if not math.isfinite(loss + norm):
+                raise _diverged(step, loss, folder)
+            if step - 1 == saved:  # Only now are that checkpoint's weights known to work.
+                folder.keep_only(saved)
+            losses.append(loss)
+            bar.set_postfix(loss=loss, refresh=False)
+            bar.update()
+            if (evaluate or callback) and (step % (chosen.eval_every or 100) == 0 or step == steps):
+                (callback or (lambda _: None))(so_far(evaluated=True))
+            if step % chosen.save_every == 0 or step == steps:
+                folder.save(saved := step, state, record())
+
+    result = so_far(evaluated=False)
+
+    def write(path: Path) -> None:
+        if trainer.lora and chosen.output_format == "peft":
+            write_adapter(path, model, trainer.lora, state.trainable)
+        else:
+            result.model.save(path, chosen.output_format)
+
+    folder.publish(write, record())
+    return result
+
+
+def _check_arguments(model: Any, options: Options, eval_data: Any, callback: Any) -> None:
+    if not isinstance(model, Model):
+        raise GemmaJaxError(f"finetune takes a model from load, not a {type(model).__name__}.")
+    if model.tokenizer is None:
+        raise GemmaJaxError(f"{model.name} has no tokenizer for the data. Load it with tokenizer=.")
+    if options.output_format == "peft":
+        check_base(model)
+    if callback is not None and not callable(callback):
+        raise GemmaJaxError(f"callback must be a function, not {callback!r}.")
+    if eval_data is None and options.eval_max_new_tokens is not None:
+        raise GemmaJaxError("eval_max_new_tokens needs held-out rows. Give eval_data.")
+    if eval_data is None and callback is None and options.eval_every:
+        raise GemmaJaxError("eval_every needs held-out rows. Give eval_data.")
+
+
+def _settings(model: Model, dataset: Dataset, options: Options, steps: int) -> dict[str, Any]:
+    """What the weights depend on, as it reads back from JSON."""
+    weight = model.params.layers[0].mlp.up
+    settings = {
+        "model": base_name(model),
+        "config": model.config.to_dict(),
+        "dtype": str(weight.dtype),
+        "weights": type(getattr(weight, "base", weight)).__name__.lower().replace("arrayimpl", ""),
+        "data": dataset.digest(),
+        **dataclasses.asdict(options),
+        **(dataclasses.asdict(options.lora) if options.lora else {}),
+        "steps": steps,
+    }
+    left_out = (*_FREE, "epochs", "resume", "overwrite")
+    return json.loads(json.dumps({n: v for n, v in settings.items() if n not in left_out}))
+
+
+def _begin(
+    trainer: Trainer, folder: RunFolder, settings: dict[str, Any]
+) -> tuple[State, list[float], list[Evaluation]]:
+    step, options = max(folder.steps(), default=None), trainer.options
+    if step is None or options.overwrite:
+        if options.resume:
+            raise GemmaJaxError(f"{folder.path} has no checkpoint to resume. Leave out resume.")
+        state = trainer.start()
+        folder.keep_only(None)
+        return state, [], []
+    record = folder.restore(record=None)
+    if record["version"] > VERSION:
+        raise GemmaJaxError(f"{folder.path} was written by a newer gemma-jax. Upgrade to resume.")
+    changed = [name for name, value in settings.items() if record["settings"].get(name) != value]
+    usable = step <= settings["steps"] and not set(changed) & set(_FIXED)
+    if changed and not (usable and options.resume):
+        resume = ", resume to go on with these" if usable else ""
+        raise GemmaJaxError(
+            f"{folder.path} holds step {step:,} of a run that differs in {', '.join(changed)}. "
+            f"Give that run's settings to finish it{resume}, or overwrite to start again."
+        )
+    evaluations = [Evaluation(**fields) for fields in record["evaluations"]]
+    return folder.restore(state=trainer.abstract_state), record["losses"], evaluations
+
+
+def _diverged(step: int, loss: float, folder: RunFolder) -> GemmaJaxError:
+    what = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
+    advice = "No checkpoint had been saved. Try a lower learning_rate."
+    if kept := min(folder.steps(), default=None):  # A later one has the weights that just failed.
+        folder.keep_only(kept)
+        advice = (
+            f"The checkpoint of step {kept:,} is kept in {folder.path}. Go on from it with resume "
+            "and a lower learning_rate, or start again with overwrite."
+        )
+    return GemmaJaxError(f"The {what} at step {step:,}, so training stopped. {advice}")

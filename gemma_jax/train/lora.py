@@ -1,0 +1,103 @@
+"""Which weights are trained, and how they join the frozen ones."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gemma_jax.config import ModelConfig
+from gemma_jax.errors import GemmaJaxError, real_number, whole_number
+from gemma_jax.model.params import Params, build_params, named_tensors, tensor_specs
+from gemma_jax.ops.weights import LowRank
+
+# Users know the projections by PEFT's names.
+MODULES = {
+    "attention.query": "q_proj",
+    "attention.key": "k_proj",
+    "attention.value": "v_proj",
+    "attention.output": "o_proj",
+    "mlp.gate": "gate_proj",
+    "mlp.up": "up_proj",
+    "mlp.down": "down_proj",
+}
+
+# By tensor name: LoRA's {"a": [rank, in], "b": [out, rank]}, or in a full fine-tune the tensor.
+Trainable = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    modules: tuple[str, ...]
+
+    @classmethod
+    def checked(cls, rank: Any, alpha: Any, modules: Any) -> Self:
+        rank, known = whole_number("rank", rank, 1), tuple(MODULES.values())
+        alpha = 2.0 * rank if alpha is None else real_number("alpha", alpha, 1e-9)
+        if modules is None or modules == "all-linear":
+            modules = known
+        elif isinstance(modules, str):
+            modules = modules.replace(",", " ").split()
+        chosen = list(modules) if isinstance(modules, Iterable) else []
+        if not chosen or any(module not in known for module in chosen):
+            raise GemmaJaxError(f"modules must be some of {', '.join(known)}, not {modules!r}.")
+        return cls(rank, alpha, tuple(module for module in known if module in chosen))
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def shapes(self, config: ModelConfig) -> dict[str, tuple[int, ...]]:
+        """The matrices that get an adapter."""
+        specs = tensor_specs(config).items()
+        return {name: spec.shape for name, spec in specs if module_of(name) in self.modules}
+
+    def start(self, config: ModelConfig, params: Params, seed: int) -> Trainable:
+        """The adapter that `params` already has, or else a new one that changes nothing yet."""
+        shapes = self.shapes(config)
+        if held := {n: w for n, w in named_tensors(params).items() if isinstance(w, LowRank)}:
+            if held.keys() != shapes.keys() or any(
+                (len(weight.a), weight.scale) != (self.rank, self.scale) for weight in held.values()
+            ):
+                raise GemmaJaxError(
+                    "This model has an unmerged adapter with another rank, alpha or modules. Give "
+                    "the same ones to train it further, or save the model and load it to merge."
+                )
+            return {name: {"a": weight.a, "b": weight.b} for name, weight in held.items()}
+        random = np.random.default_rng(seed)
+        return {
+            name: {
+                "a": np.float32(random.uniform(-1, 1, (self.rank, columns)) / math.sqrt(columns)),
+                "b": np.zeros((rows, self.rank), np.float32),
+            }
+            for name, (rows, columns) in shapes.items()
+        }
+
+
+def module_of(name: str) -> str | None:
+    """ "q_proj" for "layers.3.attention.query"."""
+    return MODULES.get(name.split(".", 2)[-1])
+
+
+def narrowed(trainable: Trainable, params: Params) -> Trainable:
+    """Mixed precision: float32 master weights, in the dtype that the model multiplies in."""
+    weights = named_tensors(params)
+
+    def cast(name: str) -> Any:
+        return jax.tree.map(lambda leaf: jnp.array(leaf, weights[name].dtype), trainable[name])
+
+    return {name: cast(name) for name in trainable}
+
+
+def attach(config: ModelConfig, params: Params, trainable: Trainable, lora: Lora | None) -> Params:
+    """`params` with the trained weights in their places. Nothing is copied."""
+    weights = named_tensors(params)
+    for name, trained in trainable.items():
+        base = weights[name].base if isinstance(weights[name], LowRank) else weights[name]
+        weights[name] = LowRank(base, trained["a"], trained["b"], lora.scale) if lora else trained
+    return build_params(config, lambda spec: weights[spec.name])

@@ -1,0 +1,163 @@
+"""The compiled training step. Only `start` needs real arrays, so it lowers from shapes alone."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from gemma_jax.config import ModelConfig
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.model.params import Params, named_tensors
+from gemma_jax.ops.target import Program, Target
+from gemma_jax.ops.weights import is_weight
+from gemma_jax.train.lora import Trainable, attach, narrowed
+from gemma_jax.train.loss import PADDING, Batch, data_shards, summed_loss, summed_loss_and_gradient
+from gemma_jax.train.options import Options
+
+
+class State(NamedTuple):
+    trainable: Trainable  # float32, whatever the model's dtype.
+    moments: Any
+
+
+class Trainer:
+    """The programs of one run. `params` are arrays, or shapes with shardings."""
+
+    def __init__(
+        self, config: ModelConfig, params: Params, target: Target, options: Options, steps: int
+    ) -> None:
+        if options.full and any(map(is_weight, named_tensors(params).values())):
+            raise GemmaJaxError(
+                "A full fine-tune needs plain float weights, and these are quantised or have an "
+                "unmerged adapter. Load the model without quantize, or train a LoRA."
+            )
+        self.config, self.params, self.options, self.lora = config, params, options, options.lora
+        self._mesh, self._platform = target.mesh, target.platform
+        self._optimizer = optax.adamw(
+            schedule(options, steps),
+            weight_decay=options.weight_decay,
+            mask=lambda tree: jax.tree.map(lambda leaf: leaf.ndim > 1, tree),
+        )
+        self.abstract_state = self._abstract_state()
+        placed = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+        whole = self._sharding()
+        self._start = Program(self._fresh_state, target, out_shardings=placed)
+        self._step = Program(
+            self._update, target, donate_argnums=0, out_shardings=(placed, whole, whole)
+        )
+        self._loss = Program(functools.partial(summed_loss, config), target, out_shardings=whole)
+        self._narrow = Program(
+            lambda trainable: narrowed(trainable, params), target, out_shardings=placed.trainable
+        )
+
+    def start(self) -> State:
+        if self.lora is None:
+            return self._start(named_tensors(self.params))
+        return self._start(self.lora.start(self.config, self.params, self.options.seed))
+
+    def step(self, state: State, batch: Batch) -> tuple[State, float, float]:
+        """The next state, the mean loss and the gradient's norm, for [accumulate, batch, time]."""
+        state, loss, norm = self._step(state, self.params, self._place(batch))
+        return state, float(loss), float(norm)
+
+    def summed_loss(self, params: Params, batch: Batch) -> float:
+        return float(self._loss(params, self._place(batch)))
+
+    def current_params(self, state: State) -> Params:
+        """Weights to generate with. They outlive `state`, which the next step consumes."""
+        return attach(self.config, self.params, self._narrow(state.trainable), self.lora)
+
+    def lower(self, length: int) -> jax.stages.Lowered:
+        """The step for rows of `length` tokens, to compile and see what memory it needs."""
+        shards = data_shards(self._mesh)
+        shape = (self.options.accumulate, -(-self.options.batch_size // shards) * shards, length)
+        ids = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self._sharding(None, "data"))
+        return self._step.jitted.lower(self.abstract_state, self.params, Batch(ids, ids))
+
+    def _update(self, state: State, params: Params, batches: Batch) -> tuple[State, Array, Array]:
+        def assemble(trainable: Trainable) -> Params:
+            return attach(self.config, params, narrowed(trainable, params), self.lora)
+
+        def add(sums: Any, batch: Batch) -> tuple[Any, None]:
+            found = summed_loss_and_gradient(
+                self.config, assemble, state.trainable, batch, self._remat(batch)
+            )
+            return jax.tree.map(jnp.add, sums, found), None
+
+        sums, _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, (0.0, state.trainable)), batches)
+        # Every token counts the same, however the step is split into batches.
+        count = (batches.labels != PADDING).sum()
+        loss, gradient = jax.tree.map(lambda total: total / count, sums)
+        norm = optax.tree.norm(gradient)
+        gradient = optax.tree.scale(jnp.minimum(1, self.options.max_grad_norm / norm), gradient)
+        updates, moments = self._optimizer.update(gradient, state.moments, state.trainable)
+        return State(optax.apply_updates(state.trainable, updates), moments), loss, norm
+
+    def _remat(self, batch: Batch) -> bool:
+        """Recomputing costs a CPU a quarter of its speed, so it isn't done to save under 2 GiB."""
+        if self.options.remat is not None:
+            return self.options.remat
+        config = self.config
+        kept = 5 * config.mlp_width + 10 * config.width + 4 * config.num_heads * config.head_dim
+        return self._platform != "cpu" or 4 * kept * config.num_layers * batch.tokens.size > 2 << 30
+
+    def _fresh_state(self, trainable: Trainable) -> State:
+        trainable = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.float32), trainable)
+        return State(trainable, self._optimizer.init(trainable))
+
+    def _abstract_state(self) -> State:
+        """An adapter is small, so each device has all of it. Full weights keep their shards."""
+        whole = self._sharding()
+        shaped = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.float32, sharding=whole)
+        if self.lora is None:
+            trainable: Trainable = {
+                name: shaped(weight.shape, sharding=getattr(weight, "sharding", whole))
+                for name, weight in named_tensors(self.params).items()
+            }
+        else:
+            trainable = {
+                name: {"a": shaped((self.lora.rank, columns)), "b": shaped((rows, self.lora.rank))}
+                for name, (rows, columns) in self.lora.shapes(self.config).items()
+            }
+        moments = optax.tree_map_params(
+            self._optimizer,
+            lambda _, like: like,
+            jax.eval_shape(self._optimizer.init, trainable),
+            trainable,
+            transform_non_params=lambda leaf: shaped(leaf.shape, dtype=leaf.dtype),
+        )
+        return State(trainable, moments)
+
+    def _sharding(self, *axes: str | None) -> jax.sharding.Sharding:
+        if self._mesh is None:
+            return self.params.final_norm.sharding
+        return NamedSharding(self._mesh, PartitionSpec(*axes))
+
+    def _place(self, batch: Batch) -> Batch:
+        """Rows are split over the mesh's data axis, with empty rows added to make them divide."""
+
+        def place(ids: np.ndarray) -> Array:
+            leading = ids.ndim - 2
+            extra = (0, -ids.shape[-2] % data_shards(self._mesh))
+            ids = np.pad(ids, [*[(0, 0)] * leading, extra, (0, 0)], constant_values=PADDING)
+            sharding = self._sharding(*[None] * leading, "data")
+            return jax.make_array_from_callback(ids.shape, sharding, ids.__getitem__)
+
+        return Batch(*map(place, batch))
+
+
+def schedule(options: Options, steps: int) -> optax.Schedule:
+    """The learning rate after so many steps. It is never 0, so no step is wasted."""
+    peak = options.learning_rate or (2e-5 if options.full else 2e-4)
+    warmup = steps // 20 if options.warmup_steps is None else options.warmup_steps
+    after = {
+        "cosine": optax.cosine_decay_schedule(peak, steps - warmup),
+        "linear": optax.linear_schedule(peak, 0, steps - warmup),
+        "constant": optax.constant_schedule(peak),
+    }[options.schedule]
+    return optax.join_schedules([lambda done: peak * (done + 1) / (warmup + 1), after], [warmup])

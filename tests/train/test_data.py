@@ -1,0 +1,155 @@
+"""Rows of every shape become the ids that transformers' tokenizer gives, with the right labels."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+import gemma_jax as gj
+from gemma_jax.checkpoints.locate import DEMO
+from gemma_jax.train.data import read_dataset
+from gemma_jax.train.options import Options
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
+
+
+def asked(text):
+    return f"<start_of_turn>user\n{text}<end_of_turn>\n<start_of_turn>model\n"
+
+
+END = "<end_of_turn>"
+ALPACA = "### Instruction:\nAdd\n\n"
+# A row, whether `chat` is on, and its text: given, learned, given, learned...
+SHAPES = [
+    ({"prompt": "one", "completion": " two"}, False, ["one", " two<eos>"]),
+    ({" Question": "one", "ANSWER": 2, "id": 7}, False, ["one", "2<eos>"]),
+    ({"input": "<bos>one", "output": " two<eos>"}, False, ["one", " two<eos>"]),
+    ({"prompt": "one ", "completion": "two"}, False, ["one ", "two<eos>"]),  # Not " two".
+    ({"text": "one two"}, False, ["", "one two<eos>"]),
+    ("日本語", False, ["", "日本語<eos>"]),
+    (
+        {"instruction": "Add", "input": "", "output": "two", "text": "the same, laid out"},
+        False,
+        [f"{ALPACA}### Response:\n", "two<eos>"],
+    ),
+    (
+        {"instruction": "Add", "input": "one", "output": "two"},
+        False,
+        [f"{ALPACA}### Input:\none\n\n### Response:\n", "two<eos>"],
+    ),
+    (
+        {"instruction": "Add", "input": "one", "output": "two"},
+        True,
+        [asked("Add\n\none"), f"two{END}"],
+    ),
+    (
+        {"messages": turns("a", "b", "c", "d")},
+        False,
+        [asked("a"), f"b{END}", "\n" + asked("c"), f"d{END}"],
+    ),
+    (
+        {"messages": json.dumps([{"role": "system", "content": "s"}, *turns("a", "b")])},
+        False,
+        [asked("s\n\na"), f"b{END}"],
+    ),
+    (
+        {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
+        False,
+        [asked("a"), f"b{END}"],
+    ),
+    (
+        {"prompt": turns("a", "b", "c"), "completion": [{"role": "assistant", "content": "d"}]},
+        False,
+        [f"{asked('a')}b{END}\n{asked('c')}", f"d{END}"],
+    ),
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(DEMO)
+
+
+@pytest.mark.parametrize(("row", "chat", "parts"), SHAPES)
+def test_the_loss_falls_on_answers_and_their_ending_tokens(demo, tokenizer, row, chat, parts):
+    ids, labels = [tokenizer.bos_token_id], []
+    for index, part in enumerate(parts):
+        new = tokenizer.encode(part, add_special_tokens=False)
+        ids, labels = ids + new, labels + (new if index % 2 else [-1] * len(new))
+    options = Options(chat=chat, batch_size=1)
+    batch = read_dataset(demo, [row], options).batch_for(0, options)
+    padding = [-1] * (-len(labels) % 16)
+    assert batch.tokens[0, 0].tolist() == ids[:-1] + padding
+    assert batch.labels[0, 0].tolist() == labels + padding
+
+
+def test_every_kind_of_file_gives_the_same_examples(demo, tmp_path):
+    rows = [{"prompt": 'a, "b"\nc', "completion": " é"}, {"prompt": "1", "completion": "2"}]
+    lines = "\r\n\r\n".join(map(json.dumps, rows))
+    (tmp_path / "a.jsonl").write_bytes(lines.encode("utf-8-sig"))
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=2))
+    with (tmp_path / "a.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(
+            [["Prompt", "Completion"], *(r.values() for r in rows)]
+        )
+    digests = [read_dataset(demo, path, Options()).digest() for path in tmp_path.iterdir()]
+    assert digests == 3 * [read_dataset(demo, rows, Options()).digest()]
+
+
+def test_each_bad_row_is_reported_with_its_line(demo, tmp_path):
+    bad = {
+        '{"prompt": "a"': "isn't valid JSON",
+        '{"prompt": "a", "completion": ""}': "no answer",
+        '{"q": "a"}': "'q', but needs messages",
+        '{"prompt": "a", "completion": {"b": 1}}': "completion should be text",
+        '{"prompt": "a", "completion": "b", "answer": "c"}': "both completion and answer",
+        '{"text": "a", "output": "b"}': "text and output",
+        json.dumps({"messages": turns("a") * 2}): "Message 2",
+        json.dumps({"messages": turns("a")}): "no answer",
+    }
+    path = tmp_path / "data.jsonl"
+    path.write_text("\n".join(['{"text": "fine"}', "", *bad]))
+    with pytest.raises(gj.GemmaJaxError, match=r"data\.jsonl") as caught:
+        read_dataset(demo, path, Options())
+    reports = str(caught.value).splitlines()[1:]
+    for line, (report, cause) in enumerate(zip(reports, bad.values(), strict=True), 3):
+        assert report.startswith(f"  line {line}: ")
+        assert cause in report
+
+
+def test_truncation_is_counted_and_adds_no_ending_token(demo):
+    rows = [
+        {"prompt": "one", "completion": " two"},
+        {"prompt": "one", "completion": " two" * 20},
+        {"prompt": " one" * 20, "completion": " two"},
+    ]
+    with pytest.warns(UserWarning, match=r"2 of 3 rows .* at row 2\. 1 of them had no answer left"):
+        _, cut = read_dataset(demo, rows, Options(max_length=8)).examples
+    assert demo.tokenizer.decode(cut.ids) == "<bos>one" + " two" * 6
+    with pytest.raises(gj.GemmaJaxError, match="no answer within max_length=8"):
+        read_dataset(demo, rows[2:], Options(max_length=8))
+
+
+def test_each_epoch_has_every_example_once_in_a_new_order(demo):
+    options = Options(batch_size=2, accumulate=2)
+    dataset = read_dataset(demo, [" one" * count for count in range(1, 11)], options)
+    counts = np.ravel(
+        [(dataset.batch_for(s, options).tokens > 2).sum(-1) for s in range(5)]
+    ).tolist()
+    assert sorted(counts[:10]) == sorted(counts[10:]) == list(range(1, 11))
+    assert counts[:10] != counts[10:]
+
+
+def test_lengths_fall_into_few_buckets(demo):
+    options = Options(batch_size=1)
+    dataset = read_dataset(demo, [" one" * count for count in range(1, 600, 20)], options)
+    assert {dataset.batch_for(s, options).tokens.shape[-1] for s in range(30)} == {
+        128,
+        256,
+        512,
+        640,
+    }

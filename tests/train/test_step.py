@@ -1,0 +1,165 @@
+"""The loss, its gradient and the optimiser's steps, against transformers, peft and PyTorch."""
+
+import dataclasses
+import functools
+import math
+import re
+
+import jax
+import numpy as np
+import peft
+import pytest
+import torch
+
+import gemma_jax as gj
+from gemma_jax.checkpoints.names import hf_module
+from gemma_jax.model.params import build_params, named_tensors
+from gemma_jax.ops.target import Target
+from gemma_jax.ops.weights import is_weight
+from gemma_jax.train import loss
+from gemma_jax.train.lora import MODULES, Lora, attach
+from gemma_jax.train.options import Options
+from gemma_jax.train.step import Trainer, schedule
+from tests import tiny
+
+LORA = Lora.checked(4, 12, None)
+# Rows of (prompt, whole) lengths: past the window, with more labels than one chunk holds.
+ROWS = [(5, 80), (30, 61), (1, 70), (8, 9)]
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(loss, "CHUNK", 100)
+
+
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
+
+def inputs():
+    """The same rows as transformers takes them, and as we do."""
+    ids = np.array([tiny.random_ids(80, seed, 512) for seed in range(len(ROWS))])
+    starts, ends = np.array(ROWS).T[..., None]
+    mask = np.arange(80) < ends
+    labels = np.where(mask & (np.arange(80) >= starts), ids, -100)
+    assert loss.CHUNK < (labels >= 0).sum() < 2 * loss.CHUNK
+    theirs = {"input_ids": ids, "attention_mask": mask, "labels": labels}
+    ours = loss.Batch(np.where(mask, ids, -1)[:, :-1], np.maximum(labels, -1)[:, 1:])
+    return {name: torch.tensor(value) for name, value in theirs.items()}, ours
+
+
+def with_lora(reference):
+    torch.manual_seed(0)
+    modules = list(MODULES.values())
+    config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=modules, init_lora_weights=False)
+    return peft.get_peft_model(reference, config).base_model.model
+
+
+def read(config, reference, lora, part):
+    """The "data" or "grad" of what the reference trains, in our layout."""
+
+    def get(name, inner=""):
+        weight = reference.get_parameter(f"{hf_module(config, name)}.{inner}weight")
+        return getattr(weight, part).numpy().copy()
+
+    if lora is None:
+        return {name: get(name) for name in named_tensors(build_params(config, lambda s: s))}
+    return {
+        name: {side: get(name, f"lora_{side.upper()}.default.") for side in "ab"}
+        for name in lora.shapes(config)
+    }
+
+
+def worst_error(ours, expected):
+    return max(jax.tree.leaves(jax.tree.map(tiny.logit_error, ours, expected)))
+
+
+def loss_and_gradient(model, reference, lora, remat):
+    theirs, batch = inputs()
+    expected = reference(**theirs, use_cache=False).loss
+    expected.backward()
+    assemble = functools.partial(attach, model.config, model.params, lora=lora)
+    run = functools.partial(loss.summed_loss_and_gradient, model.config, assemble, remat=remat)
+    sums = jax.jit(run)(read(model.config, reference, lora, "data"), batch)
+    value, gradient = jax.tree.map(lambda s: np.asarray(s) / (batch.labels >= 0).sum(), sums)
+    assert value == pytest.approx(expected.item(), rel=1e-5)
+    assert worst_error(gradient, read(model.config, reference, lora, "grad")) < 1e-4
+
+
+def test_lora_loss_and_gradients_equal_peft(base):
+    loss_and_gradient(base, with_lora(tiny.reference(vocab_size=512)), LORA, remat=True)
+
+
+def test_full_loss_and_gradients_equal_transformers(base):
+    loss_and_gradient(base, tiny.reference(vocab_size=512), None, remat=False)
+
+
+@pytest.mark.parametrize("mode", ["int8", "int4"])
+def test_gradients_through_a_quantised_base_equal_peft_on_its_values(base_folder, mode):
+    model, reference = (
+        gj.load(base_folder, quantize=mode, dtype="float32"),
+        tiny.reference(vocab_size=512),
+    )
+    for name, weight in named_tensors(model.params).items():
+        if is_weight(weight):
+            module = reference.get_submodule(hf_module(model.config, name))
+            module.weight.data = torch.tensor(np.asarray(weight.dense()))
+    loss_and_gradient(model, with_lora(reference), LORA, remat=True)
+
+
+def test_accumulated_clipped_steps_equal_pytorchs_adamw_on_the_whole_batch(base):
+    reference, (theirs, batch) = with_lora(tiny.reference(vocab_size=512)), inputs()
+    start = read(base.config, reference, LORA, "data")
+    options = Options(
+        rank=4, alpha=12, accumulate=2, batch_size=2, learning_rate=1e-3, weight_decay=5.0
+    )
+    params = attach(base.config, base.params, start, LORA)
+    trainer = Trainer(base.config, params, base.target, options, steps=3)
+    state, halves = trainer.start(), loss.Batch(*(np.int32(x).reshape(2, 2, -1) for x in batch))
+
+    trained = [weight for weight in reference.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=1e-3, weight_decay=5.0)
+    cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3)
+    for _ in range(3):
+        expected = reference(**theirs, use_cache=False).loss
+        optimizer.zero_grad()
+        expected.backward()
+        expected_norm = torch.nn.utils.clip_grad_norm_(trained, 1.0).item()
+        optimizer.step()
+        cosine.step()
+        state, value, norm = trainer.step(state, halves)
+        assert norm > 1
+        assert (value, norm) == pytest.approx((expected.item(), expected_norm), rel=1e-4)
+
+    def change(tree):
+        return np.concatenate(
+            [np.ravel(x) for x in jax.tree.leaves(jax.tree.map(np.subtract, tree, start))]
+        )
+
+    ours, expected = change(state.trainable), change(read(base.config, reference, LORA, "data"))
+    assert np.linalg.norm(ours - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "after"),
+    [
+        ("constant", [1, 1, 1, 1]),
+        ("linear", [1, 0.75, 0.5, 0.25]),
+        ("cosine", [1, 0.854, 0.5, 0.146]),
+    ],
+)
+def test_the_rate_warms_up_and_then_follows_the_schedule(name, after):
+    rate = schedule(Options(learning_rate=1.0, warmup_steps=3, schedule=name), 7)
+    assert list(map(rate, range(7))) == pytest.approx([0.25, 0.5, 0.75, *after], abs=1e-3)
+
+
+def test_a_step_lowered_from_shapes_never_holds_all_the_logits(base):
+    config = dataclasses.replace(base.config, vocab_size=262_144, layer_kinds=("local",))
+    device = base.params.final_norm.sharding
+    params = build_params(
+        config, lambda s: jax.ShapeDtypeStruct(s.shape, "float32", sharding=device)
+    )
+    compiled = Trainer(config, params, Target("cpu"), Options(batch_size=8), 1).lower(256).compile()
+    logits = 8 * 256 * config.vocab_size
+    shapes = re.findall(r"f32\[([\d,]+)\]", compiled.as_text())
+    assert max(math.prod(map(int, shape.split(","))) for shape in shapes) <= logits / 16
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * logits / 4
