@@ -47,7 +47,7 @@ def save_model(
     try:
         if jax.process_index() == 0:
             folder = check_destination(path, overwrite)
-            write_checkpoint(checkpoint, folder, format, dtype, None, progress=False)
+            write_checkpoint(checkpoint, folder, format, dtype)
         failed = False
     finally:
         if jax.process_count() > 1:  # Even after an error, or the others would wait for ever.

@@ -77,8 +77,8 @@ def write_checkpoint(
     folder: Path,
     format: str,
     dtype: Any,
-    quantize: str | None,
-    progress: bool,
+    quantize: str | None = None,
+    progress: bool = False,
 ) -> None:
     if dtype == "auto":
         expanded = checkpoint.quantize and format == "hf"  # Codes times scales need float32.

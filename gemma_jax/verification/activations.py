@@ -51,7 +51,9 @@ def _whole(tensor: Tensor) -> np.ndarray:
     return values
 
 
-def compare_traces(report: Report, first: Trace, second: Trace, rounding: float) -> None:
+def compare_traces(
+    report: Report, first: Trace, second: Trace, rounding: float, by_reference: bool
+) -> None:
     """`rounding` is the largest difference between the weights that their formats explain."""
     vocab = min(first.logits.shape[1], second.logits.shape[1])
     ours, theirs = first.logits[:, :vocab], second.logits[:, :vocab]
@@ -69,10 +71,11 @@ def compare_traces(report: Report, first: Trace, second: Trace, rounding: float)
         top1_agreement=agreement,
     )
     if parting:
-        report.problems.insert(
-            0, f"The activations first part at {parting}, by {gaps[parting]:.2%}."
-        )
-    elif agreement < 0.9:
+        # Where our own forward pass ran both, on weights that agree, only rounding can have grown.
+        wrong = report.problems or by_reference
+        finding = f"The activations first part at {parting}, by {gaps[parting]:.2%}."
+        (report.problems if wrong else report.warnings).insert(0, finding)
+    if agreement < 0.9 and report.sound:
         (report.problems if agreement < 0.25 else report.warnings).append(
             f"The models agree on only {agreement:.0%} of next tokens. Keep more bits."
         )

@@ -59,7 +59,7 @@ def _load(weights: Path, adapters: Sequence[Path], vocab_size: int) -> Any:
     is_gguf = file_kind(weights) == "gguf"
     model = load(weights.parent, gguf_file=weights.name) if is_gguf else load(weights.parent)
     if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
-        model = model.dequantize().float()  # Its kernels round the activations too.
+        model = model.dequantize(torch.float32)  # Its kernels round the activations too.
     if adapters and model.get_input_embeddings().num_embeddings != vocab_size:
         model.resize_token_embeddings(vocab_size)
     for index, folder in enumerate(adapters):

@@ -93,7 +93,7 @@ def verify(
         theirs = transformers_trace(second.files, second.tensors["embedding"], ids)
     else:
         theirs = trace(second, ids)
-    compare_traces(report, trace(first, ids), theirs, rounding)
+    compare_traces(report, trace(first, ids), theirs, rounding, bool(reference))
     return report
 
 

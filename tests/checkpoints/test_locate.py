@@ -1,0 +1,137 @@
+"""Hub names, through the real client, against a small hub on loopback."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import socket
+import threading
+import urllib.parse
+
+import huggingface_hub
+import pytest
+
+import gemma_jax as gj
+from gemma_jax.checkpoints import convert, read_config
+from tests import producers
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path).split("/")[1:]
+        api = parts[0] == "api"
+        _, name, verb, revision, *rest = [*parts[2:], "", ""] if api else parts
+        root = self.server.root / name
+        commit = hashlib.sha1(name.encode()).hexdigest()
+        files = {p.relative_to(root).as_posix(): p for p in root.rglob("*") if p.is_file()}
+        digest = {n: hashlib.sha1(p.read_bytes()).hexdigest() for n, p in files.items()}
+        if not root.exists():
+            return self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        if revision not in ("", "main", commit):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if verb == "tree":
+            sizes = {n: p.stat().st_size for n, p in files.items()}
+            tree = [{"type": "file", "path": n, "size": sizes[n], "oid": digest[n]} for n in files]
+            return self.reply(200, {}, json.dumps(tree).encode())
+        if api:
+            info = {"id": name, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
+            return self.reply(200, {}, json.dumps(info).encode())
+        if name == "gated":
+            return self.reply(403, {"X-Error-Code": "GatedRepo"})
+        file = "/".join(rest)
+        self.server.sent.add(file)
+        self.reply(200, {"X-Repo-Commit": commit, "ETag": digest[file]}, files[file].read_bytes())
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b"{}"):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(reference, tmp_path, monkeypatch):
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.root, server.sent = tmp_path / "hub", set()
+    producers.saved(reference, server.root / "model", max_shard_size="200KB")
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    url, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
+    template = url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    resolve = socket.getaddrinfo
+
+    def only_this_server(host, port, *args, **options):
+        if (host, port) != server.server_address:
+            pytest.fail(f"The client tried to reach {host}:{port}, not the test's server.")
+        return resolve(host, port, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    huggingface_hub.close_session()  # Drop the connections that other tests left open.
+    yield server
+    huggingface_hub.close_session()
+    server.shutdown()
+    server.server_close()
+
+
+def test_only_the_files_needed_are_downloaded_and_they_serve_offline(hub, reference, monkeypatch):
+    needed = {file.name for file in (hub.root / "model").iterdir()}
+    for name in ("README.md", "pytorch_model.bin", "model.gguf", "original/model.pth"):
+        (hub.root / "model" / name).parent.mkdir(exist_ok=True)
+        (hub.root / "model" / name).write_text("unwanted")
+    assert read_config("owner/model").width == 64
+    assert hub.sent == {"config.json"}
+    producers.assert_matches(reference, "owner/model", revision="main")
+    assert hub.sent == needed
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    producers.assert_matches(reference, "owner/model")
+    with pytest.raises(gj.GemmaJaxError, match="HF_HUB_OFFLINE"):
+        gj.load("owner/other")
+
+
+def test_an_adapter_on_the_hub_finds_its_base_there(hub, reference):
+    wrapped = producers.adapted(reference, hub.root / "lora" / "step-10")
+    settings = hub.root / "lora" / "step-10" / "adapter_config.json"
+    producers.edit_json(settings, base_model_name_or_path="owner/model")
+    producers.assert_matches(wrapped, "owner/lora/step-10")
+
+
+def test_one_of_several_models_in_a_repository_must_be_named(hub):
+    model = producers.tiny.reference("gemma")
+    (hub.root / "ggufs").mkdir()
+    for name in ("q4.gguf", "q8.gguf"):
+        producers.write_gguf(model, hub.root / "ggufs" / name)
+    with pytest.raises(gj.GemmaJaxError, match=r"Name one: owner/ggufs/q4\.gguf"):
+        gj.load("owner/ggufs")
+    producers.assert_matches(model, "owner/ggufs/q8.gguf")
+    assert hub.sent == {"q8.gguf"}
+
+
+def test_our_own_format_loads_from_the_hub(hub, reference, base):
+    convert(base, hub.root / "ours")
+    producers.assert_matches(reference, "owner/ours")
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "named"),
+    [
+        ("gated", {}, r"is gated.*huggingface\.co/owner/gated.*HF_TOKEN"),
+        ("absent", {}, "no such model.*private or gated"),
+        ("model", {"revision": "v9"}, "no revision 'v9'"),
+        ("model/absent", {}, "has no absent"),
+    ],
+)
+def test_a_model_that_cannot_be_fetched_says_what_to_do(name, options, named, hub):
+    shutil.copytree(hub.root / "model", hub.root / "gated")
+    with pytest.raises(gj.GemmaJaxError, match=named):
+        gj.load(f"owner/{name}", **options)
