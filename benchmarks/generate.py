@@ -5,6 +5,7 @@ The weights are random. Each engine loads the same checkpoint in a process of it
 
 import argparse
 import os
+import re
 import shlex
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import gemma_jax as gj
 from benchmarks import engines
-from gemma_jax.checkpoints.write import write_checkpoint
+from gemma_jax.checkpoints.save import write_checkpoint
 from gemma_jax.devices import measure
 from gemma_jax.devices.plan import Plan
 
@@ -46,7 +47,7 @@ def main() -> None:
     rows = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
-        write_checkpoint(checkpoint, folder / "hf", "hf", "bfloat16")
+        write_checkpoint(checkpoint, folder / "hf", "hf", "bfloat16", None, progress=False)
         for name in args.engines:
             engine, kind = name.split(":")
             arguments: list[object] = [args.preset if engine == "gemma" else folder / "hf", kind]
@@ -83,9 +84,9 @@ def run(
 
 
 def report(config: gj.ModelConfig, rows: dict[str, dict[str, float]], bandwidth: float) -> None:
-    """A Markdown table. Each of our speeds has its ratio to the best of transformers."""
+    """A Markdown table. Our speeds have their ratio to that of transformers at its best dtype."""
     columns = list(next(iter(rows.values())))
-    peers = [row for name, row in rows.items() if name.startswith("transformers")]
+    peers = [row for name, row in rows.items() if re.fullmatch(r"transformers:\w+", name)]
     print("| engine |", " | ".join(columns), "| of bandwidth |")
     print("|---" * (len(columns) + 2) + "|")
     for name, row in rows.items():

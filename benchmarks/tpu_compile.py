@@ -37,6 +37,8 @@ from gemma_jax.devices.catalog import GIB, parse_devices
 from gemma_jax.devices.plan import Plan, device_bytes
 from gemma_jax.ops.target import Target
 from gemma_jax.options import Options
+from gemma_jax.train.options import Options as TrainingOptions
+from gemma_jax.train.step import Trainer
 
 CONTEXT = 8192
 # preset, weights, cache, devices, batch
@@ -76,11 +78,13 @@ def largest_result(text: str, operation: str) -> int:
 def compile_case(case: str, layers: int | None) -> dict[str, Any]:
     preset, weights, cache_dtype, devices, rows = case.split(",")
     config, batch, mesh = gj.ModelConfig.preset(preset), int(rows), tpu_mesh(devices)
-    config = dataclasses.replace(config, layer_kinds=config.layer_kinds[:layers])
     quantize = weights if weights.startswith("int") else None
     plan = Plan(
         config, "tpu", "bfloat16", quantize, cache_dtype, CONTEXT, batch, mesh.devices.shape
     )
+    whole = device_bytes((plan.params(mesh), plan.cache(mesh)))
+    config = dataclasses.replace(config, layer_kinds=config.layer_kinds[:layers])
+    plan = dataclasses.replace(plan, config=config)
     params, cache = plan.params(mesh), plan.cache(mesh)
     target = Target("tpu", mesh if mesh.size > 1 else None, "fused")
 
@@ -102,7 +106,7 @@ def compile_case(case: str, layers: int | None) -> dict[str, Any]:
         "planned": plan.total,
         "available": parse_devices(devices)[0].memory,
         "decode_temporary": memory.temp_size_in_bytes,
-        "weights_and_cache": device_bytes((params, cache)),
+        "weights_and_cache_of_all_layers": whole,
         "cache_in_place": memory.alias_size_in_bytes >= device_bytes(cache),
         "all_reduces": len(re.findall(r" all-reduce(?:-start)?\(", text)),
         "largest_gather": max(
@@ -113,12 +117,26 @@ def compile_case(case: str, layers: int | None) -> dict[str, Any]:
     }
 
 
+def lora_peak(layers: int | None) -> int:
+    """A training step of Gemma 2 2B on 2,048 tokens on one v5e, with the default LoRA."""
+    config, mesh = gj.ModelConfig.preset("gemma2-2b"), tpu_mesh("v5e-1")
+    config = dataclasses.replace(config, layer_kinds=config.layer_kinds[:layers])
+    params = Plan(config, "tpu", "bfloat16", None, "bfloat16", 2048).params(mesh)
+    trainer = Trainer(config, params, Target("tpu", mesh), TrainingOptions(batch_size=1), steps=100)
+    return peak_bytes(trainer.lower(2048).compile())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help=f"such as {CASES[0]}")
     parser.add_argument("--layers", type=int, help="compile only the first layers")
     parser.add_argument("--json", action="store_true", help="one object a line")
+    parser.add_argument("--lora", action="store_true", help="compile a training step instead")
     args = parser.parse_args()
+    if args.lora:
+        return print(
+            f"LoRA on gemma2-2b, 2,048 tokens, v5e-1: {lora_peak(args.layers) / GIB:.2f} GiB"
+        )
     if not args.json:
         print(f"JAX {jax.__version__}, {CONTEXT:,} tokens, GiB on each device\n")
         print(
@@ -131,7 +149,7 @@ def main() -> None:
         cells = [
             *case.split(","),
             *(f"{row[size] / GIB:.2f}" for size in ("peak", "planned", "available")),
-            f"{row['decode_temporary'] / row['weights_and_cache']:.2%}",
+            f"{row['decode_temporary'] / row['weights_and_cache_of_all_layers']:.2%}",
             "yes" if row["cache_in_place"] else "no",
             f"{row['all_reduces']} in {row['layers']} layers",
             f"{row['largest_gather']:,} values",

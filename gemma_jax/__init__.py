@@ -20,7 +20,12 @@ if TYPE_CHECKING:
     from gemma_jax.verification import verify
 
 # Imported on first use: training brings optax and Orbax with it.
-_LAZY = {"convert": "checkpoints", "finetune": "train.loop", "inspect": "inspection", "verify": "verification"}
+_LAZY = {
+    "convert": "checkpoints",
+    "finetune": "train.loop",
+    "inspect": "inspection",
+    "verify": "verification",
+}
 
 __all__ = [
     "Chat",

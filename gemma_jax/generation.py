@@ -1,6 +1,7 @@
 """Where text meets decoding: the one path under `generate`, `stream` and `chat`."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -42,7 +43,7 @@ class Generation:
         *,
         streamed: bool = False,
     ) -> None:
-        """With a `context`, as in a chat, the text starts afresh and doesn't continue the prompt."""
+        """With a `context`, as in a chat, the text stands apart from the prompt."""
         self._options, self._context = options, context or model._context()
         sampling = options.sampling(model.config.vocab_size, model.stop_ids)
         self._settings = Settings(sampling, int(options.max_new_tokens), int(options.top_logprobs))
@@ -82,7 +83,7 @@ class Generation:
 
     def completions(self) -> list[Completion]:
         """Each prompt's results, one after the other, once the iteration has ended."""
-        texts = [stream.text for stream in self._streams] or [None] * len(self._outputs)
+        texts = [stream.text for stream in self._streams]
         return [
             Completion(
                 text,
@@ -92,7 +93,7 @@ class Generation:
                 output.top_logprobs if self._options.top_logprobs else None,
                 output.score,
             )
-            for text, output in zip(texts, self._outputs, strict=True)
+            for text, output in itertools.zip_longest(texts, self._outputs)
         ]
 
     def _decode(self) -> Iterator[None]:

@@ -24,13 +24,14 @@ AnyMesh = Mesh | AbstractMesh
 
 
 def resolve_mesh(mesh: Mesh | str | None, config: ModelConfig) -> Mesh | None:
-    """A mesh with both axes, from a user's own, from "auto" or from "data=2,model=4"."""
+    """A mesh with both axes, automatic, from a user's own, from "auto" or from "data=2,model=4"."""
     if mesh is None:
         return None
     if isinstance(mesh, Mesh):
-        data, model = _checked(dict(mesh.shape), config, mesh.size)
-        order = [mesh.axis_names.index(axis) for axis in AXES if axis in mesh.axis_names]
-        return Mesh(mesh.devices.transpose(order).reshape(data, model), AXES)
+        sizes = dict(mesh.shape)
+        _checked(sizes, config, mesh.size)
+        sizes |= {axis: 1 for axis in AXES if axis not in sizes}
+        return Mesh(mesh.devices.reshape(*sizes.values()), tuple(sizes))
     devices = jax.devices()
     shape = mesh_shape(mesh, config, len(devices))
     if math.prod(shape) == len(devices):
@@ -104,7 +105,7 @@ def mesh_of(array: jax.Array) -> AnyMesh | None:
     """The mesh of ours that an array lies on, traced or not."""
     traced = isinstance(array, jax.core.Tracer)
     mesh = getattr(getattr(jax.typeof(array) if traced else array, "sharding", None), "mesh", None)
-    return mesh if mesh and mesh.axis_names == AXES and mesh.are_all_axes_auto else None
+    return mesh if mesh and set(mesh.axis_names) == set(AXES) and mesh.are_all_axes_auto else None
 
 
 def _fitting(mesh: AnyMesh, leaf: Any, *axes: str | None) -> NamedSharding:

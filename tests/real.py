@@ -39,6 +39,7 @@ def gemma3_folder():
 
         source = {"pretrained_model_name_or_path": _KEPT, "gguf_file": gemma3_gguf().name}
         loaded = AutoModelForCausalLM.from_pretrained(**source, dtype=torch.float32)
+        del loaded.config.quantization_config
         model = AutoModelForCausalLM.from_config(loaded.config)  # A GGUF model refuses to save.
         model.load_state_dict(loaded.state_dict())
         model.save_pretrained(folder)

@@ -24,7 +24,7 @@ def demo():
 
 @pytest.fixture(scope="module")
 def babbler(demo):
-    """The demo's tokenizer on random weights: any wrong key changes the text, which is all bytes."""
+    """The demo's tokenizer on random weights: any wrong key changes its text."""
     rng = np.random.default_rng(0)
     noise = jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype("f"), demo.params)
     return demo.replace(params=dataclasses.replace(noise, final_norm=noise.final_norm * 20))

@@ -142,7 +142,7 @@ def test_two_processes_load_generate_and_save_together_and_one_prints(tmp_path):
         for index in range(2)
     ]
     try:
-        first, second = (process.communicate(timeout=300)[0] for process in processes)
+        first, second = (process.communicate(timeout=180)[0] for process in processes)
     finally:
         for process in processes:
             process.kill()

@@ -70,9 +70,8 @@ def run(args: argparse.Namespace) -> int:
         change = f" ({changes[name]:+.1%} on the saved run)" if saved else ""
         print(f"{label:<12}{result[name]:,.1f} tokens/s{change}{' REGRESSION' * (name in slower)}")
     print(f"{'First token':<12}{result['first_token_seconds'] * 1e3:,.1f} ms")
-    print(
-        f"{'Bandwidth':<12}{result['bandwidth_share']:.0%} of {bandwidth / 1e9:,.1f} GB/s ({origin})"
-    )
+    share = f"{result['bandwidth_share']:.0%} of {bandwidth / 1e9:,.1f} GB/s"
+    print(f"{'Bandwidth':<12}{share} ({origin})")
     return bool(slower)
 
 

@@ -23,8 +23,8 @@ LARGE_CACHE = 1 << 29  # Bytes.
 
 
 def chunk_sizes(platform: str) -> tuple[int, int]:
-    """The two lengths of a prefill chunk: where a pass stops being bound by memory, and a long one."""
-    return (32, 256) if platform == "cpu" else (128, 1024)
+    """A prefill chunk's two lengths: about where memory stops being the limit, and a long one."""
+    return (32, 512) if platform == "cpu" else (128, 1024)
 
 
 def capacity(config: ModelConfig, length: int, batch: int) -> int:
@@ -90,7 +90,7 @@ class Context:
             self.ids += tokens[mask].tolist()
 
     def hold_rows(self, prompts: Sequence[list[int]], copies: int, batch: int) -> None:
-        """Fill `copies` rows with each prompt. Each is prefilled once and alone, with no padding."""
+        """Fill `copies` rows with each prompt. Each is prefilled once, alone."""
         if batch == 1:
             return self.hold(prompts[0])
         self.ids, self.cache = [], None
@@ -105,7 +105,7 @@ class Context:
         """`ids` as padded [1, size] tokens, each with its mask."""
         short, long = chunk_sizes(self.target.platform)
         while ids:
-            size = long if len(ids) > long // 2 else short
+            size = long if len(ids) > long * 3 // 4 else short
             part, ids = ids[:size], ids[size:]
             tokens = np.pad(np.array(part, np.int32), (0, size - len(part)))
             yield tokens[None], np.arange(size)[None] < len(part)

@@ -42,7 +42,7 @@ def random_prompts(vocab_size: int, lengths: list[int]) -> list[list[int]]:
 def measure(
     timed: Timed, vocab_size: int, *, prompt_tokens: int, new_tokens: int, batch: int, repeats: int
 ) -> dict[str, float]:
-    """Prefill is a long prompt's time to its first token. Decode is the time after a first token."""
+    """Prefill is a long prompt's time to its first token. Decode is what follows one."""
     short = random_prompts(vocab_size, [SHORT_PROMPT] * batch)
     first = best_of(repeats, timed, short, 1)
     rest = best_of(repeats, timed, short, 1 + new_tokens) - first

@@ -69,13 +69,14 @@ def place(
         quantize or checkpoint.quantize,
         cache_dtype or "auto",
         context=min(config.context_length, USUAL_CONTEXT),
-        mesh_shape=mesh.devices.shape if mesh else (1, 1),
+        mesh_shape=(mesh.shape["data"], mesh.shape["model"]) if mesh else (1, 1),
     )
     plan = settle(wanted, available, native_bfloat16, checkpoint.stored_dtype)
     _check_fit(plan, available, checkpoint.name)
 
     obstacle = fused.obstacle(device.platform, config.head_dim, plan.cache_dtype)
-    obstacle = obstacle if native_bfloat16 else "the kernel needs compute capability 8.0"
+    if device.platform == "gpu" and not obstacle:
+        obstacle = fused.gpu_obstacle() if native_bfloat16 else "it needs compute capability 8.0"
     if obstacle and attention == "fused":
         raise GemmaJaxError(f"Can't use attention='fused': {obstacle}. Use 'auto' or 'xla'.")
     return plan, Target(device.platform, mesh, "xla" if obstacle or attention == "xla" else "fused")

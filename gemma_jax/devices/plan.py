@@ -93,7 +93,7 @@ class Plan:
     def _activations(self) -> int:
         """A chunk's activations in one layer, with its scores unless a kernel hides them."""
         config, split = self.config, self.mesh_shape[1]
-        values = 4 * config.width + 2 * config.mlp_width // split
+        values = config.width + config.mlp_width // split // 2
         if fused.obstacle(self.platform, config.head_dim, self.cache_dtype):
             values += config.num_heads // split * capacity(config, self.context, 1)
         return 4 * chunk_sizes(self.platform)[1] * values

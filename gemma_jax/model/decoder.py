@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def decoder(
     """The last block's output, for `unembed`. `remat` recomputes each block for the gradient."""
     span, cache = locate(config, mask, cache, positions)
     run = jax.checkpoint(block, static_argnums=(0, 1)) if remat else block
-    held = list(cache.layers) if cache else [None] * config.num_layers
+    held: list[Any] = list(cache.layers) if cache else [None] * config.num_layers
 
     x = by_rows(embed(config, params, tokens))
     for index, (kind, layer) in enumerate(zip(config.layer_kinds, params.layers, strict=True)):

@@ -39,13 +39,14 @@ def attention_weights(
 ) -> Array:
     """[batch, kv_heads, group, time, slots], for scaled queries [batch, time, heads, head_dim]."""
     batch, time, _, head_dim = queries.shape
-    queries = queries.swapaxes(1, 2).reshape(batch, seen.keys.shape[1], -1, time, head_dim)
     keys, scales = _split(seen.keys)
-    if target.current().tuned and time == 1:
-        scores = (queries[:, :, None] * keys[:, :, :, None, None].astype(jnp.float32)).sum(-1)
-        scores = jnp.moveaxis(scores, 2, -1) * scales
+    # The queries that share a key/value head are the rows of one matrix.
+    rows = queries.swapaxes(1, 2).reshape(batch, keys.shape[1], -1, head_dim)
+    if target.current().tuned and time == 1:  # One pass over the keys, which a dot would repack.
+        scores = (rows[:, :, None] * keys[:, :, :, None].astype(jnp.float32)).sum(-1).mT
     else:
-        scores = einsum("bhgtd,bhsd->bhgts", queries, keys, _product_dtype(seen)) * scales
+        scores = einsum("bhqd,bhsd->bhqs", rows, keys, _product_dtype(seen))
+    scores = (scores * scales).reshape(*rows.shape[:2], -1, time, keys.shape[2])
     mask = visible(positions, seen.positions, window)[:, None, None]
     # A finite fill: a row that is all padding then gets weights, not NaN.
     return jax.nn.softmax(jnp.where(mask, soft_cap(scores, cap), -1e30))
@@ -57,15 +58,17 @@ def attend(
     """The values that each query gathers, in float32 and in the shape of `queries`."""
     weights = attention_weights(queries, positions, seen, window, cap)
     values, scales = _split(seen.values)
-    gathered = einsum("bhgts,bhsd->bhgtd", weights * scales, values, _product_dtype(seen))
-    # The barrier keeps this transpose out of the product, where a CPU would apply it to the cache.
-    return jnp.moveaxis(jax.lax.optimization_barrier(gathered), 3, 1).reshape(queries.shape)
+    rows = weights.reshape(*values.shape[:2], -1, values.shape[2]) * scales
+    gathered = einsum("bhqs,bhsd->bhqd", rows, values, _product_dtype(seen))
+    # The barrier keeps the transpose out of the product, where a CPU would apply it to the cache.
+    gathered = jax.lax.optimization_barrier(gathered)
+    return gathered.reshape(len(queries), -1, *queries.shape[1::2]).swapaxes(1, 2)
 
 
 def _split(stored: Array | Int8) -> tuple[Array, Array | float]:
-    """An int8 cache's scales multiply the scores, so the cache itself is never expanded."""
+    """An int8 cache's scales multiply the scores, not the cache."""
     if isinstance(stored, Int8):
-        return stored.codes, stored.scales[:, :, None, None, :, 0]
+        return stored.codes, stored.scales.mT
     return stored, 1.0
 
 

@@ -3,6 +3,8 @@
 Timings are for a [9216, 2304] matrix on two AVX-512 cores.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,35 +14,47 @@ from gemma_jax.ops.weights import Int4, Int8, Quantized
 
 # Up to this many rows a loop over the weights beats the library, which repacks them in each call.
 _FEW_ROWS = 3
+# Up to this many the weight goes on the left, which isn't repacked: 3 ms in place of 6 for 16 rows.
+# For a matrix as tall as a vocabulary, transposing the result costs more than that saves.
+_SOME_ROWS = 32
 # A quantised weight is expanded this many values at a time, so the result stays in the CPU's cache.
-_BLOCK = 1 << 20
+_BLOCK = 1 << 21
 
 
 def matmul(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
     """[rows, in] times [out, in]."""
     if isinstance(weight, Int8 | Int4) or weight.dtype != jnp.float32:
         return _narrow_matmul(x, weight, tuned)
-    return _loop(x, weight) if tuned and 1 < len(x) <= _FEW_ROWS else dot(x, weight)
+    return _loop(x, weight) if tuned and len(x) <= _FEW_ROWS else dot(x, weight)
 
 
 def _product(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
     if tuned and len(x) <= _FEW_ROWS:
-        return lax.optimization_barrier(_loop(x, weight))
+        return _loop(x, weight)
     if len(x) == 1:  # One row takes a path that converts the weights: 40 ms; two rows take 5.
         return _product(jnp.pad(x, ((0, 1), (0, 0))), weight, tuned)[:1]
     if not isinstance(weight, Int8 | Int4):
+        if len(x) <= _SOME_ROWS and len(weight) < 1 << 16:
+            return lax.optimization_barrier(einsum("oi,ri->or", weight, x, weight.dtype)).T
         return dot(x, weight)
     count, size = _blocks(weight)
 
     def fill(index: Array, out: Array) -> Array:
         block = _block(weight, index * size, size)
-        return lax.dynamic_update_slice_in_dim(out, dot(x, block), index * size, 1)
+        if isinstance(block, Int8):
+            part = _product(x, _narrowed(block.codes, block.dtype), tuned) * block.scales[:, 0]
+        else:
+            part = _product(x, _narrowed(block.dense(), block.dtype), tuned)
+        return lax.dynamic_update_slice_in_dim(out, part, index * size, 1)
 
     return lax.fori_loop(0, count, fill, jnp.zeros((len(x), weight.shape[0]), jnp.float32))
 
 
 def _loop(x: Array, weight: Array | Quantized) -> Array:
-    """Multiply and sum, which `Program`'s options fuse into one pass over the weights."""
+    """Multiply and sum, which `Program`'s options fuse into one pass over the weights.
+
+    The barriers keep the neighbouring operations out of that pass.
+    """
     # Rounded as the dot rounds it, so that a row gives the same result alone and in a batch.
     info = jnp.finfo(weight.dtype)
     x = lax.reduce_precision(x, info.nexp, info.nmant)
@@ -50,17 +64,26 @@ def _loop(x: Array, weight: Array | Quantized) -> Array:
         codes = weight.codes.view(jnp.int8)[:, None]
         zeros = 0 if weight.zeros is None else weight.zeros[:, None, :, None]
         products = (((codes << 4) >> 4) - zeros) * even + ((codes >> 4) - zeros) * odd
-        return (products * weight.scales[:, None, :, None].astype(jnp.float32)).sum((2, 3)).T
-    x = lax.optimization_barrier(x)
-    if isinstance(weight, Int8):
-        return (weight.codes[:, None].astype(jnp.float32) * x).sum(-1).T * weight.scales[:, 0]
-    return (weight[:, None].astype(jnp.float32) * x).sum(-1).T
+        sums = (products * weight.scales[:, None, :, None].astype(jnp.float32)).sum((2, 3))
+    else:
+        values, scales = (weight.codes, weight.scales) if isinstance(weight, Int8) else (weight, 1)
+        sums = (values[:, None].astype(jnp.float32) * lax.optimization_barrier(x)).sum(-1) * scales
+    return lax.optimization_barrier(sums).T
+
+
+def _narrowed(values: Array, dtype: Any) -> Array:
+    """`astype` for finite values. XLA's own rounding to bfloat16 takes longer than the product."""
+    if dtype == jnp.float32:
+        return values.astype(dtype)
+    bits = values.astype(jnp.float32).view(jnp.uint32)
+    return ((bits + 0x8000) >> 16).astype(jnp.uint16).view(dtype)
 
 
 def _blocks(weight: Quantized) -> tuple[int, int]:
     """How many blocks of how many rows. Slices are clamped, so the last may overlap another."""
     rows, columns = weight.shape
-    size = min(rows, max(32, _BLOCK // columns // 32 * 32))
+    count = -(-rows * columns // _BLOCK)
+    size = min(rows, -(-rows // (32 * count)) * 32)
     return -(-rows // size), size
 
 

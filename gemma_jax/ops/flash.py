@@ -12,6 +12,7 @@ from gemma_jax.ops.attention import soft_cap
 
 # With heads of 256 these blocks fit the 99 KB of shared memory that the smaller cards have.
 QUERY_BLOCK, KEY_BLOCK = 64, 32
+LAUNCH = {"num_warps": 8, "num_stages": 1}
 
 
 def attend(
@@ -69,7 +70,7 @@ def attend(
             pl.BlockSpec((None, slots), lambda t, h, b: (b, 0)),
         ],
         out_specs=by_query,
-        compiler_params=triton.CompilerParams(num_warps=8, num_stages=1),
+        compiler_params=triton.CompilerParams(**LAUNCH),
         interpret=interpret,
         name="prefill_attention",
     )(queries, positions, keys, values, key_positions)

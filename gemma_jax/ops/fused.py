@@ -27,6 +27,17 @@ def obstacle(platform: str, head_dim: int, cache_dtype: str) -> str | None:
     return None
 
 
+def gpu_obstacle() -> str | None:
+    """JAX has deprecated Pallas's Triton backend, which also knows only some cards."""
+    try:
+        from jax.experimental.pallas import triton
+
+        getattr(triton, "get_gpu_info", lambda: None)()
+    except (ImportError, ValueError) as error:
+        return f"this JAX has no Triton kernels for the card ({error})"
+    return None
+
+
 def chosen(time: int) -> bool:
     return target.current().attention == "fused" and time >= SHORTEST
 

@@ -80,5 +80,8 @@ def _int4(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     groups = rows.reshape(len(rows), -1, _group(rows.shape[1]))
     # The largest value, with its sign, lands on -8, so all 16 codes are in use.
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)
-    scales = (extreme / -8).astype(jnp.bfloat16)
-    return pack(_round(groups, scales.astype(np.float32), -8, 7)), scales[..., 0]
+    codes = _round(groups, extreme / -8, -8, 7)
+    # The scale that fits those codes best, by least squares; then the codes that fit that scale.
+    fit = np.vecdot(groups, codes) / np.maximum(np.vecdot(codes, codes), 1)
+    scales = fit.astype(jnp.bfloat16)
+    return pack(_round(groups, scales[..., None].astype(np.float32), -8, 7)), scales

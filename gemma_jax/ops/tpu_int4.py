@@ -23,18 +23,16 @@ _TILE = 256  # Rows of `x` and of the weight.
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def matmul(x: Array, weight: Int4, mesh: Any) -> Array:
-    """[rows, in] times [out, in], in bfloat16. On a mesh each device has some rows of the weight."""
+    """[rows, in] times [out, in], in bfloat16. A mesh splits the weight by rows."""
     if mesh is None:
         return product(x, weight)
     rows, out = (
         axis if size % mesh.shape[axis] == 0 else None
         for axis, size in (("data", len(x)), ("model", weight.shape[0]))
     )
-    specs = {
-        "in_specs": (PartitionSpec(rows), PartitionSpec(out)),
-        "out_specs": PartitionSpec(rows, out),
-    }
-    return jax.shard_map(product, mesh=mesh, check_vma=False, **specs)(x, weight)
+    inputs, result = (PartitionSpec(rows), PartitionSpec(out)), PartitionSpec(rows, out)
+    split = jax.shard_map(product, mesh=mesh, in_specs=inputs, out_specs=result, check_vma=False)
+    return split(x, weight)
 
 
 matmul.defvjp(

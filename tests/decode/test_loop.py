@@ -41,7 +41,7 @@ def test_the_real_window_of_4096_is_crossed_in_prefill_and_in_decoding(length, n
 
 def test_a_row_is_the_same_alone_and_in_a_batch_in_any_order():
     theirs, ours = tiny.pair("gemma2")
-    prompts = [tiny.random_ids(length, length) for length in (1, 5, 13, 150)]
+    prompts = [tiny.random_ids(length, length) for length in (1, 5, 13, 170)]
     expected = [tiny.reference_greedy(theirs, ids, 30) for ids in prompts]
     for order in itertools.permutations(range(4), 3):
         outs = greedy(ours, [prompts[row] for row in order], 30)

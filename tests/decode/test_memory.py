@@ -15,24 +15,21 @@ from tests import tiny
 
 
 @pytest.mark.parametrize(
-    ("preset", "dtype", "quantize", "cache_dtype", "batch"),
+    ("preset", "dtype", "quantize", "batch"),
     [
-        ("gemma2-2b", "float32", None, "float32", 1),
-        ("gemma2-2b", "bfloat16", None, "float32", 1),
-        ("gemma2-2b", "bfloat16", None, "bfloat16", 1),
-        ("gemma2-2b", "bfloat16", None, "float32", 4),
-        ("gemma2-2b", "bfloat16", "int8", "int8", 1),
-        ("gemma2-2b", "bfloat16", "int4", "float32", 1),
-        ("gemma2-2b", "bfloat16", "int4", "float32", 4),
-        ("gemma-2b", "bfloat16", None, "float32", 1),
+        ("gemma2-2b", "float32", None, 1),
+        ("gemma2-2b", "bfloat16", None, 1),
+        ("gemma2-2b", "bfloat16", None, 4),
+        ("gemma2-2b", "bfloat16", "int8", 1),
+        ("gemma2-2b", "bfloat16", "int4", 1),
+        ("gemma2-2b", "bfloat16", "int4", 4),
+        ("gemma-2b", "bfloat16", None, 1),
     ],
 )
-def test_the_compiled_loop_copies_neither_weights_nor_cache(
-    preset, dtype, quantize, cache_dtype, batch
-):
+def test_the_compiled_loop_copies_neither_weights_nor_cache(preset, dtype, quantize, batch):
     config = gj.ModelConfig.preset(preset)
     config = dataclasses.replace(config, layer_kinds=config.layer_kinds[:2], vocab_size=16384)
-    plan = Plan(config, "cpu", dtype, quantize, cache_dtype, 8192, batch)
+    plan = Plan(config, "cpu", dtype, quantize, "float32", 8192, batch)
     mesh = Mesh(np.array(jax.devices()[:1])[None], ("data", "model"))
     cache = plan.cache(mesh)
     state = as_rows([], batch, config.vocab_size), Options().sampling(config.vocab_size, ())

@@ -1,26 +1,29 @@
 """The kernels' numbers, in Pallas's interpreter. tests/devices compiles the TPU's for real."""
 
+import dataclasses
 import functools
+from unittest import mock
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
 from jax.sharding import Mesh
 
+from benchmarks.gpu_compile import triton_ir
 from gemma_jax.ops import flash, fused, splash
 from gemma_jax.ops.attention import NOWHERE, KeyValues
 from gemma_jax.ops.target import Program, Target
+from tests import tiny
 
 HEADS, KV_HEADS, HEAD_DIM, TIME, SLOTS = 4, 2, 256, 130, 600
 
 
-def inputs(dtype):
+def inputs():
     """A padded chunk over a ring that has wrapped, and one over a cache that is mostly empty."""
     rng = np.random.default_rng(0)
     queries = rng.normal(0, 1.5, (2, TIME, HEADS, HEAD_DIM)).astype(np.float32)
-    keys, values = rng.normal(0, 1, (2, 2, KV_HEADS, SLOTS, HEAD_DIM)).astype(dtype)
+    keys, values = rng.normal(0, 1, (2, 2, KV_HEADS, SLOTS, HEAD_DIM)).astype(np.float32)
     slots, steps = np.arange(SLOTS), np.arange(TIME)
     held = np.stack([np.roll(slots + 1000, 77), np.where(slots < 30, slots, NOWHERE)])
     positions = np.stack([steps + 1600 - TIME, np.where(steps >= 100, steps - 100, NOWHERE)])
@@ -45,7 +48,7 @@ def reference(queries, positions, seen, window, cap):
 def test_a_kernel_equals_dense_attention(monkeypatch, platform, kernel, window, cap, devices):
     monkeypatch.setattr(kernel, "attend", functools.partial(kernel.attend, interpret=True))
     mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("data", "model")) if devices > 1 else None
-    queries, positions, seen = inputs(np.float32)
+    queries, positions, seen = inputs()
     run = Program(lambda *arrays: fused.attend(*arrays, window, cap), Target(platform, mesh))
     ours, real = np.asarray(run(queries, positions, seen)), positions != NOWHERE
     expected = reference(queries, positions, seen, window, cap)
@@ -53,7 +56,19 @@ def test_a_kernel_equals_dense_attention(monkeypatch, platform, kernel, window, 
     assert not ours[~real].any()
 
 
-def test_the_gpu_kernel_lowers_for_cuda():
-    run = Program(lambda *arrays: fused.attend(*arrays, 4096, 50.0), Target("gpu"))
-    lowered = run.jitted.trace(*inputs(jnp.bfloat16)).lower(lowering_platforms=("cuda",))
-    assert "triton" in lowered.as_text()
+@pytest.mark.parametrize(("platform", "kernel"), [("tpu", splash), ("gpu", flash)])
+def test_prefill_through_a_kernel_gives_the_reference_tokens(monkeypatch, platform, kernel):
+    spy = mock.Mock(wraps=functools.partial(kernel.attend, interpret=True))
+    monkeypatch.setattr(kernel, "attend", spy)
+    theirs, ours = tiny.pair(head_dim=128, query_pre_attn_scalar=100)
+    ours = dataclasses.replace(ours, target=Target(platform, attention="fused"))
+    ids = tiny.random_ids(200)
+    out = ours.generate(ids, max_new_tokens=8, ignore_eos=True)
+    assert out.tokens == tiny.reference_greedy(theirs, ids, 8)
+    assert {call.kwargs["window"] for call in spy.call_args_list} == {tiny.WINDOW, None}
+
+
+def test_the_gpu_kernel_lowers_for_cuda_with_its_cap():
+    code = triton_ir("NVIDIA H100 80GB HBM3")
+    assert code.count("tt.dot") == 2
+    assert "tanh" in code

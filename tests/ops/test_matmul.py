@@ -1,11 +1,14 @@
+import functools
+
 import gguf
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import Mesh
 
 import gemma_jax as gj
-from gemma_jax.ops import cpu, quantize, target
+from gemma_jax.ops import cpu, quantize, target, tpu_int4
 from gemma_jax.ops.matmul import matmul
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int4, Int8, LowRank, take_rows
@@ -65,6 +68,26 @@ def test_the_gradient_through_a_narrow_weight_equals_numpy(kind, monkeypatch):
     out = np.random.default_rng(1).normal(size=(5, OUT)).astype(BF16).astype(F32)
     gradient = jax.jit(jax.grad(lambda x, weight: (matmul(x, weight) * out).sum()))
     assert_close(gradient(np.ones((5, IN), F32), weight), out @ matrix)
+
+
+@pytest.mark.parametrize(
+    ("groups", "rows", "zeros", "devices"),
+    [(6, 1, True, 1), (288, 260, False, 1), (256, 4, True, 8)],
+)
+def test_the_tpus_int4_kernel_equals_numpy(monkeypatch, groups, rows, zeros, devices):
+    monkeypatch.setattr(tpu_int4, "product", functools.partial(tpu_int4.product, interpret=True))
+    rng = np.random.default_rng(0)
+    codes = rng.integers(-8, 8, (300, groups, 32))
+    scales = rng.choice([-0.5, 1, 3], (300, groups)).astype(BF16)  # Products are exact in bfloat16.
+    zero = rng.integers(-8, 8, (300, groups), np.int8) * zeros
+    matrix = ((codes - zero[..., None]) * scales[..., None].astype(F32)).reshape(300, -1)
+    stored = quantize.for_platform(quantize.pack(codes), "tpu")
+    weight = Int4(stored, scales, zero if zeros else None, None, BF16)
+    x = rng.normal(size=(rows, groups * 32)).astype(BF16).astype(F32)
+    mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("data", "model")) if devices > 1 else None
+    assert_close(Program(matmul, Target("tpu", mesh))(x, weight), x @ matrix.T)
+    gradient = jax.grad(lambda x, weight: matmul(x, weight).sum())
+    assert_close(Program(gradient, Target("tpu", mesh))(x, weight)[0], matrix.sum(0))
 
 
 def test_rounding_loses_no_more_than_llama_cpps_and_keeps_a_zero_row():

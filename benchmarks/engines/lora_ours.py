@@ -1,0 +1,27 @@
+"""Our LoRA step. Arguments: a checkpoint, and a dtype or quantisation, with "-remat" or not."""
+
+import sys
+
+import numpy as np
+
+import gemma_jax as gj
+from benchmarks.engines import serve
+from gemma_jax.train.loss import Batch
+from gemma_jax.train.options import Options
+from gemma_jax.train.step import Trainer
+
+kind, _, remat = sys.argv[2].partition("-")
+model = gj.load(sys.argv[1], **{"quantize" if kind.startswith("int") else "dtype": kind})
+options = Options(remat=True if remat else None)
+trainer = Trainer(model.config, model.params, model.target, options, steps=100)
+state = trainer.start()
+
+
+def step(rows: list[list[int]], _: int) -> None:
+    global state
+    ids = np.array([rows], np.int32)
+    state, loss, _norm = trainer.step(state, Batch(ids[..., :-1], ids[..., 1:]))
+    print(f"loss {loss:.4f}")
+
+
+serve(step)
