@@ -12,6 +12,7 @@ from gemma_jax.checkpoints.checkpoint import Checkpoint
 from gemma_jax.checkpoints.locate import Source
 from gemma_jax.checkpoints.save import check_options, write_checkpoint
 from gemma_jax.checkpoints.staging import check_destination
+from gemma_jax.checkpoints.stream import AHEAD
 from gemma_jax.checkpoints.tensor import Recent, Tensor
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
@@ -53,7 +54,7 @@ def save_model(
         if jax.process_count() > 1:  # Even after an error, or the others would wait for ever.
             from jax.experimental import multihost_utils
 
-            weights.get(None)
+            weights.finish()
             failed = bool(multihost_utils.broadcast_one_to_all(np.int32(failed)))
     if failed:
         raise GemmaJaxError(f"Process 0 could not write {path}. Its own error has the cause.")
@@ -108,18 +109,23 @@ def _to_host(weight: Any) -> Any:
 
 
 class _Gathering:
-    """Weights on the host, one at a time. Across processes, in an order that they all share."""
+    """Weights on the host, a few at a time. Across processes, in an order that they all share."""
 
     def __init__(self, weights: dict[str, Any]) -> None:
         self._weights, self._lock = weights, threading.Lock()
         self._waiting = list(weights) if jax.process_count() > 1 else []
-        self._name: str | None = None
-        self._held: Any = None
+        self._recent = Recent(AHEAD + 1)  # As many as the writer's threads can be working on.
 
-    def get(self, name: str | None) -> Any:
-        """With None, take part in every gathering that is left."""
+    def get(self, name: str) -> Any:
         with self._lock:
-            while self._name != name and (self._waiting or name):
-                self._name = self._waiting.pop(0) if self._waiting else name
-                self._held = _to_host(self._weights[str(self._name)])
-            return self._held
+            while name in self._waiting:
+                self._fetch(self._waiting.pop(0))
+            return self._fetch(name)
+
+    def finish(self) -> None:
+        """Take part in every gathering that is left."""
+        while self._waiting:
+            _to_host(self._weights[self._waiting.pop(0)])
+
+    def _fetch(self, name: str) -> Any:
+        return self._recent.get(name, lambda: _to_host(self._weights[name]))

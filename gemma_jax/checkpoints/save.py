@@ -1,9 +1,10 @@
 """Write a checkpoint in either format, then read it back before it takes its name."""
 
+import contextlib
 import math
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -92,15 +93,16 @@ def write_checkpoint(
             (staging / name).write_bytes(data)
         written: dict[tuple[str, int], int] = {}
 
-        def blocks() -> Iterator[Block]:
+        def blocks() -> Generator[Block, None, None]:
             for block, checksum in _blocks(checkpoint, dtype, quantize, "Writing", progress):
                 written[block.name, block.rows.start] = checksum
                 yield block
 
-        if format == "hf":
-            write_hf(staging, checkpoint, dtype, blocks())
-        else:
-            write_native(staging, checkpoint, quantize, blocks())
+        with contextlib.closing(blocks()) as stream:  # Its threads end here, whatever happens.
+            if format == "hf":
+                write_hf(staging, checkpoint, dtype, stream)
+            else:
+                write_native(staging, checkpoint, quantize, stream)
 
         with warnings.catch_warnings(action="ignore"):  # The source has given them already.
             copy = open_checkpoint(staging)
@@ -115,19 +117,16 @@ def _blocks(
     """Every block of the model, with a checksum of its bytes."""
     from tqdm.auto import tqdm
 
-    total = parameter_count(checkpoint.config)
-    with tqdm(
-        desc=title, total=total, unit=" weights", unit_scale=True, disable=not progress
-    ) as bar:
-        for name, tensor in checkpoint.tensors.items():
+    def convert(place: tuple[str, slice]) -> tuple[Block, int]:
+        values = convert_rows(tensors[place[0]], place[1], dtype, quantize)
+        checksum = 0
+        for leaf in jax.tree.leaves(values):
+            checksum = zlib.crc32(np.ascontiguousarray(leaf).view(np.uint8).data, checksum)
+        return Block(*place, values), checksum
 
-            def convert(rows: slice, name: str = name) -> tuple[Block, int]:
-                values = convert_rows(checkpoint.tensors[name], rows, dtype, quantize)
-                checksum = 0
-                for leaf in jax.tree.leaves(values):
-                    checksum = zlib.crc32(np.ascontiguousarray(leaf).view(np.uint8).data, checksum)
-                return Block(name, rows, values), checksum
-
-            for block, checksum in in_order(convert, tensor.blocks()):
-                bar.update((block.rows.stop - block.rows.start) * math.prod(tensor.shape[1:]))
-                yield block, checksum
+    tensors, total = checkpoint.tensors, parameter_count(checkpoint.config)
+    places = ((name, rows) for name, tensor in tensors.items() for rows in tensor.blocks())
+    with tqdm(desc=title, total=total, unit="", unit_scale=True, disable=not progress) as bar:
+        for block, checksum in in_order(convert, places):
+            bar.update(math.prod(block.values.shape))
+            yield block, checksum

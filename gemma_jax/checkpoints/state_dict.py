@@ -63,7 +63,7 @@ def _quantization(folder: Path, fields: dict[str, Any]) -> dict[str, Any]:
     for name in ("quant_config.json", "quantize_config.json"):
         settings |= optional_json(folder / name)
     method = settings.get("quant_method", "awq" if "zero_point" in settings else None)
-    if method not in (None, "bitsandbytes", "gptq"):
+    if method not in (None, "bitsandbytes", "gptq", "gguf"):  # The last is a label on floats.
         raise GemmaJaxError(
             f"The checkpoint is quantised with {method}; only bitsandbytes and GPTQ are "
             "supported. Use one of those, a GGUF file, or the unquantised model."

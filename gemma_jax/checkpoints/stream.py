@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import os
 import warnings
@@ -19,6 +20,7 @@ from gemma_jax.ops import quantize as rounding
 from gemma_jax.ops.weights import Int4
 
 THREADS = min(8, os.cpu_count() or 1)
+AHEAD = 2 * THREADS  # Blocks that may be waiting for the caller.
 MOST = 0.5
 
 
@@ -107,14 +109,26 @@ def leaf_rows(block: Any, rows: slice) -> list[tuple[slice, np.ndarray]]:
 
 def in_order(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
     """`map` on a few threads, which work only a little ahead of the caller."""
-    with ThreadPoolExecutor(THREADS) as pool:
+    with _one_blas_thread(), ThreadPoolExecutor(THREADS) as pool:
         pending: collections.deque[Future[Any]] = collections.deque()
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > THREADS:
+            if len(pending) > AHEAD:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
+
+
+def _one_blas_thread() -> Any:
+    """Beside our threads, BLAS's own spend their time waiting for each other."""
+    return _thread_pools().limit(limits=1, user_api="blas")
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
 
 
 def _finite(tensor: Tensor, rows: slice, values: np.ndarray) -> np.ndarray:

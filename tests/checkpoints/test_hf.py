@@ -80,6 +80,11 @@ def test_a_grown_vocabulary_outranks_a_stale_config(tmp_path):
         assert_matches(model, tmp_path)
 
 
+def test_floats_that_transformers_saved_from_a_gguf_file_load(reference, folder):
+    edit_json(folder / "config.json", quantization_config={"quant_method": "gguf"})
+    assert_matches(reference, folder)
+
+
 def test_more_rows_than_pieces_load_and_decode(tmp_path):
     producers.add_demo_tokenizer(saved(tiny.reference(vocab_size=520), tmp_path))
     assert gj.load(tmp_path).tokenizer.decode([519]) == ""

@@ -137,7 +137,7 @@ def test_two_processes_save_together_and_fail_together(base, tmp_path):
     commands = [[sys.executable, "-c", TOGETHER, address, i, base, tmp_path] for i in "01"]
     processes = [subprocess.Popen(c, stdout=subprocess.PIPE, text=True) for c in commands]
     try:
-        outputs = [process.communicate(timeout=120)[0] for process in processes]
+        outputs = [process.communicate(timeout=60)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
