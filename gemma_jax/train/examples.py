@@ -40,6 +40,8 @@ def to_example(model: Model, row: Any, chat: bool) -> Example:
         if chat:
             raise GemmaJaxError("Plain text has no turns for the chat option. Leave that out.")
         return _continuation(model, None, _text(fields, "text"))
+    if answered and not asked:
+        raise GemmaJaxError(f"It has {answered}, but its prompt or instruction is absent or empty.")
     if asked is None:
         raise GemmaJaxError(
             f"It has {', '.join(map(repr, fields))[:200] or 'nothing'}, but needs messages; prompt "

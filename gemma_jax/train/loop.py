@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from gemma_jax.api import Model
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.ops.weights import Int4, Int8
 from gemma_jax.train.data import Data, Dataset, read_dataset
 from gemma_jax.train.evaluation import Evaluation, Evaluator
 from gemma_jax.train.folder import VERSION, RunFolder
@@ -137,7 +138,7 @@ def _settings(model: Model, dataset: Dataset, options: Options, steps: int) -> d
         "model": base_name(model),
         "config": model.config.to_dict(),
         "dtype": str(weight.dtype),
-        "weights": type(getattr(weight, "base", weight)).__name__.lower().replace("arrayimpl", ""),
+        "quantize": {Int8: "int8", Int4: "int4"}.get(type(getattr(weight, "base", weight))),
         "data": dataset.digest(),
         **dataclasses.asdict(options),
         **(dataclasses.asdict(options.lora) if options.lora else {}),

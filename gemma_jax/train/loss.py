@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gemma_jax.config import ModelConfig
-from gemma_jax.model.decoder import decoder, unembed
+from gemma_jax.model.decoder import block, embed, locate, unembed
 from gemma_jax.model.params import Params
 from gemma_jax.ops import target
-from gemma_jax.sharding import constrain
+from gemma_jax.sharding import by_rows, constrain
 from gemma_jax.train.lora import Trainable
 
 PADDING = -1  # In `tokens`, and in `labels` wherever there is nothing to learn.
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
 
 
 def summed_loss(config: ModelConfig, params: Params, batch: Batch) -> Array:
-    x, labels, count = _chunks(_hidden(config, params, batch, remat=False), batch.labels)
+    x, labels, count = _chunks(_hidden(config, params, batch, remat=0), batch.labels)
     return lax.fori_loop(
         0, count, lambda i, total: total + _cross_entropy(config, params, x[i], labels[i]), 0.0
     )
@@ -38,7 +38,7 @@ def summed_loss_and_gradient(
     assemble: Callable[[Trainable], Params],
     trainable: Trainable,
     batch: Batch,
-    remat: bool,
+    remat: int,
 ) -> tuple[Array, Trainable]:
     """A chunk's gradient is taken while its logits exist, so they are never computed twice."""
 
@@ -46,7 +46,8 @@ def summed_loss_and_gradient(
         x, labels, count = _chunks(_hidden(config, assemble(trainable), batch, remat), batch.labels)
         return x, (labels, count)
 
-    x, backward, (labels, count) = jax.vjp(body, trainable, has_aux=True)
+    x, backward, found = jax.vjp(body, trainable, has_aux=True)
+    labels, count = found
     head = {name: trainable[name] for name in _HEAD if name in trainable}
 
     def chunk_loss(x: Array, head: Trainable, labels: Array) -> Array:
@@ -67,9 +68,14 @@ def data_shards(mesh: jax.sharding.Mesh | None) -> int:
     return 1 if mesh is None else mesh.shape["data"]
 
 
-def _hidden(config: ModelConfig, params: Params, batch: Batch, remat: bool) -> Array:
-    mask = batch.tokens != PADDING
-    return decoder(config, params, jnp.where(mask, batch.tokens, 0), mask, remat=remat)[0]
+def _hidden(config: ModelConfig, params: Params, batch: Batch, remat: int) -> Array:
+    """The decoder, with its first `remat` blocks recomputed for the gradient."""
+    span, _ = locate(config, batch.tokens != PADDING)
+    x = by_rows(embed(config, params, jnp.maximum(batch.tokens, 0)))
+    recomputed = jax.checkpoint(block, static_argnums=(0, 1))
+    for index, (kind, layer) in enumerate(zip(config.layer_kinds, params.layers, strict=True)):
+        x, _ = (recomputed if index < remat else block)(config, kind, layer, x, span, None)
+    return x
 
 
 def _chunks(x: Array, labels: Array) -> tuple[Array, Array, Array]:
@@ -88,7 +94,8 @@ def _chunks(x: Array, labels: Array) -> tuple[Array, Array, Array]:
     labels = jnp.take_along_axis(labels, order, 1).reshape(shards, -1, size).swapaxes(0, 1)
     count = (labels != PADDING).any((1, 2)).sum()
     x = x.reshape(shards, -1, size, x.shape[-1]).swapaxes(0, 1)
-    return *constrain((x, labels), mesh, None, "data"), count
+    x, labels = constrain((x, labels), mesh, None, "data")
+    return x, labels, count
 
 
 def _cross_entropy(config: ModelConfig, params: Params, x: Array, labels: Array) -> Array:

@@ -40,7 +40,7 @@ class Options:
     weight_decay: float = _option(0.0, float, "AdamW's decay, for matrices only")
     max_grad_norm: float = _option(1.0, float, "the gradient is clipped to this norm")
     remat: bool | None = _option(
-        None, bool, "recompute layers to save memory (default: yes, but for small jobs on a CPU)"
+        None, bool, "recompute layers to save memory (default: all, or on a CPU some)"
     )
 
     eval_every: int | None = _option(None, int, "steps between evaluations (default: 100)")

@@ -19,6 +19,8 @@ from gemma_jax.train.lora import Trainable, attach, narrowed
 from gemma_jax.train.loss import PADDING, Batch, data_shards, summed_loss, summed_loss_and_gradient
 from gemma_jax.train.options import Options
 
+_KEPT_BYTES = 768 << 20  # Of activations, on a CPU.
+
 
 class State(NamedTuple):
     trainable: Trainable  # float32, whatever the model's dtype.
@@ -98,13 +100,13 @@ class Trainer:
         updates, moments = self._optimizer.update(gradient, state.moments, state.trainable)
         return State(optax.apply_updates(state.trainable, updates), moments), loss, norm
 
-    def _remat(self, batch: Batch) -> bool:
-        """Recomputing costs a CPU a quarter of its speed, so it isn't done to save under 2 GiB."""
-        if self.options.remat is not None:
-            return self.options.remat
-        config = self.config
-        kept = 5 * config.mlp_width + 10 * config.width + 4 * config.num_heads * config.head_dim
-        return self._platform != "cpu" or 4 * kept * config.num_layers * batch.tokens.size > 2 << 30
+    def _remat(self, batch: Batch) -> int:
+        """How many layers to recompute. A CPU is short of time, so by default it keeps some."""
+        config, asked = self.config, self.options.remat
+        if asked is not None or self._platform != "cpu":
+            return 0 if asked is False else config.num_layers
+        values = 5 * config.mlp_width + 10 * config.width + 4 * config.num_heads * config.head_dim
+        return max(0, config.num_layers - _KEPT_BYTES // (4 * values * batch.tokens.size))
 
     def _fresh_state(self, trainable: Trainable) -> State:
         trainable = jax.tree.map(lambda leaf: jnp.array(leaf, jnp.float32), trainable)

@@ -104,6 +104,7 @@ def test_each_bad_row_is_reported_with_its_line(demo, tmp_path):
     bad = {
         '{"prompt": "a"': "isn't valid JSON",
         '{"prompt": "a", "completion": ""}': "no answer",
+        '{"prompt": null, "completion": "b"}': "prompt or instruction is absent",
         '{"q": "a"}': "'q', but needs messages",
         '{"prompt": "a", "completion": {"b": 1}}': "completion should be text",
         '{"prompt": "a", "completion": "b", "answer": "c"}': "both completion and answer",

@@ -86,11 +86,11 @@ def loss_and_gradient(model, reference, lora, remat):
 
 
 def test_lora_loss_and_gradients_equal_peft(base):
-    loss_and_gradient(base, with_lora(tiny.reference(vocab_size=512)), LORA, remat=True)
+    loss_and_gradient(base, with_lora(tiny.reference(vocab_size=512)), LORA, remat=1)
 
 
 def test_full_loss_and_gradients_equal_transformers(base):
-    loss_and_gradient(base, tiny.reference(vocab_size=512), None, remat=False)
+    loss_and_gradient(base, tiny.reference(vocab_size=512), None, remat=0)
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])
@@ -103,7 +103,7 @@ def test_gradients_through_a_quantised_base_equal_peft_on_its_values(base_folder
         if is_weight(weight):
             module = reference.get_submodule(hf_module(model.config, name))
             module.weight.data = torch.tensor(np.asarray(weight.dense()))
-    loss_and_gradient(model, with_lora(reference), LORA, remat=True)
+    loss_and_gradient(model, with_lora(reference), LORA, remat=1)
 
 
 def test_accumulated_clipped_steps_equal_pytorchs_adamw_on_the_whole_batch(base):
