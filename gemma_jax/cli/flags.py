@@ -73,8 +73,15 @@ def join_processes(args: argparse.Namespace) -> bool:
         raise GemmaJaxError("--coordinator, --num-processes and --process-id go together.")
     if given and not 0 <= args.process_id < args.num_processes:
         raise GemmaJaxError(f"--process-id counts from 0 to below {args.num_processes}.")
+    # JAX would listen on every interface, even for processes that all run on this machine.
+    local = (args.coordinator or "").startswith(("127.", "localhost:", "[::1]:"))
     try:
-        jax.distributed.initialize(args.coordinator, args.num_processes, args.process_id)
+        jax.distributed.initialize(
+            args.coordinator,
+            args.num_processes,
+            args.process_id,
+            coordinator_bind_address=args.coordinator if local else None,
+        )
     except (ValueError, RuntimeError) as error:
         raise GemmaJaxError(
             f"Can't join the other processes ({error!s:.200}). Outside a TPU slice or a cluster "

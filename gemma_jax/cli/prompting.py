@@ -1,6 +1,7 @@
 """From what was typed or saved to the ids that the model gets: escapes, templates and chat."""
 
 import argparse
+import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -9,7 +10,7 @@ from typing import Any
 from gemma_jax.api import Model
 from gemma_jax.cli.console import note
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.text.chat_template import render_chat
+from gemma_jax.text.chat_template import checked_messages, render_chat
 
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 _SLOT = re.compile(r"\{(\{\w+\})\}|\{([^\W\d]\w*)\}")  # {{name}} is the text {name}.
@@ -63,11 +64,11 @@ class Prompter:
         if self._template is None:
             if not given:
                 raise GemmaJaxError(
-                    f"It has no prompt, messages or text; its fields are {list(fields)!r:.200}. "
+                    f"It has no value for prompt, messages or text, among {list(fields)!r:.200}. "
                     "To use another field, name it in a template: --template '{question}'."
                 )
-            return named[given[0]]
-        if given:  # A record that is only a prompt fills a lone slot of any name.
+            return _messages(named["messages"]) if given[0] == "messages" else named[given[0]]
+        if given and given[0] != "messages":  # A lone prompt fills a lone slot of any name.
             lone = len(self._slots) == len(fields) == 1
             named.setdefault(next(iter(self._slots)) if lone else "prompt", named[given[0]])
         return _SLOT.sub(lambda m: m[1] or _slot_text(m[2], named), self._template)
@@ -95,6 +96,13 @@ def show_tokens(model: Model, ids: list[int]) -> None:
         for token, p in zip(ids, pieces, strict=True)
     )
     note("\n".join([f"The model gets {len(ids):,} tokens:", *rows]))
+
+
+def _messages(value: Any) -> list[dict[str, str]]:
+    if isinstance(value, str):  # A cell of a table holds them as JSON.
+        with contextlib.suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    return checked_messages(value)
 
 
 def _slots(template: str) -> set[str]:

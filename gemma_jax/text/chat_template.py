@@ -32,7 +32,7 @@ _LLAMA_FALLBACKS = {"<|start_header_id|>": _LLAMA3, "<|im_start|>": _CHATML} | _
 # Unicode sets U+FDD0 aside for a program's own use. Between two of them, a typed control token
 # passes through the template as its id.
 _MARK = "\ufdd0"
-_HIDDEN = re.compile(f"{_MARK}([0-9]*){_MARK}")
+_HIDDEN = re.compile(f"{_MARK}([0-9]{{0,9}}){_MARK}")
 
 
 def render_chat(

@@ -46,6 +46,9 @@ def read_records(path: str | os.PathLike[str]) -> Iterator[Record]:
         while first.isspace():
             start, first = start + first.count("\n"), file.readline(_CHUNK)
         kind = _KINDS.get(suffix) or ("json" if _JSON_START.match(first) else "text")
+        if kind == "text" and re.match(r'\s*\{"\w+"\s*:', first):
+            message = f"Each line of {path} is read as text. If it is JSON Lines, name it .jsonl."
+            warnings.warn(message, stacklevel=2)
         is_array = kind == "json" and first.lstrip().startswith("[")
         if not is_array and not first.endswith("\n"):  # An array's one line can be the whole file.
             first += file.readline(max(0, MAX_CHARACTERS - len(first)))
@@ -214,7 +217,8 @@ def _find_header(head: list[str], delimiters: str) -> tuple[int, str]:
         for delimiter in delimiters:
             *above, names = ([c for c in _cells(row, delimiter) if c] for row in head[: index + 1])
             usual = _USUAL_COLUMNS & {name.lower() for name in names}
-            if usual and all(len(row) < len(names) for row in above):
+            lone = [name.lower() for name in names] == ["prompt"]
+            if usual and all(len(row) < len(names) + lone for row in above):
                 return index, max(delimiters, key=lambda d: len(_cells(line, d)))
     return 0, max(delimiters, key=lambda d: len(_cells(head[0], d)))
 

@@ -32,8 +32,9 @@ def cli(capsys, monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def spawn(tmp_path):
-    """Starts a command line in a process of its own."""
+def spawn(monkeypatch, tmp_path):
+    """Starts a command line in a process of its own, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
     with contextlib.ExitStack() as stack:
         # A suite that is run in the background ignores Ctrl-C, and its children would too.
         previous = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -42,7 +43,7 @@ def spawn(tmp_path):
         def start(*argv, **options):
             command = [sys.executable, "-m", "gemma_jax", *map(str, argv)]
             pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-            process = subprocess.Popen(command, cwd=tmp_path, **pipes | options)
+            process = subprocess.Popen(command, **pipes | options)
             stack.enter_context(process)
             stack.callback(process.kill)
             return process

@@ -1,7 +1,9 @@
 import fcntl
 import itertools
 import json
+import os
 import shutil
+import socket
 import time
 from pathlib import Path
 
@@ -116,8 +118,14 @@ def test_every_kind_of_file_gives_json_lines(cli, name, content, flags):
     assert row["text"] == " three"
 
 
+def test_a_cell_of_messages_is_a_chat(cli):
+    Path("a.csv").write_text('messages\n[{"role": "user", "content": "Count to two."}]\nhello\n')
+    good, bad = rows(cli("generate", "--prompts", "a.csv").out)
+    assert good["text"] == "one, two." and "must be a list" in bad["error"]
+
+
 def test_a_killed_run_resumes_with_no_row_lost_or_repeated(cli, spawn, batches):
-    expected, out = write_prompts(12 * batch.WINDOW), Path("out.jsonl")
+    expected, out = write_prompts(6 * batch.WINDOW), Path("out.jsonl")
     process = spawn(*RUN)
     while not (out.exists() and out.stat().st_size > 1000):
         assert process.poll() is None
@@ -139,6 +147,25 @@ def test_a_file_cut_at_any_byte_resumes_to_the_same_samples(cli):
     for size in (0, 3, whole.index(b"\n"), whole.index(b"\n") + 1, 900):
         out.write_bytes(whole[:size])
         assert (cli(*sampled).status, answers()) == (0, expected)
+
+
+def test_two_processes_resume_together_and_only_one_writes(spawn):
+    def run_both():
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        cluster = ("--coordinator", address, "--num-processes", 2, "--process-id")
+        env = os.environ | {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}
+        processes = [spawn(*RUN, *cluster, index, env=env) for index in range(2)]
+        first, second = (process.communicate(timeout=200) for process in processes)
+        assert [process.returncode for process in processes] == [0, 0], (first, second)
+        assert b"rows in out.jsonl" in first[1] and b"rows" not in second[1]
+        return first[1]
+
+    write_prompts(2)
+    run_both()
+    expected = write_prompts(4)
+    assert b"has 2 rows already" in run_both()
+    assert answers() == expected
 
 
 def test_a_different_run_is_never_mixed_in(cli, demo_folder):

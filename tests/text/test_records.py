@@ -57,7 +57,8 @@ def test_every_form_gives_the_same_records_however_it_is_saved(read, name, text)
 
 
 def test_a_text_line_is_kept_as_typed(read):
-    found = read("a.txt", '{"a": 1}\r\n\r\n  two, \r\n')
+    with pytest.warns(UserWarning, match="name it .jsonl"):
+        found = read("a.txt", '{"a": 1}\r\n\r\n  two, \r\n')
     assert found == [(1, {"text": '{"a": 1}'}), (3, {"text": "  two, "})]
     assert read("prompts", "[INST] hi\n") == [(1, {"text": "[INST] hi"})]
 
@@ -72,6 +73,8 @@ def test_a_title_above_the_header_is_skipped_with_a_warning(read):
         assert read("a.csv", "My prompts;\n;\nid;Prompt\n1;a\n") == [
             (4, {"id": "1", "Prompt": "a"})
         ]
+    with pytest.warns(UserWarning, match="header is on line 2"):
+        assert read("a.csv", "My prompts\nprompt\na\n") == [(3, {"prompt": "a"})]
 
 
 @pytest.mark.parametrize(
