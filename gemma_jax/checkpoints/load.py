@@ -17,7 +17,7 @@ from gemma_jax.checkpoints.stream import (
     warn_of_lost_update,
 )
 from gemma_jax.model.params import Params, TensorSpec, build_params, float_dtype
-from gemma_jax.ops.quantize import check_mode, for_platform
+from gemma_jax.ops.quantize import check_mode, for_platform, mode_of
 from gemma_jax.ops.weights import Int4
 
 Place = Callable[[TensorSpec, Any], Any]
@@ -33,7 +33,7 @@ def load_params(checkpoint: Checkpoint, dtype: Any, quantize: str | None, place:
 
     def load(spec: TensorSpec) -> Any:
         tensor = checkpoint.tensors[spec.name]
-        blocks = converted_blocks(tensor, dtype, quantize)
+        blocks = converted_blocks(tensor, dtype, mode_of(spec.name, quantize))
         first = next(blocks)
         shardings = jax.tree.leaves(place(spec, abstract_weight(tensor, first[1])))
         platform = next(iter(shardings[0].device_set)).platform

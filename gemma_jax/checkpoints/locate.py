@@ -109,10 +109,22 @@ def shard_names(index: Path) -> list[str]:
 
 def _download(repo: str, inner: str, revision: str | None, need: str) -> Path:
     import huggingface_hub as hub
+    from tqdm.auto import tqdm
 
-    def fetch(names: Iterable[str], **options: Any) -> Path:
-        patterns = [glob.escape(prefix + name) for name in names]
-        root = hub.snapshot_download(repo, revision=revision, allow_patterns=patterns, **options)
+    class Silent(tqdm):
+        def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    def fetch(names: list[str], offline: bool) -> Path:
+        paths = [prefix + name for name in names]
+        cached = all(hub.try_to_load_from_cache(repo, path, revision=revision) for path in paths)
+        root = hub.snapshot_download(
+            repo,
+            revision=revision,
+            allow_patterns=list(map(glob.escape, paths)),
+            local_files_only=offline,
+            tqdm_class=Silent if cached else None,
+        )
         return Path(root, prefix)
 
     prefix = ""
@@ -132,9 +144,9 @@ def _download(repo: str, inner: str, revision: str | None, need: str) -> Path:
             wanted += _weight_names(below, here, need, f"{repo}/{folder}".rstrip("/"))
         elif named and (need != "config" or named.endswith(".json")):
             wanted.append(named)
-        path = fetch(wanted, local_files_only=offline)
+        path = fetch(wanted, offline)
         for index in fnmatch.filter(wanted, "*.index.json"):
-            fetch(shard_names(path / index), local_files_only=offline)
+            fetch(shard_names(path / index), offline)
         return path / named if named in wanted else path
     except GemmaJaxError:
         raise

@@ -3,6 +3,7 @@
 Orbax itself saves and restores a whole tree at once; here a block of rows is enough.
 """
 
+import collections
 import contextlib
 import json
 import math
@@ -18,6 +19,7 @@ from gemma_jax.errors import GemmaJaxError
 
 _HEADERS = {".zarray": "zarr", "zarr.json": "zarr3"}
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
+_WRITES_AT_ONCE = 4
 
 
 def is_orbax(folder: Path) -> bool:
@@ -90,23 +92,26 @@ def write_arrays(
     """From each block's array name, that array's shape, rows and values. A block is a chunk."""
     import tensorstore
 
-    context = tensorstore.Context({"file_io_sync": False})
+    context = tensorstore.Context({"file_io_sync": False, "file_io_locking": {"mode": "none"}})
     arrays: dict[str, Any] = {}
-    for name, shape, rows, values in blocks:
-        grid = {"name": "regular", "configuration": {"chunk_shape": values.shape}}
-        spec = {
-            "driver": "zarr3",
-            "kvstore": {"driver": "file", "path": f"{folder.resolve() / name}/"},
-            "metadata": {"chunk_grid": grid, "codecs": _CODECS},
-            "store_data_equal_to_fill_value": True,
-        }
-        try:
+    pending: collections.deque[Any] = collections.deque()
+    try:
+        for name, shape, rows, values in blocks:
             if name not in arrays:
-                options: Any = {"dtype": values.dtype, "shape": shape, "context": context}
-                arrays[name] = tensorstore.open(spec, create=True, **options).result()
-            arrays[name][rows].write(values, can_reference_source_data_indefinitely=True).result()
-        except ValueError as error:
-            raise OSError(_cause(error)) from error
+                spec = _new_array(folder.resolve() / name, shape, values)
+                arrays[name] = tensorstore.open(spec, create=True, context=context).result()
+            write = arrays[name][rows].write(values, can_reference_source_data_indefinitely=True)
+            write.commit.force()
+            pending.append(write)
+            if len(pending) > _WRITES_AT_ONCE:
+                pending.popleft().result()
+        while pending:
+            pending.popleft().result()
+    except ValueError as error:
+        raise OSError(_cause(error)) from error
+    finally:
+        for write in pending:  # None may go on after the folder has been cleared away.
+            write.exception()
     tree = {
         str(tuple(name.split("."))): {
             "key_metadata": [{"key": key, "key_type": 2} for key in name.split(".")],  # 2: dict
@@ -116,6 +121,17 @@ def write_arrays(
     }
     flags = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
     (folder / "_METADATA").write_text(json.dumps({"tree_metadata": tree, **flags}))
+
+
+def _new_array(path: Path, shape: tuple[int, ...], chunk: np.ndarray) -> dict[str, Any]:
+    grid = {"name": "regular", "configuration": {"chunk_shape": chunk.shape}}
+    layout = {"shape": shape, "data_type": chunk.dtype.name, "chunk_grid": grid, "codecs": _CODECS}
+    return {
+        "driver": "zarr3",
+        "kvstore": {"driver": "file", "path": f"{path}/"},
+        "metadata": layout,
+        "store_data_equal_to_fill_value": True,
+    }
 
 
 def _cause(error: ValueError) -> str:

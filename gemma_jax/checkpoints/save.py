@@ -20,7 +20,7 @@ from gemma_jax.checkpoints.staging import check_destination, staged
 from gemma_jax.checkpoints.stream import Block, convert_rows, in_order, warn_of_lost_update
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.params import float_dtype, parameter_count
-from gemma_jax.ops.quantize import check_mode
+from gemma_jax.ops.quantize import check_mode, mode_of
 
 FORMATS = ("orbax", "hf")
 
@@ -118,11 +118,12 @@ def _blocks(
     from tqdm.auto import tqdm
 
     def convert(place: tuple[str, slice]) -> tuple[Block, int]:
-        values = convert_rows(tensors[place[0]], place[1], dtype, quantize)
+        name, rows = place
+        values = convert_rows(tensors[name], rows, dtype, mode_of(name, quantize))
         checksum = 0
         for leaf in jax.tree.leaves(values):
             checksum = zlib.crc32(np.ascontiguousarray(leaf).view(np.uint8).data, checksum)
-        return Block(*place, values), checksum
+        return Block(name, rows, values), checksum
 
     tensors, total = checkpoint.tensors, parameter_count(checkpoint.config)
     places = ((name, rows) for name, tensor in tensors.items() for rows in tensor.blocks())

@@ -73,11 +73,11 @@ def warn_of_lost_update(checkpoint: Checkpoint, dtype: np.dtype, quantize: str |
     """Judged by the first rows of each tensor that an adapter changed."""
     if dtype == FLOAT32 and quantize is None:
         return
-    shares = {
-        name: share_lost(*measure_update(t, slice(0, min(64, t.shape[0])), dtype, quantize)[1:])
-        for name, t in checkpoint.tensors.items()
-        if t.base
-    }
+    shares = {}
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.base:
+            rows, mode = slice(0, min(64, tensor.shape[0])), rounding.mode_of(name, quantize)
+            shares[name] = share_lost(*measure_update(tensor, rows, dtype, mode)[1:])
     if lost := [name for name, share in shares.items() if share > MOST]:
         warnings.warn(
             f"Rounding to {quantize or dtype.name} loses most of the adapter's update in "

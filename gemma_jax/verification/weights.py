@@ -9,6 +9,7 @@ from gemma_jax.checkpoints.checkpoint import Checkpoint, pieces_without_rows, so
 from gemma_jax.checkpoints.stream import MOST, convert_rows, in_order, measure_update, share_lost
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.ops.quantize import mode_of
 from gemma_jax.verification.report import Report
 
 OUTLIER = 20  # Times the RMS of the block of rows that it lies in.
@@ -65,7 +66,8 @@ def measure_adapter(
     """Each update's size beside its base, and the share that `dtype` or `quantize` rounds away."""
     for name, tensor in checkpoint.tensors.items():
         if tensor.base:
-            measure = functools.partial(measure_update, tensor, dtype=dtype, quantize=quantize)
+            mode = mode_of(name, quantize)
+            measure = functools.partial(measure_update, tensor, dtype=dtype, quantize=mode)
             base, update, error = np.sum(list(in_order(measure, tensor.blocks())), 0).tolist()
             change = math.sqrt(update / base) if base else float(update > 0)
             report.adapter[name] = {"change": change, "lost": share_lost(update, error)}

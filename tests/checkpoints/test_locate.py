@@ -84,7 +84,9 @@ def hub(reference, tmp_path, monkeypatch):
     server.server_close()
 
 
-def test_only_the_files_needed_are_downloaded_and_they_serve_offline(hub, reference, monkeypatch):
+def test_only_the_files_needed_are_downloaded_and_they_serve_offline(
+    hub, reference, monkeypatch, capsys
+):
     needed = {file.name for file in (hub.root / "model").iterdir()}
     for name in ("README.md", "pytorch_model.bin", "model.gguf", "original/model.pth"):
         (hub.root / "model" / name).parent.mkdir(exist_ok=True)
@@ -93,6 +95,9 @@ def test_only_the_files_needed_are_downloaded_and_they_serve_offline(hub, refere
     assert hub.sent == {"config.json"}
     producers.assert_matches(reference, "owner/model", revision="main")
     assert hub.sent == needed
+    capsys.readouterr()
+    gj.load("owner/model")
+    assert not capsys.readouterr().err
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     producers.assert_matches(reference, "owner/model")
     with pytest.raises(gj.GemmaJaxError, match="HF_HUB_OFFLINE"):

@@ -74,8 +74,9 @@ def test_quantised_weights_are_stored_and_loaded_as_they_are(mode, base, tmp_pat
     convert(base, tmp_path / "converted", quantize=mode, dtype="bfloat16")
     assert contents(tmp_path / "saved") == contents(tmp_path / "converted")
     assert_same_weights(gj.load(tmp_path / "saved", dtype="bfloat16"), model)
-    stored = sum(map(len, contents(tmp_path / "saved" / "params" / "embedding.codes").values()))
-    assert stored < 256 * 64 * int(mode[3]) / 8 * 1.1
+    for name, size in {"embedding": 256 * 64, "layers.0.mlp.up": 96 * 8 * int(mode[3])}.items():
+        stored = contents(tmp_path / "saved" / "params" / f"{name}.codes")
+        assert size < sum(map(len, stored.values())) < size * 1.2
 
     model.save(tmp_path / "hf", "hf")
     embedding = by_transformers(tmp_path / "hf").model.embed_tokens.weight.data
