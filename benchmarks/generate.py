@@ -57,7 +57,7 @@ def main() -> None:
                 arguments = [write_gguf(checkpoint, folder / "f32.gguf"), kind, folder / kind]
             python = shlex.split(pythons[engine]) if engine in pythons else [sys.executable]
             with engines.start(python, engine, *arguments) as timed:
-                rows[name] = run(timed, config, args)
+                rows[name] = run(timed, config, args, batched=engine in ("ours", "transformers"))
             print(name, rows[name], file=sys.stderr)
     bandwidth = max(bandwidth, measure.memory_bandwidth()[0])
     print(f"{args.preset}; {origin} memory bandwidth {bandwidth / 1e9:.1f} GB/s\n")
@@ -65,7 +65,7 @@ def main() -> None:
 
 
 def run(
-    timed: engines.Engine, config: gj.ModelConfig, args: argparse.Namespace
+    timed: engines.Engine, config: gj.ModelConfig, args: argparse.Namespace, batched: bool
 ) -> dict[str, float]:
     sizes = {"prompt_tokens": 512, "new_tokens": args.new_tokens, "batch": 1}
     speed = measure.measure(timed, config.vocab_size, repeats=args.repeats, **sizes)
@@ -76,16 +76,16 @@ def run(
         "peak GB at load": timed.loaded_bytes / 1e9,
         "peak GB": timed.peak_bytes / 1e9,
     }
-    if args.mixed_batch:
+    if args.mixed_batch and batched:
         prompts = measure.random_prompts(config.vocab_size, MIXED_LENGTHS)
-        taken = measure.best_of(min(2, args.repeats), timed, prompts, args.new_tokens)
+        taken = measure.best_of(1, timed, prompts, args.new_tokens)
         row["batch 16 tok/s"] = len(prompts) * args.new_tokens / taken
     return row
 
 
 def report(config: gj.ModelConfig, rows: dict[str, dict[str, float]], bandwidth: float) -> None:
     """A Markdown table. Our speeds have their ratio to that of transformers at its best dtype."""
-    columns = list(next(iter(rows.values())))
+    columns = list(max(rows.values(), key=len))
     peers = [row for name, row in rows.items() if re.fullmatch(r"transformers:\w+", name)]
     print("| engine |", " | ".join(columns), "| of bandwidth |")
     print("|---" * (len(columns) + 2) + "|")
@@ -93,7 +93,8 @@ def report(config: gj.ModelConfig, rows: dict[str, dict[str, float]], bandwidth:
         engine, kind = name.split(":")
         cells, share = [], ""
         for column in columns:
-            cells.append(f"{row[column]:.{0 if row[column] >= 100 else 2}f}")
+            value = row.get(column)
+            cells.append("" if value is None else f"{value:.{0 if value >= 100 else 2}f}")
             if engine == "ours" and peers and column.endswith("tok/s"):
                 cells[-1] += f" ({row[column] / max(peer[column] for peer in peers):.2f}×)"
         if engine == "ours":

@@ -18,7 +18,7 @@ CARDS = {"NVIDIA A100-SXM4-80GB": 80, "NVIDIA L4": 89, "NVIDIA H100 80GB HBM3": 
 
 
 def triton_ir(card: str) -> str:
-    """The kernel for a 1,024-token chunk of Gemma 2 9B, as JAX hands it to the compiler."""
+    """The kernel for a 512-token chunk of Gemma 2 9B, as JAX hands it to the compiler."""
     modules, lower = [], lowering.lower_jaxpr_to_triton_module
 
     def keep(*args: object, **options: object) -> object:
@@ -27,8 +27,8 @@ def triton_ir(card: str) -> str:
         return result
 
     leaf = jax.ShapeDtypeStruct
-    queries, keys = leaf((1, 16, 1024, 256), jnp.bfloat16), leaf((1, 8, 8192, 256), jnp.bfloat16)
-    arrays = queries, leaf((1, 1024), jnp.int32), keys, keys, leaf((1, 8192), jnp.int32)
+    queries, keys = leaf((1, 16, 512, 256), jnp.bfloat16), leaf((1, 8, 8192, 256), jnp.bfloat16)
+    arrays = queries, leaf((1, 512), jnp.int32), keys, keys, leaf((1, 8192), jnp.int32)
     kernel = jax.jit(functools.partial(flash.attend, window=4096, cap=50.0))
     device = AbstractMesh((), (), abstract_device=AbstractDevice(card, None, "cuda"))
     with (

@@ -20,6 +20,7 @@ os.environ |= {
     "TPU_WORKER_HOSTNAMES": "localhost",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",
 }
+os.environ["ALLOW_MULTIPLE_LIBTPU_LOAD"] = "1"  # It locks a chip for one process; we use none.
 if (_library := Path(sys.prefix, "tpu-compiler/libtpu/libtpu.so")).exists():
     os.environ["TPU_LIBRARY_PATH"] = str(_library)
 
@@ -48,7 +49,6 @@ CASES = [
     "gemma2-9b,int8,bfloat16,v5e-1,1",
     "gemma2-27b,int4,bfloat16,v6e-1,1",
     "gemma2-27b,bfloat16,bfloat16,v5e-8,1",
-    "gemma2-9b,int8,int8,v4-8,1",
 ]
 _TOPOLOGIES = {"v5e-8": "v5e:2x4", "v5e-4": "v5e:2x2", "v6e-4": "v6e:2x2", "v4-8": "v4:2x2x1"}
 

@@ -24,7 +24,7 @@ LARGE_CACHE = 1 << 29  # Bytes.
 
 def chunk_sizes(platform: str) -> tuple[int, int]:
     """A prefill chunk's two lengths: about where memory stops being the limit, and a long one."""
-    return (32, 512) if platform == "cpu" else (128, 1024)
+    return (32 if platform == "cpu" else 128), 512
 
 
 def capacity(config: ModelConfig, length: int, batch: int) -> int:

@@ -34,8 +34,8 @@ class Plan:
 
         def weight(spec: TensorSpec) -> Any:
             shapes: Any = jax.ShapeDtypeStruct(spec.shape, self.dtype)
-            if self.quantize and len(spec.shape) == 2:
-                shapes = quantize.abstract(spec.shape, self.quantize, self.dtype, self.platform)
+            if len(spec.shape) == 2 and (mode := quantize.mode_of(spec.name, self.quantize)):
+                shapes = quantize.abstract(spec.shape, mode, self.dtype, self.platform)
             return _placed(shapes, sharding.weight_sharding(self.config, mesh, spec.axes, shapes))
 
         return build_params(self.config, weight)

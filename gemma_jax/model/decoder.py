@@ -28,17 +28,14 @@ def decoder(
     mask: Array,
     cache: Cache | None = None,
     positions: Array | None = None,
-    *,
-    remat: bool = False,
 ) -> tuple[Array, Cache | None]:
-    """The last block's output, for `unembed`. `remat` recomputes each block for the gradient."""
+    """The last block's output, for `unembed`."""
     span, cache = locate(config, mask, cache, positions)
-    run = jax.checkpoint(block, static_argnums=(0, 1)) if remat else block
     held: list[Any] = list(cache.layers) if cache else [None] * config.num_layers
 
     x = by_rows(embed(config, params, tokens))
     for index, (kind, layer) in enumerate(zip(config.layer_kinds, params.layers, strict=True)):
-        x, held[index] = run(config, kind, layer, x, span, held[index])
+        x, held[index] = block(config, kind, layer, x, span, held[index])
     return x, cache and dataclasses.replace(cache, layers=tuple(held))
 
 

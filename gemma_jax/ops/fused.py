@@ -53,6 +53,8 @@ def attend(
         part.dense().astype(part.dtype) if isinstance(part, Int8) else part
         for part in (seen.keys, seen.values)
     )
+    # Tied to the queries, or a TPU makes every layer's mask first: 0.6 GB for Gemma 2 2B.
+    queries, positions = jax.lax.optimization_barrier((queries, positions))
     run = functools.partial(kernel.attend, window=window, cap=cap)
     if where.mesh is not None:
         # The compiler can't split a kernel, so each device gets its query heads and their keys.

@@ -105,7 +105,7 @@ def test_rounding_loses_no_more_than_llama_cpps_and_keeps_a_zero_row():
 def test_a_quantised_model_is_small_and_still_counts(mode):
     full, small = gj.load("demo"), gj.load("demo", quantize=mode)
     sizes = [sum(leaf.nbytes for leaf in jax.tree.leaves(m.params)) for m in (full, small)]
-    assert sizes[1] / sizes[0] < {"int8": 0.27, "int4": 0.15}[mode]
+    assert sizes[1] / sizes[0] < {"int8": 0.27, "int4": 0.17}[mode]
     assert small.generate("one, two,", max_new_tokens=6).text == " three, four, five,"
 
 
