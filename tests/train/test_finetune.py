@@ -240,6 +240,6 @@ def test_no_adapter_is_written_for_a_base_that_its_name_would_not_load(run, tmp_
 
 def test_an_unmerged_adapter_goes_on_only_as_it_is(run, tmp_path):
     with pytest.raises(gj.GemmaJaxError, match="another rank, alpha or modules"):
-        gj.finetune(run.result.model, TRAIN, output=tmp_path)
+        gj.finetune(run.result.model, TRAIN, output=tmp_path, rank=4)
     with pytest.raises(gj.GemmaJaxError, match="plain float weights"):
         gj.finetune(run.result.model, TRAIN, output=tmp_path, full=True)
