@@ -4,22 +4,21 @@ import argparse
 import functools
 import inspect
 import json.decoder
+from collections.abc import Callable
+from typing import Any
 
 import gemma_jax as gj
 from gemma_jax.devices.measure import seconds
 from tests import real
 
 CODE = inspect.getsource(json.decoder.py_scanstring)[:1200]
-TASKS = {
-    "copies its prompt": f"# decoder.py\n{CODE}\n\n# A copy of decoder.py\n{CODE[:60]}",
-    "free text": "The history of the Roman Empire begins with",
-}
+COPY = f"# decoder.py\n{CODE}\n\n# A copy of decoder.py\n{CODE[:60]}"
+FREE = "The history of the Roman Empire begins with"
 NEW = 128
 
 
-def compare(model: gj.Model, label: str, prompt: str, repeats: int, **options: object) -> None:
+def compare(label: str, plain: Callable[..., Any], repeats: int, **options: object) -> None:
     """Time whole calls with and without `options`, in turns, so that drift affects both."""
-    plain = functools.partial(model.generate, prompt, max_new_tokens=NEW, ignore_eos=True)
     other = functools.partial(plain, **options)
     same = plain().tokens == other().tokens
     times = [(seconds(plain), seconds(other)) for _ in range(repeats)]
@@ -35,10 +34,12 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     model = gj.load(args.model or real.gemma3_folder(), dtype=args.dtype)
-    print("| Option | Greedy, tokens/s | With it | Speed | Same tokens |\n" + "|---" * 5 + "|")
-    compare(model, "`top_p=0.9`", TASKS["free text"], args.repeats, top_p=0.9, seed=0)
-    for task, prompt in TASKS.items():
-        compare(model, f'`draft="prompt"`, {task}', prompt, args.repeats, draft="prompt")
+    print("| Option | Without it, tokens/s | With it | Speed | Same tokens |\n" + "|---" * 5 + "|")
+    task = functools.partial(functools.partial, model.generate, max_new_tokens=NEW, ignore_eos=True)
+    compare("`top_p=0.9`, against greedy", task(FREE), args.repeats, top_p=0.9, seed=0)
+    compare('`draft="prompt"`, copying code', task(COPY), args.repeats, draft="prompt")
+    sampled = task(FREE, temperature=0.8, seed=0)
+    compare('`draft="prompt"`, sampling free text', sampled, args.repeats, draft="prompt")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,17 @@
 import os
+from unittest import mock
 
 # Set before JAX loads, and for the processes that tests start.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
+import huggingface_hub.constants
 import hypothesis
 import jax
 import pytest
+
+# On some CPUs, importing bitsandbytes would look for a kernel on the hub.
+with mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True):
+    import bitsandbytes  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 8)  # Simulated, for the tests of meshes.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -4,22 +4,16 @@ import copy
 import json
 import shutil
 from pathlib import Path
-from unittest import mock
 
 import gguf
-import huggingface_hub.constants
 import numpy as np
+import peft
 import safetensors.torch
 import torch
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import open_checkpoint
 from tests import tiny
-
-# On some CPUs, importing bitsandbytes would look for a kernel on the hub.
-with mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True):
-    import bitsandbytes.functional as bnb  # noqa: F401
-    import peft
 
 IDS = tiny.random_ids(20)  # One length for every test, so each config compiles once.
 DEMO = Path(gj.__file__).parent / "demo"

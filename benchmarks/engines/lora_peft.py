@@ -1,6 +1,9 @@
 """peft's LoRA step. Arguments: a checkpoint, and a dtype with or without "-remat"."""
 
+import os
 import sys
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # Importing bitsandbytes could look for a kernel on the hub.
 
 import peft
 import torch

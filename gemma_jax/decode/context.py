@@ -22,14 +22,19 @@ from gemma_jax.ops.target import Program, Target
 LARGE_CACHE = 1 << 29  # Bytes.
 
 
-def chunk_sizes(platform: str) -> tuple[int, int]:
+def chunk_sizes(platform: str, batch: int = 1) -> tuple[int, int]:
     """A prefill chunk's two lengths: about where memory stops being the limit, and a long one."""
-    return (32 if platform == "cpu" else 128), 512
+    return (32, max(128, 512 // batch)) if platform == "cpu" else (128, 512)
 
 
 def capacity(config: ModelConfig, length: int, batch: int) -> int:
-    """The cache size for `length` tokens. It doubles, so attention costs at most twice its due."""
+    """The cache size for `length` tokens. It doubles, so attention costs at most twice its due.
+
+    Attention is a larger part of a batch's step, so there it is worth compiling more sizes.
+    """
     bucket = max(128, 512 // batch, 1 << (length - 1).bit_length())
+    if batch >= 8 and bucket > 256 and length <= bucket * 3 // 4:
+        bucket = bucket * 3 // 4
     return min(bucket, config.context_length)
 
 
@@ -64,11 +69,11 @@ class Context:
             self.cache, result = compiled(self.params, cache, *args)
         return jax.device_get(result)
 
-    def reserve(self, length: int, batch: int = 1) -> None:
+    def reserve(self, length: int, batch: int = 1, size: int | None = None) -> None:
         """Make room for `length` tokens a row. Callers have checked that the model has as much."""
         if self.cache is not None and length <= self.cache.max_length:
             return
-        size = capacity(self.config, length, batch)
+        size = size or capacity(self.config, length, batch)
         if self.cache is not None and self.cache.nbytes > LARGE_CACHE:
             self._grow_by_layers(size)
         else:
@@ -76,15 +81,18 @@ class Context:
         if self.target.mesh is None:  # A cache tied to no device would compile everything twice.
             self.cache = jax.device_put(self.cache, self.params.final_norm.sharding)
 
-    def hold(self, ids: list[int]) -> None:
-        """Make a cache of one row hold exactly `ids`, keeping the start that it has of them."""
+    def hold(self, ids: list[int], batch: int = 1) -> None:
+        """Make a cache of one row hold exactly `ids`, keeping the start that it has of them.
+
+        `batch` is the size of the batch that the row is meant for.
+        """
         differing = (i for i, (a, b) in enumerate(zip(self.ids, ids, strict=False)) if a != b)
         kept = next(differing, min(len(self.ids), len(ids)))
         del self.ids[kept:]
         if not self._go_back(kept):
             self.ids, self.cache = [], None
-        self.reserve(len(ids))
-        for tokens, mask in self.chunks(ids[len(self.ids) :]):
+        self.reserve(len(ids), 1, capacity(self.config, len(ids), batch))
+        for tokens, mask in self.chunks(ids[len(self.ids) :], batch):
             self.run(prefill, tokens, mask)
             jax.block_until_ready(self.cache)  # Queued chunks couldn't be interrupted.
             self.ids += tokens[mask].tolist()
@@ -97,13 +105,13 @@ class Context:
         self.reserve(max(map(len, prompts)) + 1, batch)
         for index, ids in enumerate(prompts):
             single = self.fresh()
-            single.hold(ids)
+            single.hold(ids, batch)
             for row in range(index * copies, (index + 1) * copies):
                 self.run(_insert, single.cache, np.int32(row))
 
-    def chunks(self, ids: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def chunks(self, ids: Sequence[int], batch: int = 1) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """`ids` as padded [1, size] tokens, each with its mask."""
-        short, long = chunk_sizes(self.target.platform)
+        short, long = chunk_sizes(self.target.platform, batch)
         while ids:
             size = long if len(ids) > long * 3 // 4 else short
             part, ids = ids[:size], ids[size:]

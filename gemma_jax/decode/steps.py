@@ -85,7 +85,7 @@ def decode(
         seen = rows.seen | (picks.token[:, None] == jnp.arange(config.vocab_size))
         return cache, Rows(picks.token, live, rows.count + 1, rows.key, seen), picks
 
-    shapes = jax.eval_shape(lambda: pick(jnp.zeros(rows.seen.shape), rows, sampling, top))
+    shapes = jax.eval_shape(lambda: pick(rows.seen.astype(jnp.float32), rows, sampling, top))
     state = (cache, rows, jax.tree.map(jnp.zeros_like, shapes))
     state, picks = scan_steps(step, state, steps, lambda s: s[1].live.any(), lambda s: s[2])
     return state[0], picks

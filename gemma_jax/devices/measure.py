@@ -60,7 +60,12 @@ def memory_bandwidth() -> tuple[float, str]:
         return chip.bandwidth, "rated"
     matrices, x = [jnp.ones((8192, 4096)) for _ in range(8)], jnp.ones(4096)
     product = jax.jit(lambda matrices, x: [matrix @ x for matrix in matrices])
-    return sum(m.nbytes for m in matrices) / best_of(10, seconds, product, matrices, x), "measured"
+
+    def passes() -> None:  # As long as a timed decode lasts: a burst would find a quiet moment.
+        for _ in range(24):
+            jax.block_until_ready(product(matrices, x))
+
+    return 24 * sum(m.nbytes for m in matrices) / best_of(2, seconds, passes), "measured"
 
 
 def random_checkpoint(config: ModelConfig, name: str) -> Checkpoint:

@@ -52,6 +52,8 @@ def attention(
         kernel = tiled.attend if tiled.chosen(x.shape[1]) else attend
     else:
         seen, cache = extend(cache, seen, window)
+        if x.shape[1] >= fused.SHORTEST:  # Bound by arithmetic, so multiply as the weights do.
+            queries = queries.astype(params.query.dtype)
         kernel = fused.attend if fused.chosen(x.shape[1]) else attend
     gathered = kernel(queries, span.positions, seen, window, config.attention_cap)
     return matmul(gathered.reshape(*x.shape[:2], -1), params.output), cache

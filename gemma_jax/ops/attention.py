@@ -45,7 +45,7 @@ def attention_weights(
     if target.current().tuned and time == 1:  # One pass over the keys, which a dot would repack.
         scores = (rows[:, :, None] * keys[:, :, :, None].astype(jnp.float32)).sum(-1).mT
     else:
-        scores = einsum("bhqd,bhsd->bhqs", rows, keys, _product_dtype(seen))
+        scores = einsum("bhqd,bhsd->bhqs", rows, keys, _product_dtype(queries, seen))
     scores = (scores * scales).reshape(*rows.shape[:2], -1, time, keys.shape[2])
     mask = visible(positions, seen.positions, window)[:, None, None]
     # A finite fill: a row that is all padding then gets weights, not NaN.
@@ -59,7 +59,7 @@ def attend(
     weights = attention_weights(queries, positions, seen, window, cap)
     values, scales = _split(seen.values)
     rows = weights.reshape(*values.shape[:2], -1, values.shape[2]) * scales
-    gathered = einsum("bhqs,bhsd->bhqd", rows, values, _product_dtype(seen))
+    gathered = einsum("bhqs,bhsd->bhqd", rows, values, _product_dtype(queries, seen))
     # The barrier keeps the transpose out of the product, where a CPU would apply it to the cache.
     gathered = jax.lax.optimization_barrier(gathered)
     return gathered.reshape(len(queries), -1, *queries.shape[1::2]).swapaxes(1, 2)
@@ -72,5 +72,5 @@ def _split(stored: Array | Int8) -> tuple[Array, Array | float]:
     return stored, 1.0
 
 
-def _product_dtype(seen: KeyValues) -> jnp.dtype:
-    return jnp.dtype(jnp.float32 if target.current().platform == "cpu" else seen.keys.dtype)
+def _product_dtype(queries: Array, seen: KeyValues) -> jnp.dtype:
+    return jnp.dtype(queries.dtype if target.current().platform == "cpu" else seen.keys.dtype)

@@ -1,6 +1,7 @@
 import copy
 import warnings
 
+import bitsandbytes.functional as bnb
 import numpy as np
 import pytest
 import torch
@@ -9,7 +10,7 @@ import transformers
 import gemma_jax as gj
 from gemma_jax.checkpoints import convert, open_checkpoint
 from tests import producers, tiny
-from tests.producers import IDS, adapted, assert_matches, bnb, peft, saved, values
+from tests.producers import IDS, adapted, assert_matches, peft, saved, values
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:::bitsandbytes")
 
