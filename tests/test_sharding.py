@@ -116,11 +116,12 @@ def test_a_mesh_that_cannot_work_is_refused_with_one_that_would(mesh, cause):
 
 
 TOGETHER = """
-import sys, gemma_jax as gj
+import os, sys, gemma_jax as gj
 from gemma_jax.cli.main import main
 port, process, folder = sys.argv[1:]
 flags = ["--coordinator", f"127.0.0.1:{port}", "--num-processes", "2", "--process-id", process]
 assert not main(["generate", "one two three", "--max-new-tokens", "3", "--json", *flags])
+os.dup2(2, 1)  # Outside the command, JAX's own messages would reach standard output.
 model = gj.load("demo", mesh="auto")
 assert not model.params.embedding.is_fully_addressable
 samples = model.generate(["", "one"], max_new_tokens=9, temperature=5.0)

@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -43,12 +45,26 @@ class _Terminal:
 
 
 @contextlib.contextmanager
+def _private_stdout() -> Iterator[Any]:
+    """Standard output for us alone. What native code writes there goes to standard error."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace") as ours:
+        os.dup2(2, 1)
+        try:
+            yield ours
+        finally:
+            os.dup2(ours.fileno(), 1)
+
+
+@contextlib.contextmanager
 def guarded(silent: bool) -> Iterator[None]:
     """While a verb runs: a terminal gets printable text, and a pipe the exact text in UTF-8."""
     out: Any = sys.stdout
     if isinstance(out, io.TextIOWrapper):
         out.reconfigure(encoding=None if out.isatty() else "utf-8", errors="backslashreplace")
     with contextlib.ExitStack() as stack:
+        if jax.distributed.is_initialized():  # Gloo, which joins CPUs, announces each connection.
+            out = stack.enter_context(_private_stdout())
         if silent:
             out = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
             stack.enter_context(contextlib.redirect_stderr(out))

@@ -6,6 +6,7 @@ import pickle
 import tracemalloc
 import zipfile
 
+import bitsandbytes.functional as bnb
 import numpy as np
 import pytest
 import torch
@@ -120,9 +121,7 @@ def test_the_pickle_of_a_torch_file(ckpt):
 
 def test_the_state_of_a_bitsandbytes_weight(small, tmp_path):
     name, file = "model.layers.0.mlp.up_proj.weight", tmp_path / "model.safetensors"
-    codes, state = producers.bnb.quantize_4bit(
-        small.get_parameter(name).data, compress_statistics=True
-    )
+    codes, state = bnb.quantize_4bit(small.get_parameter(name).data, compress_statistics=True)
     parts = {f"{name}.{key}": value for key, value in state.as_dict(packed=True).items()}
     producers.saved(small, tmp_path)
     producers.edit_tensors(file, lambda found: found | parts | {name: codes})
