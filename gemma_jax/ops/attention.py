@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from gemma_jax.ops import target
+from gemma_jax.ops import cpu, target
 from gemma_jax.ops.dot import einsum
 from gemma_jax.ops.weights import Int8
 
@@ -73,4 +73,6 @@ def _split(stored: Array | Int8) -> tuple[Array, Array | float]:
 
 
 def _product_dtype(queries: Array, seen: KeyValues) -> jnp.dtype:
-    return jnp.dtype(queries.dtype if target.current().platform == "cpu" else seen.keys.dtype)
+    if target.current().platform != "cpu":
+        return jnp.dtype(seen.keys.dtype)
+    return jnp.dtype(jnp.float32 if cpu.emulates_bfloat16() else queries.dtype)

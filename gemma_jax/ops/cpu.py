@@ -1,8 +1,10 @@
 """Matrix products for XLA's CPU backend, where the plain forms copy the weights to float32.
 
-Timings are for a [9216, 2304] matrix on two AVX-512 cores.
+Timings are for a [9216, 2304] matrix on two cores, with AVX-512 unless they name AVX2.
 """
 
+import functools
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,17 +17,26 @@ from gemma_jax.ops.weights import Int4, Int8, Quantized
 # Up to this many rows a loop over the weights beats the library, which repacks them in each call.
 _FEW_ROWS = 3
 # Up to this many the weight goes on the left, which isn't repacked: 3 ms in place of 6 for 16 rows.
-# For a matrix as tall as a vocabulary, transposing the result costs more than that saves.
 _SOME_ROWS = 32
+# From this many on, a CPU that emulates bfloat16 does better to convert the weights first.
+_MANY_ROWS = 128
 # A quantised weight is expanded this many values at a time, so the result stays in the CPU's cache.
 _BLOCK = 1 << 21
+
+
+@functools.cache
+def emulates_bfloat16() -> bool:
+    """Whether this is an x86 with no bfloat16 product. With AVX2, 512 rows take 210 ms, not 140."""
+    info = Path("/proc/cpuinfo")
+    flags = info.read_text() if info.exists() else ""
+    return "avx2" in flags and "bf16" not in flags
 
 
 def matmul(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
     """[rows, in] times [out, in]."""
     if isinstance(weight, Int8 | Int4) or weight.dtype != jnp.float32:
         return _narrow_matmul(x, weight, tuned)
-    return _loop(x, weight) if tuned and len(x) <= _FEW_ROWS else dot(x, weight)
+    return _product(x, weight, tuned) if tuned else dot(x, weight)
 
 
 def _product(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
@@ -33,21 +44,45 @@ def _product(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
         return _loop(x, weight)
     if len(x) == 1:  # One row takes a path that converts the weights: 40 ms; two rows take 5.
         return _product(jnp.pad(x, ((0, 1), (0, 0))), weight, tuned)[:1]
-    if not isinstance(weight, Int8 | Int4):
-        if len(x) <= _SOME_ROWS and len(weight) < 1 << 16:
-            return lax.optimization_barrier(einsum("oi,ri->or", weight, x, weight.dtype)).T
-        return dot(x, weight)
-    count, size = _blocks(weight)
+    if isinstance(weight, Int8 | Int4):
+        return _expanded_product(x, weight, tuned)
+    # With AVX2 the left is always the better side. With AVX-512, for a matrix as tall as a
+    # vocabulary, transposing the result costs more than it saves.
+    narrow = weight.dtype != jnp.float32
+    if len(x) <= _SOME_ROWS and (emulates_bfloat16() or (narrow and len(weight) < 1 << 16)):
+        return lax.optimization_barrier(einsum("oi,ri->or", weight, x, weight.dtype)).T
+    if tuned and narrow and len(x) >= _MANY_ROWS and emulates_bfloat16():
+        return _widened_product(x, weight)
+    return dot(x, weight)
+
+
+def _expanded_product(x: Array, weight: Quantized, tuned: bool) -> Array:
+    count, size = _blocks(weight, _BLOCK)
+    x, dtype = _rounded(x, weight.dtype), jnp.float32 if emulates_bfloat16() else weight.dtype
+    # Without the barrier, all of a model's matrices of one block are expanded before the first use.
+    x, weight = lax.optimization_barrier((x, weight))
 
     def fill(index: Array, out: Array) -> Array:
         block = _block(weight, index * size, size)
         if isinstance(block, Int8):
-            part = _product(x, _narrowed(block.codes, block.dtype), tuned) * block.scales[:, 0]
+            part = _product(x, _narrowed(block.codes, dtype), tuned) * block.scales[:, 0]
         else:
-            part = _product(x, _narrowed(block.dense(), block.dtype), tuned)
+            part = _product(x, _narrowed(block.dense(), dtype), tuned)
         return lax.dynamic_update_slice_in_dim(out, part, index * size, 1)
 
     return lax.fori_loop(0, count, fill, jnp.zeros((len(x), weight.shape[0]), jnp.float32))
+
+
+def _widened_product(x: Array, weight: Array) -> Array:
+    """Unrolled, in large blocks: for a slice in a loop, XLA converts the whole matrix."""
+    _, size = _blocks(weight, 8 * _BLOCK)
+    x, parts = _rounded(x, weight.dtype), []
+    for start in range(0, len(weight), size):
+        # The barrier holds each conversion back until its turn, so they share one buffer.
+        x, parts, weight = lax.optimization_barrier((x, parts, weight))
+        block = lax.optimization_barrier(weight[start : start + size].astype(jnp.float32))
+        parts.append(dot(x, block))
+    return jnp.concatenate(parts, 1)
 
 
 def _loop(x: Array, weight: Array | Quantized) -> Array:
@@ -55,9 +90,7 @@ def _loop(x: Array, weight: Array | Quantized) -> Array:
 
     The barriers keep the neighbouring operations out of that pass.
     """
-    # Rounded as the dot rounds it, so that a row gives the same result alone and in a batch.
-    info = jnp.finfo(weight.dtype)
-    x = lax.reduce_precision(x, info.nexp, info.nmant)
+    x = _rounded(x, weight.dtype)
     if isinstance(weight, Int4):
         x = x.reshape(len(x), weight.scales.shape[1], -1, 2)
         even, odd = lax.optimization_barrier((x[..., 0], x[..., 1]))
@@ -71,6 +104,12 @@ def _loop(x: Array, weight: Array | Quantized) -> Array:
     return lax.optimization_barrier(sums).T
 
 
+def _rounded(x: Array, dtype: Any) -> Array:
+    """As a dot in `dtype` rounds it, so that a row gives the same result in every form."""
+    info = jnp.finfo(dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant)
+
+
 def _narrowed(values: Array, dtype: Any) -> Array:
     """`astype` for finite values. XLA's own rounding to bfloat16 takes longer than the product."""
     if dtype == jnp.float32:
@@ -79,10 +118,10 @@ def _narrowed(values: Array, dtype: Any) -> Array:
     return ((bits + 0x8000) >> 16).astype(jnp.uint16).view(dtype)
 
 
-def _blocks(weight: Quantized) -> tuple[int, int]:
+def _blocks(weight: Array | Quantized, values: int) -> tuple[int, int]:
     """How many blocks of how many rows. Slices are clamped, so the last may overlap another."""
     rows, columns = weight.shape
-    count = -(-rows * columns // _BLOCK)
+    count = -(-rows * columns // values)
     size = min(rows, -(-rows // (32 * count)) * 32)
     return -(-rows // size), size
 
@@ -99,7 +138,7 @@ def _gradients(
     if not isinstance(weight, Int8 | Int4):
         by_weight = einsum("ro,ri->oi", out, x, weight.dtype).astype(weight.dtype)
         return einsum("ro,oi->ri", out, weight, weight.dtype), by_weight
-    count, size = _blocks(weight)
+    count, size = _blocks(weight, _BLOCK)
 
     def add(index: Array, by_x: Array) -> Array:
         start = jnp.minimum(index * size, weight.shape[0] - size)

@@ -41,15 +41,20 @@ def assert_close(ours, expected):
     assert np.abs(ours - expected).max() < 1e-5 * np.abs(expected).max()
 
 
+@pytest.fixture(params=[False, True], ids=["native", "emulated"])
+def either_cpu(request, monkeypatch):
+    monkeypatch.setattr(cpu, "emulates_bfloat16", lambda: request.param)
+
+
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4", "tpu int4", "lora"])
-def test_every_form_of_the_product_equals_numpy(kind, monkeypatch):
-    monkeypatch.setattr(cpu, "_BLOCK", 32 * IN)  # Three blocks, the last of them overlapping.
+def test_every_form_of_the_product_equals_numpy(kind, monkeypatch, either_cpu):
+    monkeypatch.setattr(cpu, "_BLOCK", 4 * IN)  # Three blocks, the last of them overlapping.
     weight, matrix = weight_and_matrix(kind)
     # Values that bfloat16 holds exactly, so that every form can be exact.
-    x = np.random.default_rng(1).normal(size=(9, IN)).astype(BF16).astype(F32)
+    x = np.random.default_rng(1).normal(size=(130, IN)).astype(BF16).astype(F32)
 
     def products(x, weight):
-        return [matmul(x[:rows], weight) for rows in (1, 2, 9)]
+        return [matmul(x[:rows], weight) for rows in (1, 2, 9, 130)]
 
     forms = [Program(products, Target("tpu"))]
     if kind != "tpu int4":
@@ -59,6 +64,17 @@ def test_every_form_of_the_product_equals_numpy(kind, monkeypatch):
             assert out.dtype == F32
             assert_close(out, x[: len(out)] @ matrix.T)
     assert_close(jax.jit(take_rows)(weight, np.array([[74, 0]])), matrix[None, [74, 0]])
+
+
+@pytest.mark.parametrize("mode", [None, "int8", "int4"])
+def test_a_cpu_expands_narrow_weights_one_at_a_time(mode, either_cpu):
+    def layers(x, weights):
+        return functools.reduce(matmul, weights, x)
+
+    shape = (1024, 1024)
+    weight = quantize.abstract(shape, mode, BF16) if mode else jax.ShapeDtypeStruct(shape, BF16)
+    program = Program(layers, Target("cpu")).jitted.lower(np.ones((128, 1024), F32), [weight] * 12)
+    assert program.compile().memory_analysis().temp_size_in_bytes < 2 * 4 * 1024 * 1024
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "int4"])
