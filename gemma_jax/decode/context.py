@@ -57,6 +57,7 @@ class Context:
         self.config, self.params, self.target, self.dtype = config, params, target, dtype
         self.cache: Cache | None = None
         self.ids: list[int] = []  # The start of what a cache of one row holds; it may hold more.
+        self._bound_for = 1  # The size of the batch that this row will be copied into.
 
     def fresh(self) -> "Context":
         return Context(self.config, self.params, self.target, self.dtype)
@@ -69,11 +70,11 @@ class Context:
             self.cache, result = compiled(self.params, cache, *args)
         return jax.device_get(result)
 
-    def reserve(self, length: int, batch: int = 1, size: int | None = None) -> None:
+    def reserve(self, length: int, batch: int = 1) -> None:
         """Make room for `length` tokens a row. Callers have checked that the model has as much."""
         if self.cache is not None and length <= self.cache.max_length:
             return
-        size = size or capacity(self.config, length, batch)
+        size = capacity(self.config, length, max(batch, self._bound_for))
         if self.cache is not None and self.cache.nbytes > LARGE_CACHE:
             self._grow_by_layers(size)
         else:
@@ -81,18 +82,15 @@ class Context:
         if self.target.mesh is None:  # A cache tied to no device would compile everything twice.
             self.cache = jax.device_put(self.cache, self.params.final_norm.sharding)
 
-    def hold(self, ids: list[int], batch: int = 1) -> None:
-        """Make a cache of one row hold exactly `ids`, keeping the start that it has of them.
-
-        `batch` is the size of the batch that the row is meant for.
-        """
+    def hold(self, ids: list[int]) -> None:
+        """Make a cache of one row hold exactly `ids`, keeping the start that it has of them."""
         differing = (i for i, (a, b) in enumerate(zip(self.ids, ids, strict=False)) if a != b)
         kept = next(differing, min(len(self.ids), len(ids)))
         del self.ids[kept:]
         if not self._go_back(kept):
             self.ids, self.cache = [], None
-        self.reserve(len(ids), 1, capacity(self.config, len(ids), batch))
-        for tokens, mask in self.chunks(ids[len(self.ids) :], batch):
+        self.reserve(len(ids))
+        for tokens, mask in self.chunks(ids[len(self.ids) :]):
             self.run(prefill, tokens, mask)
             jax.block_until_ready(self.cache)  # Queued chunks couldn't be interrupted.
             self.ids += tokens[mask].tolist()
@@ -105,13 +103,14 @@ class Context:
         self.reserve(max(map(len, prompts)) + 1, batch)
         for index, ids in enumerate(prompts):
             single = self.fresh()
-            single.hold(ids, batch)
+            single._bound_for = batch
+            single.hold(ids)
             for row in range(index * copies, (index + 1) * copies):
                 self.run(_insert, single.cache, np.int32(row))
 
-    def chunks(self, ids: Sequence[int], batch: int = 1) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def chunks(self, ids: Sequence[int]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """`ids` as padded [1, size] tokens, each with its mask."""
-        short, long = chunk_sizes(self.target.platform, batch)
+        short, long = chunk_sizes(self.target.platform, self._bound_for)
         while ids:
             size = long if len(ids) > long * 3 // 4 else short
             part, ids = ids[:size], ids[size:]
