@@ -117,7 +117,7 @@ def _check_settings(folder: Path, settings: dict[str, Any]) -> None:
             "path_initial_model_for_weight_conversion), or merge it in PEFT."
         )
     refused = [key for key in _REFUSED if settings.get(key)]
-    refused += ["peft_type"] * (settings.get("peft_type", "LORA").upper() != "LORA")
+    refused += ["peft_type"] * (str(settings.get("peft_type", "LORA")).upper() != "LORA")
     if refused:
         raise GemmaJaxError(
             f"The adapter {folder} sets {refused[0]} to {settings[refused[0]]!r:.100}, which "
