@@ -41,19 +41,20 @@ class BatchOutput:
         """Take from `records` those that the file already answers."""
         if self._path is None:
             return
-        if jax.process_index() > 0:  # Only process 0 has the file, but all must skip its rows.
-            if (done := _from_first_process(0)) < 0:
-                raise GemmaJaxError(f"Process 0 can't write {self._path}. Its message says why.")
-            self.rows = sum(1 for _ in itertools.islice(records, done))
-            return
-        done = -1
+        writes, done = jax.process_index() == 0, -1
         try:
-            self._file = file = self._locked(self._path)
-            file.seek(0)
-            file.truncate(0 if overwrite else self._resume(file, records))
-            done = self.rows
+            if writes:
+                self._file = file = self._locked(self._path)
+                file.seek(0)
+                file.truncate(0 if overwrite else self._resume(file, records))
+                done = self.rows
         finally:
-            _from_first_process(done)
+            # One call for all: in JAX 0.12, CPUs that reach a collective from different lines hang.
+            done = _from_first_process(done)
+        if done < 0:
+            raise GemmaJaxError(f"Process 0 can't write {self._path}. Its message says why.")
+        if not writes:  # Only process 0 has the file, but all must skip its rows.
+            self.rows = sum(1 for _ in itertools.islice(records, done))
 
     @staticmethod
     def _locked(path: Path) -> BinaryIO:

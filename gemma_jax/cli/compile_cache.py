@@ -20,8 +20,10 @@ def folder() -> str:
 
 @contextlib.contextmanager
 def enabled() -> Iterator[None]:
+    # Only process 0 keeps programs. In JAX 0.12, a CPU's kept one hangs beside a peer's fresh one.
+    joined_cpus = jax.distributed.is_initialized() and jax.default_backend() == "cpu"
     settings: dict[str, object] = {
-        "jax_compilation_cache_dir": _writable(folder()),
+        "jax_compilation_cache_dir": None if joined_cpus else _writable(folder()),
         "jax_persistent_cache_min_compile_time_secs": 0,
         "jax_persistent_cache_min_entry_size_bytes": -1,
     }
