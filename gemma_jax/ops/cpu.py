@@ -76,7 +76,8 @@ def _expanded_product(x: Array, weight: Quantized, tuned: bool) -> Array:
 def _widened_product(x: Array, weight: Array) -> Array:
     """Unrolled, in large blocks: for a slice in a loop, XLA converts the whole matrix."""
     _, size = _blocks(weight, 8 * _BLOCK)
-    x, parts = _rounded(x, weight.dtype), []
+    x = _rounded(x, weight.dtype)
+    parts: list[Array] = []
     for start in range(0, len(weight), size):
         # The barrier holds each conversion back until its turn, so they share one buffer.
         x, parts, weight = lax.optimization_barrier((x, parts, weight))
