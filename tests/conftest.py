@@ -23,9 +23,13 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache_folder(tmp_path_factory):
-    """Keep the command's compiled programs out of the user's own cache."""
-    os.environ["GEMMA_JAX_CACHE"] = str(tmp_path_factory.mktemp("compiled"))
+def kept_programs(pytestconfig):
+    """Workers and later runs share compiled programs, apart from the user's own cache."""
+    folder = str(pytestconfig.cache.mkdir("compiled"))
+    os.environ["GEMMA_JAX_CACHE"] = folder
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
 
 
 @pytest.fixture(scope="session", autouse=True)
