@@ -1,5 +1,7 @@
 """A prompt with its options, as the engine's requests; and their tokens, as text."""
 
+import collections
+import hashlib
 import itertools
 import secrets
 from collections.abc import Callable, Generator, Iterator
@@ -28,6 +30,25 @@ _WATCHED_PACE = 4  # Steps in a call, where someone waits on the text.
 def fresh_seeds() -> Iterator[int]:
     """For prompts that were given none. All processes must draw the same tokens."""
     return itertools.count(processes.from_leader(secrets.randbits(64)))
+
+
+class Repeats:
+    """Counts the samples that each prompt has had under each seed.
+
+    A draw depends on the seed, the prompt and the sample's number. So a prompt that is given again
+    goes on to the next numbers, as if `num_return` had been larger.
+    """
+
+    def __init__(self) -> None:
+        self._samples: collections.Counter[bytes] = collections.Counter()
+
+    def first_sample(self, prompt: list[int], options: GenerationOptions) -> int:
+        if options.seed is None or not options.sampling_temperature:
+            return 0
+        key = hashlib.blake2b(f"{options.seed} {prompt}".encode(), digest_size=8).digest()
+        first = self._samples[key]
+        self._samples[key] += options.copies
+        return first
 
 
 class Job:
@@ -69,8 +90,10 @@ class Generation(Job):
         streamed: bool = False,
         adapter: int = 0,
         after: Request | None = None,
+        first_sample: int = 0,
     ) -> None:
         self._model, self.options = model, options
+        self._first_sample = first_sample
         end = prompt.end if isinstance(prompt, ChatIds) and not options.ignore_eos else TurnEnd()
         stop_ids = ending_tokens(model, options, end.ids)
         self._matcher = reply_matcher(model, prompt, options, stop_ids)
@@ -97,7 +120,7 @@ class Generation(Job):
                 watch=self._stop_watch(),
                 pace=_WATCHED_PACE if streamed or self._stop else MOST_STEPS,
             )
-            for copy in range(options.copies)
+            for copy in range(first_sample, first_sample + options.copies)
         ]
         super().__init__(requests)
 
@@ -160,7 +183,8 @@ class Generation(Job):
         if self._call_format is None:
             return None
         assert self._model.tokenizer is not None
-        alone, salt = self.options.json_schema is not None, f"{copy} {self._prompt}"
+        alone = self.options.json_schema is not None
+        salt = f"{self._first_sample + copy} {self._prompt}"
         return CallReader(self._model.tokenizer, self._call_format, self._functions, alone, salt)
 
     def _text_stream(self, copy: int) -> TextStream:

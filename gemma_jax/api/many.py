@@ -2,12 +2,11 @@
 
 import collections
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from gemma_jax import processes
-from gemma_jax.api.jobs import Generation, Job, fresh_seeds
+from gemma_jax.api.jobs import Generation, Job, Repeats, fresh_seeds
 from gemma_jax.api.loaded import LoadedModel, weights_of
 from gemma_jax.api.options import GenerationOptions, ListOptions
 from gemma_jax.engine.core import Core
@@ -74,15 +73,18 @@ def generations(
     options: GenerationOptions,
     streamed: bool = False,
 ) -> list[Generation]:
-    seeded = options.seed is not None and options.sampling_temperature
-    if seeded and len(set(map(tuple, prompts))) < len(prompts):
-        warnings.warn(
-            "With a seed, a prompt that is given twice gets the same sample twice. For different "
-            "samples, give it once with num_return.",
-            stacklevel=4,
+    seeds, repeats = fresh_seeds(), Repeats()
+    return [
+        Generation(
+            model,
+            prompt,
+            options,
+            seeds,
+            streamed=streamed,
+            first_sample=repeats.first_sample(prompt, options),
         )
-    seeds = fresh_seeds()
-    return [Generation(model, prompt, options, seeds, streamed=streamed) for prompt in prompts]
+        for prompt in prompts
+    ]
 
 
 def default_rows(options: GenerationOptions, batch_size: int | None) -> int | None:

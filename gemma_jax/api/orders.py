@@ -29,6 +29,7 @@ class Order:
     options: GenerationOptions
     adapter: str | None = None
     scores_prompt: bool = False  # Whether the prompt's own log-probabilities are wanted.
+    first_sample: int = 0  # From `Repeats`.
 
     @classmethod
     def of(
@@ -71,6 +72,7 @@ class Submitted(Generic[Result]):
             streamed=True,
             adapter=adapter,
             after=self.scored_prompt,
+            first_sample=order.first_sample,
         )
         self._jobs = [Job([self.scored_prompt]), self.job] if self.scored_prompt else [self.job]
         self._changed = threading.Condition()
