@@ -1,19 +1,14 @@
 """What a run's weights depend on, and whether a checkpoint belongs to this run."""
 
 import dataclasses
-import hashlib
 import json
-import math
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
+from gemma_jax.api.fingerprint import weights_digest
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints import lasting_name
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.ops.target import Program
 from gemma_jax.ops.weights import stored_mode
 from gemma_jax.recorded import recorded
 from gemma_jax.train.data import Dataset
@@ -31,7 +26,7 @@ def run_settings(model: Model, dataset: Dataset, trainer: Trainer) -> Settings:
     weight = model.params.layers[0].mlp.up
     settings = {
         "model": lasting_name(model.name),
-        "weights": _digest(model),
+        "weights": weights_digest(model),
         "config": recorded(model.config),
         "dtype": str(weight.dtype),
         "quantize": stored_mode(weight),
@@ -86,26 +81,3 @@ def _changed(saved: Settings, current: Settings) -> list[str]:
             ignored.add("dtype")  # It computed with a quantised base in bfloat16 by default.
     differing = [name for name in current | saved if saved.get(name) != current.get(name)]
     return [name for name in differing if name not in ignored]
-
-
-def _digest(model: Model) -> str:
-    checksum = Program(_checksum, model.target)
-    sums = [checksum(leaf) for leaf in jax.tree.leaves(model.params)]
-    return hashlib.sha256(str([int(each) for each in sums]).encode()).hexdigest()
-
-
-def _checksum(leaf: jax.Array) -> jax.Array:
-    """A wrapping sum is exact in any order, so it is the same on any devices.
-
-    Each value is scrambled with its place first. A plain sum of the bits would miss rows that were
-    swapped, and a matrix that was doubled or negated.
-    """
-    if jnp.issubdtype(leaf.dtype, jnp.floating):
-        leaf = jax.lax.bitcast_convert_type(leaf, jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
-    bits = leaf.astype(jnp.uint32)
-    for axis in range(leaf.ndim):
-        stride = math.prod(leaf.shape[axis + 1 :]) * 0x9E3779B1 % 2**32
-        bits += jax.lax.broadcasted_iota(jnp.uint32, leaf.shape, axis) * jnp.uint32(stride)
-    for _ in range(2):
-        bits = (bits ^ (bits >> 16)) * jnp.uint32(0x45D9F3B)
-    return bits.sum(dtype=jnp.uint32)
