@@ -1,6 +1,9 @@
-"""`config.json`, as transformers 4 and 5 write it."""
+"""`config.json` and `generation_config.json`, as transformers 4 and 5 write them."""
 
+import math
+import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from gemma_jax.checkpoints.families import FAMILIES, Family
@@ -36,24 +39,95 @@ _ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
 }
-_SAMPLING = (
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "typical_p",
-    "repetition_penalty",
-    "no_repeat_ngram_size",
-    "num_beams",
-    "length_penalty",
-    "max_length",
-    "max_new_tokens",
-    "min_new_tokens",
-    "stop_strings",
-    "suppress_tokens",
-    "bad_words_ids",
+
+# What a value must be: in words, and as a test.
+_Shape = tuple[str, Callable[[Any], bool]]
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) <= sys.float_info.max
+
+
+def _is_list(value: Any, is_item: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list) and all(map(is_item, value))
+
+
+def _is_phrase(value: Any) -> bool:
+    return _is_list(value, _is_count) and bool(value)
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2
+
+
+def _is_bias(value: Any) -> bool:
+    if not _is_pair(value):
+        return False
+    return _is_phrase(value[0]) and (_is_number(value[1]) or value[1] == -math.inf)
+
+
+_FLAG: _Shape = ("true or false", lambda v: type(v) is bool)
+_COUNT: _Shape = ("a whole number of at least 0", _is_count)
+_NUMBER: _Shape = ("a number", _is_number)
+_IDS: _Shape = ("a list of token ids", lambda v: _is_list(v, _is_count))
+_ID_OR_IDS: _Shape = (
+    "a token id or a list of them",
+    lambda v: _is_count(v) or _is_list(v, _is_count),
 )
+# Every key of generation_config.json that can change which tokens transformers writes.
+_SAMPLING: dict[str, _Shape] = {
+    "do_sample": _FLAG,
+    "temperature": _NUMBER,
+    "top_k": ("a whole number", lambda v: type(v) is int),
+    "top_p": _NUMBER,
+    "min_p": _NUMBER,
+    "top_h": _NUMBER,
+    "typical_p": _NUMBER,
+    "epsilon_cutoff": _NUMBER,
+    "eta_cutoff": _NUMBER,
+    "repetition_penalty": _NUMBER,
+    "encoder_repetition_penalty": _NUMBER,
+    "no_repeat_ngram_size": _COUNT,
+    "encoder_no_repeat_ngram_size": _COUNT,
+    "suppress_tokens": _IDS,
+    "begin_suppress_tokens": _IDS,
+    "bad_words_ids": ("a list of lists of token ids", lambda v: _is_list(v, _is_phrase)),
+    "sequence_bias": ("a list of [token ids, bias] pairs", lambda v: _is_list(v, _is_bias)),
+    "forced_bos_token_id": _COUNT,
+    "forced_eos_token_id": _ID_OR_IDS,
+    "exponential_decay_length_penalty": (
+        "a [start, factor] pair",
+        lambda v: _is_pair(v) and _is_count(v[0]) and _is_number(v[1]),
+    ),
+    "guidance_scale": _NUMBER,
+    "token_healing": _FLAG,
+    "watermarking_config": ("an object", lambda v: isinstance(v, dict)),
+    "max_length": _COUNT,
+    "max_new_tokens": _COUNT,
+    "min_length": _COUNT,
+    "min_new_tokens": _COUNT,
+    "max_time": _NUMBER,
+    "stop_strings": (
+        "text or a list of texts",
+        lambda v: isinstance(v, str) or _is_list(v, lambda item: isinstance(item, str)),
+    ),
+    "num_beams": _COUNT,
+    "length_penalty": _NUMBER,
+    "early_stopping": ('true, false or "never"', lambda v: type(v) is bool or v == "never"),
+    "renormalize_logits": _FLAG,
+    "num_beam_groups": _COUNT,
+    "diversity_penalty": _NUMBER,
+    "penalty_alpha": _NUMBER,
+    "dola_layers": (
+        '"low", "high" or a list of layers',
+        lambda v: v in ("low", "high") or _is_list(v, _is_count),
+    ),
+    "force_words_ids": ("a list", lambda v: isinstance(v, list)),
+}
 
 
 def config_from_json(fields: dict[str, Any]) -> ModelConfig:
@@ -102,22 +176,33 @@ def config_from_hf(outer: dict[str, Any]) -> ModelConfig:
 
 
 def hf_stop_ids(config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
+    parts = [
+        ("generation_config.json", generation),
+        ("config.json", config),
+        ("config.json", config.get("text_config") or {}),
+    ]
     ids = []
-    for fields in (generation, config, config.get("text_config") or {}):
-        value = fields.get("eos_token_id")
-        if isinstance(value, list):
-            ids += value
-        elif value is not None:
-            ids.append(value)
-    return [whole_number("eos_token_id", value, 0) for value in ids]
+    for file, fields in parts:
+        if (value := fields.get("eos_token_id")) is not None:
+            _check_shape(file, "eos_token_id", value, _ID_OR_IDS)
+            ids += value if isinstance(value, list) else [value]
+    return ids
 
 
-def hf_sampling(generation: dict[str, Any]) -> dict[str, Any]:
-    if (suppressed := generation.get("suppress_tokens")) is not None:
-        check_type("generation_config.json", "suppress_tokens", suppressed, list)
-        for token in suppressed:
-            whole_number("A token in suppress_tokens", token, 0)
-    return {key: generation[key] for key in _SAMPLING if generation.get(key) is not None}
+def hf_sampling(
+    generation: dict[str, Any], file: object = "generation_config.json"
+) -> dict[str, Any]:
+    """The defaults for decoding, under transformers' keys and in its shapes."""
+    kept = {key: generation[key] for key in _SAMPLING if generation.get(key) is not None}
+    for key, value in kept.items():
+        _check_shape(file, key, value, _SAMPLING[key])
+    return kept
+
+
+def _check_shape(file: object, key: str, value: Any, shape: _Shape) -> None:
+    words, fits = shape
+    if not fits(value):
+        raise GemmaJaxError(f"{key} in {file} must be {words}, not {value!r:.100}. Mend it.")
 
 
 def config_to_hf(config: ModelConfig) -> dict[str, Any]:

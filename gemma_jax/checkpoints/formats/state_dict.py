@@ -59,7 +59,12 @@ def _is_hollow(key: str, tensor: Tensor) -> bool:
 def read_state_dict(path: Path, given: ModelConfig | None) -> Checkpoint:
     folder = path.parent
     fields = optional_json(folder / "config.json")
-    generation = optional_json(folder / "generation_config.json")
+    generation_file = folder / "generation_config.json"
+    generation = optional_json(generation_file)
+    if generation_file.exists():
+        sampling = hf_sampling(generation, generation_file)
+    else:  # As transformers does.
+        sampling = hf_sampling(fields, folder / "config.json")
     refuse_known(folder, "field", [key for key, value in fields.items() if type(value) is dict])
     with parsing(folder / "config.json"):
         config = config_from_json(fields) if fields and not given else None
@@ -85,7 +90,7 @@ def read_state_dict(path: Path, given: ModelConfig | None) -> Checkpoint:
         stop_ids=stop_ids,
         history=history,
         origin=Origin(multimodal="text_config" in fields),
-        sampling=hf_sampling(generation),
+        sampling=sampling,
     )
 
 
