@@ -81,6 +81,14 @@ def test_every_kind_of_request_equals_the_hf_model(chat):
         assert mine == (pytest.approx(expected[0], rel=1e-4, abs=1e-4), expected[1])
 
 
+def test_beams_are_cut_at_the_tasks_stop_strings_as_by_the_hf_model():
+    arguments = {"pretrained": DEMO, "dtype": "float32"}
+    options = {"tasks": [lambda: writing(num_beams=2)], "device": "cpu"}
+    theirs = responses("hf", arguments | {"attn_implementation": "eager"}, **options)
+    assert responses("gemma-jax", arguments, **options) == theirs
+    assert theirs["writing"][0] == " four, five, "
+
+
 def test_an_option_that_cannot_be_honoured_is_refused():
     model = gj.load("demo")
     with pytest.raises(gj.GemmaJaxError, match="no option typical_p"):

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable, Mapping
 from typing import Unpack
 
 from gemma_jax.api.checks import check_length, check_options, check_stream
+from gemma_jax.api.defaults import options_for
 from gemma_jax.api.jobs import Generation, fresh_seeds
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of, weights_of
 from gemma_jax.api.options import GenerationKeywords, GenerationOptions
@@ -46,7 +47,7 @@ class Chat:
 
         In place of text it takes a message or a list of them, such as the results of tool calls.
         """
-        checked = GenerationOptions.of(options)
+        checked = options_for(self._model, options)
         if checked.num_return is not None:
             raise GemmaJaxError(
                 "A chat keeps one reply, so it can't take num_return. Use generate."
@@ -62,7 +63,7 @@ class Chat:
 
     def stream(self, text: Said, **options: Unpack[GenerationKeywords]) -> Pieces:
         """Like `send`, piece by piece. The history has as much of the reply as has been read."""
-        checked = GenerationOptions.of(options)
+        checked = options_for(self._model, options)
         check_stream(checked)
         with self._lock:
             new = _as_messages(text)

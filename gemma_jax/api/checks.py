@@ -1,6 +1,7 @@
 """Refusals, before any compute, of what a model can't do."""
 
 from gemma_jax.api.constraints import ending_tokens, starting_matcher
+from gemma_jax.api.defaults import check_settings
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.errors import GemmaJaxError, Option, counted
@@ -17,6 +18,7 @@ def check_options(model: LoadedModel, options: GenerationOptions) -> None:
             Option("logit_bias"),
             f" has the id {last:,}, but this model's ids run from 0 to {vocab_size - 1:,}.",
         )
+    check_settings(model, options)
     starting_matcher(model, options, ending_tokens(model, options))
     if options.thinking:
         needed_channel(tokenizer_of(model, "The option thinking"))

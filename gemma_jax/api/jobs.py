@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Iterator
 
 from gemma_jax import processes
 from gemma_jax.api.constraints import ending_tokens, format_of_calls, reply_matcher
+from gemma_jax.api.defaults import banned_sequences, suppressed_ids
 from gemma_jax.api.loaded import LoadedModel, weights_of
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.reader import Delta, Reader
@@ -132,7 +133,10 @@ class Generation(Job):
             return core.search(BeamGroup(self.requests, self.options.length_penalty))
         for request in self.requests:
             request.guesser = self._guesser()
-            request.constraint = self._matcher and self._matcher.copy()
+            if self._matcher:  # A grammar may need the very tokens that the checkpoint bans.
+                request.constraint = self._matcher.copy()
+            else:
+                request.constraint = banned_sequences(self._model, self._prompt)
         super().start(core)
 
     def deltas(self, wait: Callable[[], None]) -> Generator[Delta, None, None]:
@@ -227,6 +231,6 @@ def _sampling(
         logit_bias=tuple((options.logit_bias or {}).items()),
         min_new_tokens=options.min_new_tokens,
         stop_ids=stop_ids,
-        suppressed_ids=model.suppressed_ids,
+        suppressed_ids=suppressed_ids(model),
         top_logprobs=options.top_logprobs,
     )

@@ -28,6 +28,7 @@ class LoadedModel:
     history: tuple[dict[str, Any], ...] = ()  # The adapters that were merged in.
     edits: HeldEdits = field(default_factory=dict, kw_only=True)
     suppressed_ids: tuple[int, ...] = field(default=(), kw_only=True)  # It must never write them.
+    sampling: dict[str, Any] = field(default_factory=dict, kw_only=True)  # generation_config.json's
 
     def encode(self, prompt: Prompt, tools: object = None, thinking: bool = False) -> list[int]:
         """The ids that the model gets for a prompt. Text has one BOS, where the model uses one.

@@ -14,6 +14,7 @@ import numpy as np
 from gemma_jax.api import adapters, scoring
 from gemma_jax.api.chat import Chat, History
 from gemma_jax.api.checks import check_length, check_options, check_stream
+from gemma_jax.api.defaults import options_for
 from gemma_jax.api.embedding import Embedder, EmbeddingOptions
 from gemma_jax.api.jobs import Generation
 from gemma_jax.api.loaded import LoadedModel, prompt_ids, refuse_edits, tokenizer_of
@@ -40,7 +41,6 @@ class Model(LoadedModel):
     """Weights with what is needed to use them. Made by `load`, and never changed."""
 
     origin: Origin = field(default_factory=Origin)
-    sampling: dict[str, Any] = field(default_factory=dict)  # The checkpoint's, for exports to keep.
     adapter: Remainder | None = None  # The factors themselves are in `params`.
     own_tokenizer: bool = False  # Whether `origin` may have another, so an adapter must carry it.
     embedding_settings: EmbeddingSettings = field(default_factory=EmbeddingSettings)
@@ -108,7 +108,7 @@ class Model(LoadedModel):
         max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop, ignore_eos,
         seed, num_return, num_beams, length_penalty, top_logprobs and draft: see docs/api.md.
         """
-        checked = GenerationOptions.of(options)
+        checked = options_for(self, options)
         running = ListOptions(batch_size=default_rows(checked, batch_size), progress=progress)
         prompts, many = split_prompts(prompt)
         jobs = self._jobs(prompts, checked)
@@ -121,7 +121,7 @@ class Model(LoadedModel):
     def stream(self, prompt: Prompt, **options: Unpack[GenerationKeywords]) -> Pieces:
         """The text of `generate`, piece by piece."""
         tokenizer_of(self, "Streaming")
-        checked = GenerationOptions.of(options)
+        checked = options_for(self, options)
         check_stream(checked)
         (job,) = self._jobs([prompt], checked, streamed=True)
         core = core_for(self, [job], batch_size=1)
@@ -212,7 +212,7 @@ class Model(LoadedModel):
         **options: Unpack[GenerationKeywords],
     ) -> None:
         """Raise the error that `generate` would, without computing anything."""
-        checked = GenerationOptions.of({"num_return": num_return, **options})
+        checked = options_for(self, {"num_return": num_return, **options})
         running = ListOptions(batch_size=batch_size, progress=progress)
         core_for(self, self._jobs(split_prompts(prompt)[0], checked), running.batch_size)
 

@@ -7,10 +7,11 @@ import time
 from typing import Self, Unpack, overload
 
 from gemma_jax import processes
+from gemma_jax.api.defaults import options_for
 from gemma_jax.api.jobs import fresh_seeds
 from gemma_jax.api.lineup import Adapters, Lineup
 from gemma_jax.api.model import Model
-from gemma_jax.api.options import GenerationKeywords, GenerationOptions, ListOptions
+from gemma_jax.api.options import GenerationKeywords, ListOptions
 from gemma_jax.api.orders import Order, Submitted
 from gemma_jax.api.prompts import Prompt
 from gemma_jax.api.results import Completion
@@ -68,7 +69,8 @@ class Engine:
 
     def submit(self, prompt: Prompt, *, adapter: str | None = None, **options: object) -> Submitted:
         """Queue one prompt with the options of `generate`, or refuse it. It returns at once."""
-        order = Order.of(self._lineup, prompt, GenerationOptions.of(options), adapter)
+        _, model = self._lineup.find(adapter)
+        order = Order.of(self._lineup, prompt, options_for(model, options), adapter)
         return self._queue(self._accept(order, next(self._seeds)))
 
     def stats(self) -> dict[str, int]:

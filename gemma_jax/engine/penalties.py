@@ -37,6 +37,52 @@ class Seen(NamedTuple):
         return self._replace(counts=counts)
 
 
+class BannedSequences:
+    """A `Constraint` for transformers' bad words, repeated n-grams and suppressed first tokens."""
+
+    def __init__(
+        self,
+        prompt: list[int],
+        vocab_size: int,
+        phrases: Sequence[list[int]],
+        ngram_size: int,
+        first_tokens: Sequence[int],
+    ) -> None:
+        self._ids: list[int] = []
+        self._words = -(-vocab_size // 32)
+        self._ngram_size = ngram_size
+        self._banned_after: dict[tuple[int, ...], set[int]] = {}
+        for phrase in phrases:
+            self._ban(phrase)
+        self._lengths = {len(phrase) - 1 for phrase in phrases}
+        if ngram_size:
+            self._lengths.add(ngram_size - 1)
+        for token in prompt:
+            self._append(token)
+        self.allowed = self._all_but({*first_tokens, *self._banned_now()})
+
+    def advance(self, token: int) -> None:
+        self._append(token)
+        self.allowed = self._all_but(self._banned_now())
+
+    def _append(self, token: int) -> None:
+        self._ids.append(token)
+        if 0 < self._ngram_size <= len(self._ids):
+            self._ban(self._ids[-self._ngram_size :])
+
+    def _ban(self, phrase: list[int]) -> None:
+        self._banned_after.setdefault(tuple(phrase[:-1]), set()).add(phrase[-1])
+
+    def _banned_now(self) -> set[int]:
+        endings = (tuple(self._ids[-length:]) if length else () for length in self._lengths)
+        return {token for ending in endings for token in self._banned_after.get(ending, ())}
+
+    def _all_but(self, banned: set[int]) -> np.ndarray:
+        allowed = np.ones(32 * self._words, bool)
+        allowed[[token for token in banned if token < len(allowed)]] = False
+        return np.packbits(allowed, bitorder="little").view(np.uint32)
+
+
 def stack_penalties(requests: Sequence[Request | None], length: int, vocab_size: int) -> Penalties:
     """On the host."""
     rows = [request.sampling if request else SamplingParams() for request in requests]

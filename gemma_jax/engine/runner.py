@@ -5,7 +5,6 @@ All padding is done here in NumPy, so that only whole calls are ever compiled.
 
 import contextlib
 import functools
-import gc
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +17,7 @@ from jaxtyping import Array
 
 from gemma_jax import ops, sharding
 from gemma_jax.config import ModelConfig
-from gemma_jax.engine import mappings, programs
+from gemma_jax.engine import programs
 from gemma_jax.engine.chunks import Chunk, Segment
 from gemma_jax.engine.edits import HeldEdits, for_call
 from gemma_jax.engine.limits import BLOCK, Limits, Shape, power_of_two
@@ -133,9 +132,6 @@ class Runner:
     def allocate(self, pool: Shape) -> None:
         jax.block_until_ready(self._pool)
         self._pool, self.shape = None, pool  # The old one goes before the new one comes.
-        if self.weights.target.platform == "cpu" and mappings.running_out():
-            compiled.cache_clear()
-            gc.collect()  # A `Program` refers to itself.
         dtype = self.weights.cache_dtype
         self.call(programs.allocate, rows=pool.rows, length=pool.length, dtype=dtype)
         if self.weights.target.mesh is None:  # Tied to no device, it would compile all twice.

@@ -147,11 +147,18 @@ class HarnessModel(TemplateLM):
             if room < 1:
                 raise GemmaJaxError(f"max_gen_toks must be below max_length ({self.max_length:,}).")
             prompts = [self._last(room, self.tok_encode(requests[i].args[0])) for i in part]
+            # Beams take no stop strings, so their text is cut afterwards.
+            until = options["stop"]
+            if options.get("num_beams", 1) > 1:
+                options["stop"] = []
             completions = self.model.generate(
                 prompts, batch_size=self.batch_size, progress=not disable_tqdm, **options
             )
             for index, out in zip(part, completions, strict=True):
-                results[index] = self._tokenizer.control_pattern.sub("", out.text)
+                text = out.text
+                for stop in until:
+                    text = text.partition(stop)[0]
+                results[index] = self._tokenizer.control_pattern.sub("", text)
                 self.cache_hook.add_partial("generate_until", requests[index].args, results[index])
         return results
 

@@ -28,7 +28,7 @@ from gemma_jax.model.taps import (
     site_shapes,
     sites_named,
 )
-from gemma_jax.ops import target
+from gemma_jax.ops import mmap_limit, target
 
 _AnyArray: TypeAlias = Array | np.ndarray
 
@@ -110,6 +110,7 @@ def _checked_pass(
         _check_cache(config, cache, real)
     if _readable(ids, real):
         check_ids(config, np.asarray(ids)[np.asarray(real)])
+    mmap_limit.make_room()
     mesh = sharding.mesh_of(params.final_norm)
     with target.on_mesh(mesh), jax.sharding.use_abstract_mesh(_abstract(mesh)):
         inputs = Inputs._make((ids, real, positions, None))

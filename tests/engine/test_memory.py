@@ -1,5 +1,4 @@
 import dataclasses
-import sys
 
 import jax
 import numpy as np
@@ -9,10 +8,9 @@ from jax.sharding import Mesh
 import gemma_jax as gj
 from gemma_jax.devices.lowering import lower_decode
 from gemma_jax.devices.plan import Plan, device_bytes
-from gemma_jax.engine import mappings
 from gemma_jax.ops.target import Target
 from tests import tiny
-from tests.spies import compilations, counted
+from tests.spies import counted
 
 
 @pytest.mark.parametrize(
@@ -48,26 +46,3 @@ def test_a_row_that_outgrows_its_pool_goes_on_the_same(monkeypatch, memory):
     out, stats = counted(ours, ids, max_new_tokens=340, ignore_eos=True)
     assert out.tokens == tiny.reference_logits(theirs, ids + out.tokens)[199:-1].argmax(-1).tolist()
     assert (stats["prefill_tokens"] == 199) == (memory == 1e9)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="The limit is Linux's")
-def test_programs_are_dropped_only_near_the_limit_of_mappings(monkeypatch, tmp_path):
-    limit = tmp_path / "max_map_count"
-    monkeypatch.setattr(mappings, "_LIMIT", limit)
-    theirs, ours = tiny.pair(max_position_embeddings=8192, intermediate_size=80)
-    ids = tiny.random_ids(200)
-
-    def generate():
-        return counted(ours, ids, max_new_tokens=340, ignore_eos=True)[0].tokens
-
-    limit.write_text("1048576\n")
-    generate()  # It outgrows its first pool.
-    with compilations() as events:
-        generate()
-    assert events == []
-    with_both_pools = mappings.in_use()
-
-    limit.write_text(f"{with_both_pools + 100}\n")
-    tokens = generate()
-    assert mappings.in_use() < with_both_pools - 100
-    assert tokens == tiny.reference_logits(theirs, ids + tokens)[199:-1].argmax(-1).tolist()

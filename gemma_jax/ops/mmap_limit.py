@@ -1,0 +1,34 @@
+"""Linux limits a process's memory mappings, usually to 65,530, and XLA aborts at that limit.
+
+A program compiled for a CPU holds about 20 for each layer of the model, as long as it is kept.
+"""
+
+import threading
+from pathlib import Path
+
+import jax
+
+_LIMIT = Path("/proc/sys/vm/max_map_count")
+_RESERVE = 5_000  # For the next few programs, with 62 layers.
+_compiled = threading.Event()  # Counting takes milliseconds, so it only follows a compilation.
+
+
+def make_room() -> None:
+    """Before a call that may compile: drop JAX's programs if the next ones might not fit."""
+    if not _compiled.is_set():
+        return
+    _compiled.clear()
+    if _LIMIT.exists() and int(_LIMIT.read_text()) - in_use() < _RESERVE:
+        jax.clear_caches()
+
+
+def in_use() -> int:
+    return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+
+def _on_event(event: str, duration_secs: float, **details: str | int) -> None:
+    if event == "/jax/core/compile/backend_compile_duration":
+        _compiled.set()
+
+
+jax.monitoring.register_event_duration_secs_listener(_on_event)
