@@ -68,7 +68,7 @@ def test_a_program_that_was_cut_short_is_replaced_without_a_word(folder):
             warnings.simplefilter("always")
             warnings.showwarning = lambda message, *_, **__: shown.append(message)
             with compile_cache.enabled():
-                assert jax.jit(lambda x: x + 1)(1) == 2
+                assert int(jax.jit(lambda x: x + 1)(1)) == 2
             return shown
 
     run()
