@@ -88,6 +88,7 @@ class Chat:
                     calls = [] if delta else pieces.tool_calls
                     answer |= self._answer(text, calls, pieces.thought)
             if delta is None:
+                yield Delta(None, "", finish_reason=pieces.finish_reason)
                 return
             yield delta
 

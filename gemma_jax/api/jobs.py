@@ -101,7 +101,7 @@ class Generation(Job):
         self._channel = thought_channel(model, prompt, options)
         self._prompt = self._text_follows = prompt
         self._stop = options.stop
-        self._functions = list(options.callables.schemas)
+        self._functions = options.callables.schemas
         self._call_format = format_of_calls(model) if self._functions else None
         if options.constraint in (None, "tools"):  # The others count every byte, so drop none.
             if isinstance(prompt, ChatIds) and not prompt.continues:
@@ -140,12 +140,10 @@ class Generation(Job):
         super().start(core)
 
     def deltas(self, wait: Callable[[], None]) -> Generator[Delta, None, None]:
-        """Those of the first sequence that show something. `wait` is called for more."""
+        """Those of the first sequence. `wait` is called for more."""
         reader = self.reader(self.requests[0])
         while True:
-            yield from (
-                each for each in reader.read() if each.text or each.thought or each.tool_calls
-            )
+            yield from reader.read()
             if reader.ended:
                 break
             if not self.requests[0].finish_reason:

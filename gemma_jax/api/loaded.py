@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gemma_jax.api.prompts import Prompt, as_ids, is_conversation
-from gemma_jax.api.tools import tools_text
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.placement import spare_memory
 from gemma_jax.engine.edits import HeldEdits, check_edits
@@ -14,6 +13,7 @@ from gemma_jax.model.params import Params
 from gemma_jax.ops.target import Target
 from gemma_jax.text.chat_template import ChatIds, render_prompt
 from gemma_jax.text.tokenizer import Tokenizer
+from gemma_jax.text.tools import tools_text
 
 
 @dataclass(frozen=True, eq=False, repr=False)

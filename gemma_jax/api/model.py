@@ -253,6 +253,7 @@ class Model(LoadedModel):
             dtype=dtype,
             quantize=quantize,
             history=history,
+            update_sizes=self.origin.update_sizes,
             sampling=self.sampling,
             embedding_settings=self.embedding_settings,
         )

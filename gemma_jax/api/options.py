@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import ClassVar, TypedDict
 
 from gemma_jax.api import structured
-from gemma_jax.api.tools import Callables, callables, choice_value, tools_text
 from gemma_jax.checkpoints import ROUND_TRIPS
 from gemma_jax.errors import GemmaJaxError, Option, listed
 from gemma_jax.ops.quantize import MODES
 from gemma_jax.option_table import OptionTable, option
+from gemma_jax.text.schemas import schema_text
+from gemma_jax.text.tools import Callables, callables, choice_value, tools_text
 
 MOST_ROWS = 256  # Samples or beams for one prompt.
 
@@ -21,7 +22,7 @@ _GOES_WITH = {"json_schema": "tools", "tools": "stop"}
 class SourceOptions(OptionTable):
     """How a source is opened, for `load`, `convert` and `verify`."""
 
-    adapter: object = option(None, object, "a PEFT adapter to merge", repeatable=True, metavar="A")
+    adapter: object = option(None, object, "a PEFT adapter to apply", repeatable=True, metavar="A")
     tokenizer: object = option(None, object, "in place of the checkpoint's own", metavar="PATH")
     config: object = option(
         None, object, "a preset or a JSON file, for a checkpoint that has no config"
@@ -30,7 +31,8 @@ class SourceOptions(OptionTable):
     requantize_base: str | None = option(
         None,
         str,
-        "merge the adapter on the base's 4-bit round trip, as QLoRA trained it",
+        "merge the adapter on the base's 4-bit round trip, as QLoRA trained it; none: on the "
+        "base as stored",
         choices=ROUND_TRIPS,
     )
 
@@ -181,7 +183,7 @@ class GenerationOptions(OptionTable):
         super().__post_init__()
         object.__setattr__(self, "stop", structured.stop_strings(self.stop))
         object.__setattr__(self, "logit_bias", structured.biases(self.logit_bias))
-        object.__setattr__(self, "json_schema", structured.schema_text(self.json_schema))
+        object.__setattr__(self, "json_schema", schema_text(self.json_schema))
         object.__setattr__(self, "regex", structured.regex_text(self.regex))
         object.__setattr__(self, "choices", structured.choice_texts(self.choices))
         object.__setattr__(self, "tools", tools_text(self.tools))

@@ -30,6 +30,7 @@ class Order:
     adapter: str | None = None
     scores_prompt: bool = False  # Whether the prompt's own log-probabilities are wanted.
     first_sample: int = 0  # From `Repeats`.
+    cache_salt: str | None = None
 
     @classmethod
     def of(
@@ -75,6 +76,9 @@ class Submitted(Generic[Result]):
             first_sample=order.first_sample,
         )
         self._jobs = [Job([self.scored_prompt]), self.job] if self.scored_prompt else [self.job]
+        for job in self._jobs:
+            for request in job.requests:
+                request.cache_salt = order.cache_salt
         self._changed = threading.Condition()
         self._tokens = 0  # Of all its sequences, when readers were last woken.
         self.ended = False
@@ -96,14 +100,17 @@ class Submitted(Generic[Result]):
         self.end(_Cancelled("The request was cancelled."))
 
     def __iter__(self) -> Iterator[str]:
-        return Pieces(self.deltas())
+        return self._pieces()
 
-    def deltas(self) -> Generator[Delta, None, None]:
+    def deltas(self) -> Iterator[Delta]:
         """The thought, the text and the tool calls, as they come."""
+        return self._pieces().deltas()
+
+    def _pieces(self) -> Pieces:
         tokenizer_of(self._model, "Streaming")
         if self.job.options.num_beams > 1 or self.job.options.num_return is not None:
             raise GemmaJaxError("Only one sequence can be streamed. Use the request's result().")
-        return self._deltas()
+        return Pieces(self._deltas())
 
     @property
     def error(self) -> GemmaJaxError | None:

@@ -1,5 +1,6 @@
 """A request's tokens as text, while they come."""
 
+import dataclasses
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -17,6 +18,7 @@ class Delta:
     text: str
     tool_calls: tuple[Json, ...] = ()  # Those that it completes, as a `Message` has them.
     thought: str = ""
+    finish_reason: Literal["stop", "length"] | None = None  # Only the last has one.
 
 
 class Reader:
@@ -45,7 +47,8 @@ class Reader:
         if ending in ("stop", "length") and not self.ended:
             if self._calls:
                 self._calls.cut_off = ending == "length"
-            deltas.append(self._delta(None, self._stream.finish()))
+            last = self._delta(None, self._stream.finish())
+            deltas.append(dataclasses.replace(last, finish_reason=self.finish_reason))
         self.ended = ending is not None
         return deltas
 
@@ -62,6 +65,7 @@ class Pieces(Iterator[str]):
     def __init__(self, deltas: Generator[Delta, None, None]) -> None:
         self._deltas = deltas
         self.thought: str | None = None
+        self.finish_reason: Literal["stop", "length"] | None = None  # Once all has been read.
         self.tool_calls: list[Json] = []
 
     def __next__(self) -> str:
@@ -73,7 +77,9 @@ class Pieces(Iterator[str]):
             if delta.thought:
                 self.thought = (self.thought or "") + delta.thought
             self.tool_calls += delta.tool_calls
-            yield delta
+            self.finish_reason = delta.finish_reason
+            if delta.text or delta.thought or delta.tool_calls:
+                yield delta
 
     def close(self) -> None:
         self._deltas.close()

@@ -62,6 +62,7 @@ class Request:
     key: tuple[int, int] = (0, 0)
     forced: list[int] | None = None  # Tokens to score, in place of drawing any.
     adapter: int = 0  # Its number among those stacked on the weights; 0 is none.
+    cache_salt: str | None = None  # It shares cached prefixes only with requests of this salt.
     after: "Request | None" = None  # It waits for that one's end, to reuse its row.
     constraint: Constraint | None = None
     guesser: Guesser | None = None
