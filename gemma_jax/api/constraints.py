@@ -1,20 +1,24 @@
 """The grammar that some options ask for, and the tokens that may end a reply."""
 
+import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.thinking import asks_for_thought, thought_channel
-from gemma_jax.api.tools import Callables
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.call_format import CallFormat, call_format
+from gemma_jax.text.messages import Json
 from gemma_jax.text.template import template_for_tools, template_of
 from gemma_jax.text.thoughts import channel_of, open_thought
+from gemma_jax.text.tools import Callables
 
 if TYPE_CHECKING:
     from gemma_jax.text.grammar import Either, Matcher
     from gemma_jax.text.thought_grammar import AfterThought
+
+_ANY_ARGUMENTS: Json = {"type": "object"}
 
 
 def format_of_calls(model: LoadedModel) -> CallFormat:
@@ -93,20 +97,22 @@ def _calls(
         free = {token for token in tokenizer.control_ids if token < size}
         free -= {*form.tokens(), *stop_ids, *(channel_of(tokenizer) or ())}
 
-    def matcher(callables: Callables) -> "Matcher":
-        try:
-            source = calls_grammar(form, callables.schemas, callables.several, free)
-        except (TypeError, ValueError, AttributeError, KeyError, RecursionError) as error:
-            cause = f" has a schema that isn't valid ({error!s:.200}). Mend it."
-            raise GemmaJaxError(Option("tools"), cause) from None
+    def matcher(schemas: dict[str, Json]) -> "Matcher":
+        source = calls_grammar(form, replace(callables, schemas=schemas), free)
         return matcher_for(tokenizer, size, stop_ids, source, "tools")
 
-    try:
-        return matcher(callables)
-    except GemmaJaxError:
-        for name, schema in callables.schemas.items():
-            try:
-                matcher(replace(callables, schemas={name: schema}))
-            except GemmaJaxError as error:
+    with contextlib.suppress(GemmaJaxError):
+        return matcher(callables.schemas)
+    # A schema is too large for a grammar, or is strict. The first is only checked afterwards.
+    schemas = dict(callables.schemas)
+    for name, schema in callables.schemas.items():
+        try:
+            matcher({name: schema})
+        except GemmaJaxError as error:
+            if name in callables.strict:
                 raise GemmaJaxError(f"For the function {name}, ", error) from None
-        raise
+            schemas[name] = _ANY_ARGUMENTS
+    with contextlib.suppress(GemmaJaxError):
+        return matcher(schemas)
+    # They are too large together.
+    return matcher(schemas | dict.fromkeys(schemas.keys() - callables.strict, _ANY_ARGUMENTS))

@@ -53,7 +53,9 @@ class Reader:
         return deltas
 
     def _delta(self, index: int | None, text: str) -> Delta:
-        new = self._calls.calls[len(self.tool_calls) :] if self._calls else []
+        new = []
+        if self._calls:
+            new = list(map(self._calls.checked, self._calls.calls[len(self.tool_calls) :]))
         self.tool_calls += new
         thoughts = self._stream.thoughts
         return Delta(index, text, tuple(new), thoughts.read() if thoughts else "")

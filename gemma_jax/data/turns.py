@@ -4,11 +4,9 @@ from typing import Any
 
 from gemma_jax.data.fields import Fields, decoded
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.text.messages import role_of
 
 Turns = list[Any]
-
-_ANSWERING_ROLES = ("assistant", "model", "gpt", "function_call")
-_SYSTEM_ROLES = ("system", "developer")
 
 
 def turn(role: str, content: str) -> dict[str, str]:
@@ -16,20 +14,15 @@ def turn(role: str, content: str) -> dict[str, str]:
 
 
 def is_answer(message: object) -> bool:
-    return _role(message) in _ANSWERING_ROLES
+    return role_of(message) == "assistant"
 
 
 def is_system(message: object) -> bool:
-    return _role(message) in _SYSTEM_ROLES
+    return role_of(message) in ("system", "developer")
 
 
 def content_of(message: object) -> object:
     return message.get("content", message.get("value")) if isinstance(message, dict) else None
-
-
-def _role(message: object) -> str:
-    role = message.get("role", message.get("from")) if isinstance(message, dict) else None
-    return str(role).lower()
 
 
 def read_turns(fields: Fields, name: str) -> Turns:
@@ -55,19 +48,11 @@ def read_history(fields: Fields) -> Turns:
 
 
 def read_tools(fields: Fields) -> list[Any] | None:
-    """In the form that templates take. LLaMA-Factory and OpenAI's `functions` have no wrapper."""
+    """The list in a row's cell. Like turns, tools stay plain values, for `text.tools` to read."""
     name = fields.one_of(("tools", "functions"))
     if name is None:
         return None
     tools = decoded(fields.take(name))
-    if isinstance(tools, list):
-        tools = [decoded(tool) for tool in tools]
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
+    if not isinstance(tools, list):
         raise GemmaJaxError(f"Its {name} must be a list of JSON schemas, not {tools!r:.60}.")
-    return [_wrapped(tool) for tool in tools] or None
-
-
-def _wrapped(tool: dict[str, Any]) -> dict[str, Any]:
-    if "name" not in tool or "function" in tool:
-        return tool
-    return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
+    return [decoded(tool) for tool in tools] or None

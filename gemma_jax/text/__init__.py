@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizers, chat templates, streamed text and files of records."""
+"""Between text and token ids: tokenizers, chat templates, tools, grammars and streamed text."""

@@ -14,12 +14,13 @@ from dataclasses import dataclass
 
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.messages import Json, Message
+from gemma_jax.text.sandbox import TEMPLATE_ADVICE
 from gemma_jax.text.template import PROBE_TOOLS, Template, probe_call, tag
 from gemma_jax.text.tokenizer import Tokenizer
 
 CONTROL = re.compile("\ud800([0-9]+)\ud801")
 CALL_ID, CALL_ID_PATTERN = "\ud802", "[A-Za-z0-9]{9}"  # Mistral's models write an id.
-BARE_KEY = r"[^:,{}\[\]]+"
+BARE_KEY = "[^,{}]+"  # It ends at its last colon, since only a quoted value can have one.
 
 _MARKER = r"\ud800[0-9]+\ud801|<[^<>\s\ud800-\ud802]+>|\[[A-Z_/]+\]"
 _WORD = re.compile(f"{_MARKER}|.", re.DOTALL)
@@ -102,8 +103,8 @@ def call_format(tokenizer: Tokenizer, template: Template) -> CallFormat:
         raise GemmaJaxError(
             Option("tools"),
             " can't be used with this chat template, which doesn't write a call as a name and then "
-            f"arguments in JSON or in Gemma's notation: {written!r:.200}. Put one that does, or "
-            "one with no tools, in chat_template.jinja.",
+            f"arguments in JSON or in Gemma's notation: {written!r:.200}. Leave them out.",
+            TEMPLATE_ADVICE,
         )
     opening, middle, tail = parts
     end_ids: tuple[int, ...] = ()

@@ -3,7 +3,8 @@
 import hashlib
 import re
 import string
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Mapping
 
 from gemma_jax.text.call_format import (
     CALL_ID,
@@ -14,6 +15,7 @@ from gemma_jax.text.call_format import (
     read_arguments,
 )
 from gemma_jax.text.messages import Json
+from gemma_jax.text.sandbox import schema_violation
 from gemma_jax.text.tokenizer import Tokenizer
 
 _ID_CHARACTERS = string.ascii_letters + string.digits
@@ -24,12 +26,18 @@ class CallReader:
     """`salt` tells this reply's ids from any other's. With `alone`, no text can precede a call."""
 
     def __init__(
-        self, tokenizer: Tokenizer, form: CallFormat, names: Iterable[str], alone: bool, salt: str
+        self,
+        tokenizer: Tokenizer,
+        form: CallFormat,
+        schemas: Mapping[str, Json],
+        alone: bool,
+        salt: str,
     ) -> None:
         self._tokenizer, self._form, self._salt = tokenizer, form, salt
+        self._schemas = schemas
         self._trigger = form.marker or form.opening
         self._alone = alone or form.marker is None
-        self._head = f"({'|'.join(map(re.escape, names))}){_pattern(form.middle)}\\s*(?={{)"
+        self._head = f"({'|'.join(map(re.escape, schemas))}){_pattern(form.middle)}\\s*(?={{)"
         self._held = ""
         self._is_text = self._in_calls = False  # Either lasts to the end of the reply.
         self.calls: list[Json] = []
@@ -47,6 +55,24 @@ class CallReader:
             return CONTROL.sub(lambda found: self._tokenizer.decode([int(found[1])]), text)
 
         return step
+
+    def checked(self, call: Json) -> Json:
+        """A call that breaks its schema is kept, so that its caller can tell the model why."""
+        function = call["function"]
+        violation = schema_violation(self._schemas[function["name"]], function["arguments"])
+        if violation is None:
+            warnings.warn(
+                "A tool's schema isn't valid JSON Schema, or took too long to evaluate, so its "
+                "call was checked only by the grammar.",
+                stacklevel=2,
+            )
+        elif violation:
+            warnings.warn(
+                "A tool call breaks a part of its schema that no grammar can enforce. The call's "
+                '"error" says how.',
+                stacklevel=2,
+            )
+        return call | {"error": violation} if violation else call
 
     def _push(self, piece: str) -> str:
         self._held += piece

@@ -8,7 +8,7 @@ from typing import Any
 
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.text.fitting import fitted
-from gemma_jax.text.messages import Json, Message, read_messages, read_tools
+from gemma_jax.text.messages import Json, Message, read_messages
 from gemma_jax.text.template import (
     PROBE_TOOLS,
     Template,
@@ -19,6 +19,8 @@ from gemma_jax.text.template import (
     template_of,
 )
 from gemma_jax.text.tokenizer import Tokenizer
+from gemma_jax.text.tool_prompt import with_flat_schemas
+from gemma_jax.text.tools import read_tools
 from gemma_jax.text.turn_end import TurnEnd, space_before_answer, turn_end
 
 # Unicode sets U+FDD0 aside for a program's own use. Between two of them, a typed control token
@@ -64,24 +66,47 @@ def prepared(
     tools: object = None,
     control_tokens: bool = False,
     thinking: bool = False,
+    legacy: bool = False,
 ) -> Conversation:
-    """With `control_tokens`, one that is typed in the assistant's message stands for the token."""
-    schemas = read_tools(tools)
+    """With `control_tokens`, one that is typed in the assistant's message stands for the token.
+
+    `legacy` gives the rendering of 0.2.0, for the training runs that it stopped.
+    """
+    schemas = read_tools(tools, legacy)
     template = template_of(tokenizer, with_tools=bool(schemas))
     if thinking:
         template = template_for_thinking(tokenizer, template)
     if schemas or any(message.tool_calls for message in messages):
         template = template_for_tools(template)
+    if schemas and not legacy and _hides_definitions(template):
+        schemas = with_flat_schemas(schemas)
     try:
-        taken = fitted(template, messages, prompt, schemas)
+        taken = fitted(template, messages, prompt, schemas, legacy)
     except GemmaJaxError:  # FunctionGemma's needs a result's name, which OpenAI's clients omit.
-        taken = fitted(template, _with_results_named(messages), prompt, schemas)
+        taken = fitted(template, _with_results_named(messages), prompt, schemas, legacy)
     shown = []
     for message in taken:
         kept = control_tokens and message.role == "assistant"
-        fields = {name: _hidden(tokenizer, value, kept) for name, value in vars(message).items()}
+        fields = {name: hidden(tokenizer, value, kept) for name, value in vars(message).items()}
         shown.append(Message(**fields))
-    return Conversation(template, shown, _hidden(tokenizer, schemas))
+    return Conversation(template, shown, hidden(tokenizer, schemas))
+
+
+@functools.lru_cache(maxsize=8)
+def _hides_definitions(template: Template) -> bool:
+    definition = {"type": "object", "properties": {tag(1): {"type": "string"}}}
+    parameters = {
+        "type": "object",
+        "properties": {"a": {"type": "object", "description": "A.", "$ref": "#/$defs/a"}},
+        "required": [],
+        "$defs": {"a": definition},
+    }
+    function = PROBE_TOOLS[0]["function"] | {"parameters": parameters}
+    tools = [{"type": "function", "function": function}]
+    try:
+        return tag(1) not in template.render([Message("user", tag(0))], True, tools)
+    except GemmaJaxError:
+        return False
 
 
 def _with_results_named(messages: Sequence[Message]) -> list[Message]:
@@ -123,7 +148,7 @@ def _with_turn_open(chat: Conversation) -> Conversation:
     index = max(i for i, message in enumerate(messages) if message.role != "tool")
     caller = messages[index]
     has_both = caller.tool_calls and caller.text.strip() and index < len(messages) - 1
-    if not has_both or not _writes_text_after_results(chat.template):
+    if not has_both or not writes_text_after_results(chat.template):
         return chat
     said, calls = replace(caller, tool_calls=()), Message("assistant", "", caller.tool_calls)
     messages[index : index + 1] = [said, calls]
@@ -131,7 +156,7 @@ def _with_turn_open(chat: Conversation) -> Conversation:
 
 
 @functools.lru_cache(maxsize=8)
-def _writes_text_after_results(template: Template) -> bool:
+def writes_text_after_results(template: Template) -> bool:
     call = probe_call({})
     result = Message("tool", tag(2), tool_call_id=call["id"], name=call["function"]["name"])
     turns = [Message("user", tag(0)), Message("assistant", tag(1), (call,)), result]
@@ -146,9 +171,9 @@ def render_prompt(
 ) -> ChatIds:
     """Ids for the assistant to answer, or to go on from if the last message is its own."""
     turns = read_messages(messages)
-    if not turns or turns[-1].role != "assistant":
+    if not turns or turns[-1].role != "assistant" or turns[-1].awaits_answer:
         return render_chat(tokenizer, turns, tools=tools, thinking=thinking)
-    if turns[-1].tool_calls:
+    if turns[-1].tool_calls and not turns[-1].tool_responses:
         raise GemmaJaxError("The last message has tool_calls. Add the tool's result after it.")
     chat = prepared(tokenizer, turns, False, tools, thinking=thinking)
     *earlier, last = chat.messages
@@ -198,12 +223,12 @@ def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids + tokenizer.encode(run)
 
 
-def _hidden(tokenizer: Tokenizer, value: Any, kept: bool = False) -> Any:
+def hidden(tokenizer: Tokenizer, value: Any, kept: bool = False) -> Any:
     """Every text in `value`, with its control tokens hidden unless they are `kept`."""
     if isinstance(value, dict):
-        return {_hidden(tokenizer, k, kept): _hidden(tokenizer, v, kept) for k, v in value.items()}
+        return {hidden(tokenizer, k, kept): hidden(tokenizer, v, kept) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(_hidden(tokenizer, item, kept) for item in value)
+        return type(value)(hidden(tokenizer, item, kept) for item in value)
     if not isinstance(value, str):
         return value
     text = value.replace(_MARK, 2 * _MARK)

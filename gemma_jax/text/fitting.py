@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.text.messages import Json, Message, message_name, read_messages
+from gemma_jax.text.sandbox import TEMPLATE_ADVICE
 from gemma_jax.text.template import TAG_PATTERN, Template, tag
 
 # Keys that services and data sets add for their own records.
@@ -21,26 +22,123 @@ _RECORDS = {"id", "index", "timestamp", "created_at", "metadata", "annotations",
 # A template that takes only text prints a list of parts as Python or JSON.
 _PRINTED_PART = re.compile(rf"""['"]text['"]: ['"]{TAG_PATTERN}""")
 _TOOL_NAME = 999_999_999  # A tag that no message has.
-_OTHER_TEMPLATE = "or put a template that has a format for that in chat_template.jinja."
 
 
 def fitted(
-    template: Template, messages: Sequence[Message], prompt: bool, tools: list[Json] | None
+    template: Template,
+    messages: Sequence[Message],
+    prompt: bool,
+    tools: list[Json] | None,
+    legacy: bool = False,
 ) -> list[Message]:
-    """The messages to render. Only system messages at the start may have gone, into a user's."""
+    """The messages to render, each with its `source`. They change only where the template needs it.
+
+    With `legacy`, what 0.2.0 left out is left out again, for the training runs that it stopped.
+    """
     if not any(message.role == "user" for message in messages):
         raise GemmaJaxError("The conversation has no message from the user. Add one.")
+    messages = [replace(message, source=index) for index, message in enumerate(messages)]
     if "developer" not in template.source:
         messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
-    outline = json.dumps([_outlined(message, i).as_dict() for i, message in enumerate(messages)])
-    fold, joined, unwritten = _form(template, outline, prompt, json.dumps(_tools_outlined(tools)))
-    if unwritten:
-        warnings.warn(
-            "The chat template leaves out the content of a message that has tool_calls.",
-            stacklevel=2,
-        )
+    if not legacy and (template.lacks_tools or "tool_responses" not in template.source):
+        messages = [each for message in messages for each in _with_results_apart(message)]
+
+    def form(messages: Sequence[Message]) -> tuple[bool, frozenset[int], bool]:
+        outline = json.dumps([_outlined(m, i).as_dict() for i, m in enumerate(messages)])
+        sources = tuple(message.source for message in messages)
+        return _form(template, outline, sources, prompt, json.dumps(_tools_outlined(tools)))
+
+    try:
+        fold, joined, drops_text = form(messages)
+    except GemmaJaxError as error:
+        messages = _alternating(messages)
+        try:
+            fold, joined, drops_text = form(messages)
+        except GemmaJaxError:
+            raise error from None
+    if drops_text and not legacy:
+        if messages[-1].tool_calls and messages[-1].text:
+            raise GemmaJaxError(
+                f"{message_name(messages[-1].source)} has text beside its tool_calls, which the "
+                "chat template leaves out. Remove the text.",
+                TEMPLATE_ADVICE,
+            )
+        messages = _with_text_apart_from_calls(messages)
+        fold, joined, _ = form(messages)
     _warn_of_unread_keys(template, messages)
     return _reshaped(messages, fold, joined)
+
+
+def _with_results_apart(message: Message) -> list[Message]:
+    """Gemma 4's one message with calls, their results and an answer, as OpenAI's several."""
+    if not message.tool_responses:
+        return [message]
+    rest = replace(message, extra={k: v for k, v in message.extra.items() if k != "tool_responses"})
+    apart = [replace(rest, content="")] if message.tool_calls else []
+    unanswered = list(message.tool_calls)
+    for result in message.tool_responses:
+        name, response = result.get("name"), result["response"]
+        call = next((call for call in unanswered if name in (call["function"]["name"], None)), {})
+        if call:
+            unanswered.remove(call)
+        text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False)
+        apart.append(Message("tool", text, (), call.get("id"), name, source=message.source))
+    if not message.awaits_answer:
+        apart.append(replace(rest, tool_calls=(), extra={} if message.tool_calls else rest.extra))
+    return apart
+
+
+def _alternating(messages: Sequence[Message]) -> list[Message]:
+    """For a template like Gemma 2's, which takes only the user and the assistant in turn."""
+    start = _system_count(messages)
+    turns = list(messages[:start])
+    if messages[start].role == "assistant":  # The greeting stays the assistant's own words.
+        turns.append(Message("user", source=messages[start].source))
+    for message in messages[start:]:
+        if message.role in ("system", "developer"):
+            message = replace(message, role="user")
+        if turns and _can_join(turns[-1], message):
+            message = _joined(turns.pop(), message)
+        turns.append(message)
+    return turns
+
+
+def _can_join(first: Message, second: Message) -> bool:
+    if first.role != second.role or first.role == "tool":
+        return False
+    learned_alike = (first.learned is False) == (second.learned is False)
+    is_only_text = not first.tool_calls and not first.tool_responses
+    return is_only_text and (learned_alike or first.role == "user")
+
+
+def _joined(first: Message, second: Message) -> Message:
+    text = "\n\n".join(filter(None, (first.text, second.text)))
+    return replace(second, content=text, extra=first.extra | second.extra)
+
+
+def _with_text_apart_from_calls(messages: Sequence[Message]) -> list[Message]:
+    """Llama 3.1's and Mistral's templates have no place for text beside a call.
+
+    It goes to the start of the answer that follows the results, since Mistral's takes only one
+    answer to a question. Where none follows, it is a message before the calls.
+    """
+    moved: list[Message] = []
+    waiting = None  # The index in `moved` of the text that has no answer to join yet.
+    for message in messages:
+        if message.tool_calls and message.text:
+            said = Message("assistant", message.text, learned=False, source=message.source)
+            if waiting is None:
+                waiting = len(moved)
+                moved.append(said)
+            else:
+                moved[waiting] = _joined(moved[waiting], said)
+            message = replace(message, content="")
+        elif waiting is not None and message.role != "tool" and not message.tool_calls:
+            if message.role == "assistant":
+                message = _joined(moved.pop(waiting), message)
+            waiting = None
+        moved.append(message)
+    return moved
 
 
 def _outlined(message: Message, index: int) -> Message:
@@ -64,11 +162,13 @@ def _tools_outlined(tools: list[Json] | None) -> list[Json] | None:
 
 @functools.lru_cache(maxsize=256)
 def _form(
-    template: Template, outline: str, prompt: bool, tools_json: str
+    template: Template, outline: str, sources: tuple[int, ...], prompt: bool, tools_json: str
 ) -> tuple[bool, frozenset[int], bool]:
     """Whether to fold the system prompt, whose parts to join, and if text by a call is lost."""
-    messages, tools = read_messages(json.loads(outline)), json.loads(tools_json)
+    outlined, tools = read_messages(json.loads(outline)), json.loads(tools_json)
+    messages = [replace(m, source=source) for m, source in zip(outlined, sources, strict=True)]
     in_parts = frozenset(i for i, m in enumerate(messages) if isinstance(m.content, tuple))
+    not_text = frozenset(i for i, m in enumerate(messages) if not isinstance(m.content, str))
 
     def render(fold: bool, joined: frozenset[int]) -> str:
         try:
@@ -78,7 +178,7 @@ def _form(
 
     errors = []
     for fold in (False, True) if _system_count(messages) else (False,):
-        for joined in dict.fromkeys((frozenset[int](), in_parts)):
+        for joined in dict.fromkeys((frozenset[int](), in_parts, not_text)):
             try:
                 text = render(fold, joined)
                 # Gemma 3's writes only the first part of a system message.
@@ -103,20 +203,20 @@ def _tags(text: str) -> Counter[int]:
 def _check_written(text: str, messages: Sequence[Message], tools: list[Json] | None) -> bool:
     found, unwritten = _tags(text), False
     if tools and _TOOL_NAME not in found:
-        raise GemmaJaxError(
-            f"The chat template leaves out the tools. Remove them, {_OTHER_TEMPLATE}"
-        )
+        raise GemmaJaxError("The chat template leaves out the tools. Remove them.", TEMPLATE_ADVICE)
     for index, message in enumerate(messages):
         if message.tool_calls and 2 * index + 1 not in found:
             raise GemmaJaxError(
-                f"{message_name(index)} has tool_calls, which the chat template leaves out. "
-                f"Write them as its content, {_OTHER_TEMPLATE}"
+                f"{message_name(message.source)} has tool_calls, which the chat template leaves "
+                "out. Write them as its content.",
+                TEMPLATE_ADVICE,
             )
         if message.content and not isinstance(message.content, dict) and 2 * index not in found:
             if not message.tool_calls:
                 raise GemmaJaxError(
-                    f"{message_name(index)} has the role {message.role!r}, and the chat template "
-                    f"leaves it out. Join it to another message, {_OTHER_TEMPLATE}"
+                    f"{message_name(message.source)} has the role {message.role!r}, and the chat "
+                    "template leaves it out. Join it to another message.",
+                    TEMPLATE_ADVICE,
                 )
             unwritten = True
     return unwritten
@@ -132,8 +232,8 @@ def _check_tool_role(
     renamed = [replace(m, role="assistant") if m.role == "tool" else m for m in messages]
     if template.render(renamed, prompt, tools) == text:
         raise GemmaJaxError(
-            "The chat template has no role 'tool'. Write a tool's result as the user's message, "
-            + _OTHER_TEMPLATE
+            "The chat template has no role 'tool'. Write a tool's result as the user's message.",
+            TEMPLATE_ADVICE,
         )
 
 
@@ -142,12 +242,12 @@ def _suspect(messages: Sequence[Message]) -> str:
     start = _system_count(messages)
     for index, message in enumerate(messages[start:], start):
         if message.tool_calls:
-            return f" {message_name(index)} is the first with tool_calls."
+            return f" {message_name(message.source)} is the first with tool_calls."
         expected = ("user", "assistant")[(index - start) % 2]
         if message.role != expected:
             return (
-                f" {message_name(index)} has the role {message.role!r}, where user and assistant "
-                "would alternate."
+                f" {message_name(message.source)} has the role {message.role!r}, where user and "
+                "assistant would alternate."
             )
     return ""
 

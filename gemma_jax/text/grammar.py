@@ -12,18 +12,34 @@ import llguidance
 import numpy as np
 
 from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.text.schemas import has_exclusive_branches, nodes_of
 from gemma_jax.text.tokenizer import Tokenizer
 
 # As the "x-guidance" of a schema. They overrule its own, which could loosen it.
-JSON_RULES: Any = {
+_JSON_RULES: Any = {
     "whitespace_flexible": True,
     "whitespace_pattern": r" |\n[ ]{0,8}",  # Enough to indent, but no way to run on.
     "item_separator": ",",
     "key_separator": ":",
-    "coerce_one_of": False,
     "lenient": False,
 }
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# The defaults are met only once a reply is under way, as by an object of 500 optional properties.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=500_000,
+    step_max_items=20_000_000,
+    step_lexer_fuel=20_000_000,
+    verbose_errors=False,
+)
+# llguidance's words, which are about a grammar or an option that users don't have, and ours.
+_CAUSES = {
+    "grammar.symbols.len()": "it has too many parts",
+    "NoExtension": "no text that the model can write fits it",
+    "coerce_one_of": "the branches of a oneOf may overlap, which needs an anyOf",
+    **dict.fromkeys(
+        ("left-recursive", "Too many items", "too many expressions", "too many states"),
+        "it allows too many continuations at once",
+    ),
+}
 _PLACE_IN_GRAMMAR = re.compile(r"\Aat \d+\(\d+\): |\n *\d+ \| .*", re.DOTALL)  # Users never see it.
 
 _vocabularies: weakref.WeakKeyDictionary[Tokenizer, dict[object, "_Vocabulary"]]
@@ -31,7 +47,12 @@ _vocabularies = weakref.WeakKeyDictionary()
 
 
 def schema_grammar(schema: str) -> str:
-    return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=JSON_RULES)
+    root = json.loads(schema)
+    # llguidance can't tell that some branches exclude each other, such as different numbers.
+    unions = (node for node in nodes_of(root) if isinstance(node.get("oneOf"), list))
+    exclusive = all(has_exclusive_branches(root, union) for union in unions)
+    rules = _JSON_RULES | {"coerce_one_of": exclusive}
+    return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=rules)
 
 
 def regex_grammar(regex: str) -> str:
@@ -76,10 +97,7 @@ class Matcher:
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
             cause = " ".join(_PLACE_IN_GRAMMAR.sub("", self._matcher.get_error()).split())
-            if "grammar.symbols.len()" in cause:
-                cause = "it has too many parts"
-            if cause.startswith("NoExtension"):
-                cause = "no text that the model can write fits it"
+            cause = next((ours for theirs, ours in _CAUSES.items() if theirs in cause), cause)
             raise GemmaJaxError(
                 Option(self._option), f" can't be enforced: {cause:.400}. Simplify or mend it."
             )

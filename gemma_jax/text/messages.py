@@ -32,6 +32,16 @@ class Message:
     name: str | None = None
     learned: bool | None = None  # None: it is learned if it is the assistant's.
     extra: Json = field(default_factory=dict)  # For the template, such as reasoning_content.
+    source: int = field(default=0, compare=False)  # Its index among the messages as given.
+
+    @property
+    def tool_responses(self) -> list[Json]:
+        """The results of its calls, which Gemma 4's own form has on the same message."""
+        return self.extra.get("tool_responses") or []
+
+    @property
+    def awaits_answer(self) -> bool:
+        return bool(self.tool_responses) and not self.text.strip()
 
     @property
     def text(self) -> str:
@@ -72,20 +82,14 @@ def read_messages(value: object) -> tuple[Message, ...]:
     return tuple(messages)
 
 
-def read_tools(value: object) -> list[Json] | None:
-    """JSON schemas of functions, as a list or as its JSON text. None if there are none."""
-    try:
-        tools = _plain(_parsed(value) if isinstance(value, str) and value else value)
-    except GemmaJaxError as error:
-        raise GemmaJaxError("The list of tools ", error) from None
-    if not tools:
+def role_of(given: object) -> str | None:
+    """Of a message that hasn't been read yet. Another name for one of `ROLES` gives that one."""
+    fields = _present(given)
+    role = fields.get("role") or fields.get("from")
+    if role is None:
         return None
-    if not isinstance(tools, list) or not all(map(_named_function, tools)):
-        raise GemmaJaxError(
-            'tools must be a list like [{"type": "function", "function": {"name": ...}}], '
-            f"not {tools!r:.60}."
-        )
-    return tools
+    spelled = str(role).strip().lower()
+    return _OTHER_NAMES.get(spelled, spelled)
 
 
 def message_name(index: int) -> str:
@@ -99,6 +103,8 @@ def _message(given: object) -> Message:
     calls = _take(fields, "tool_calls", "function_call")
     if spelled == "function_call" and not calls:
         calls, content = content, ""
+    if not content and isinstance(fields.get("refusal"), str):
+        content = fields.pop("refusal")
     if role is None or (content is None and not calls and "tool_responses" not in fields):
         if role is not None and isinstance(given, Mapping) and "content" in given:
             raise GemmaJaxError("must have text as its content, not None.")
@@ -111,16 +117,18 @@ def _message(given: object) -> Message:
     for key in _MEDIA:
         if fields.get(key):
             raise GemmaJaxError(f"has {key}, but the model reads only text. Leave that out.")
+    if fields.get("tool_responses"):
+        fields["tool_responses"] = _tool_responses(fields["tool_responses"])
     learned = _learned(fields)
     call_id, name = fields.pop("tool_call_id", None), fields.pop("name", None)
     return Message(
         role,
         "" if content is None else _content(content, role),
         _tool_calls(calls) if calls else (),
-        _plain(call_id),
-        _plain(name),
+        plain(call_id),
+        plain(name),
         learned,
-        _plain(fields),
+        plain(fields),
     )
 
 
@@ -159,18 +167,20 @@ def _learned(fields: Json) -> bool | None:
 
 def _content(content: object, role: str) -> str | tuple[Json, ...] | Json:
     if isinstance(content, str):
-        return _plain(content)
+        return plain(content)
     if isinstance(content, list | tuple):
         return tuple(map(_part, content)) or ""
     if role == "tool" and isinstance(content, Mapping):
-        return _plain(content)
+        return plain(content)
     raise GemmaJaxError(f"must have text as its content, not {content!r:.60}.")
 
 
 def _part(given: object) -> Json:
     part = _present({"text": given} if isinstance(given, str) else given)
     kind = part.pop("type", "text")
-    if kind not in _TEXT_PARTS:
+    if kind == "refusal":
+        part["text"] = part.pop("refusal", None)
+    elif kind not in _TEXT_PARTS:
         raise GemmaJaxError(
             f"must have text as its content, but has a part of type {kind!r:.40}. Leave that out."
         )
@@ -179,11 +189,11 @@ def _part(given: object) -> Json:
     for key in (*_FLAGS, *_PARTIAL_FLAGS):
         if key in part:
             raise GemmaJaxError(f"has {key} on a part. Put it on the whole message.")
-    return _plain({"type": "text", **part})
+    return plain({"type": "text", **part})
 
 
 def _tool_calls(given: object) -> tuple[Json, ...]:
-    calls = _plain(_parsed(given) if isinstance(given, str) else given)
+    calls = plain(_parsed(given) if isinstance(given, str) else given)
     return tuple(map(_tool_call, calls if isinstance(calls, list) else [calls]))
 
 
@@ -197,10 +207,23 @@ def _tool_call(given: object) -> Json:
     function = _present(call["function"])
     arguments = _take(function, "arguments", "parameters") or {}
     if isinstance(arguments, str):
-        arguments = _plain(_parsed(arguments))
+        arguments = plain(_parsed(arguments))
     if not isinstance(arguments, dict):
         raise GemmaJaxError(f"has a tool call whose arguments aren't a mapping: {arguments!r:.60}.")
     return call | {"function": function | {"arguments": arguments}}
+
+
+def _tool_responses(given: object) -> list[Json]:
+    results = plain(_parsed(given) if isinstance(given, str) else given)
+    if not isinstance(results, list) or not all(map(_has_response, results)):
+        raise GemmaJaxError(
+            f'must have tool_responses like [{{"name": ..., "response": ...}}], not {given!r:.60}.'
+        )
+    return results
+
+
+def _has_response(result: object) -> bool:
+    return isinstance(result, dict) and "response" in result
 
 
 def _named_function(value: object) -> bool:
@@ -215,7 +238,7 @@ def _parsed(text: str) -> Any:
         raise GemmaJaxError(f"has {text!r:.60} where JSON belongs: {error}.") from None
 
 
-def _plain(value: object) -> Any:
+def plain(value: object) -> Any:
     """A copy that is made of JSON's types and valid Unicode, as a template needs it."""
     if value is None:
         return None

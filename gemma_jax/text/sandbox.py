@@ -1,7 +1,8 @@
-"""Renders a checkpoint's Jinja template without trusting it.
+"""Renders a checkpoint's Jinja template, and checks a tool call, without trusting either.
 
 Jinja's sandbox keeps a template from reaching Python, but not from looping for ever or filling
 memory. So templates run in small processes of their own, with limits, which are kept for reuse.
+A client's schema runs there too: Python's regexes can take exponential time.
 """
 
 import atexit
@@ -21,6 +22,7 @@ from typing import Any
 from gemma_jax.errors import GemmaJaxError
 
 SECONDS = 5.0
+TEMPLATE_ADVICE = " To use another template, put it in chat_template.jinja beside the tokenizer."
 
 _turns = threading.Semaphore(4)  # Renderings at once, so that a slow one holds up no other thread.
 # By our process id, so that a fork doesn't share its parent's.
@@ -40,7 +42,22 @@ def at_time(moment: datetime) -> Iterator[None]:
 
 def render(template: str, variables: dict[str, Any]) -> str:
     now = (_now.get() or datetime.now()).isoformat()
-    request = json.dumps([template, variables, now, SECONDS]).encode() + b"\n"
+    reply = _run("render", template, variables, now)
+    if "error" in reply:
+        raise GemmaJaxError(
+            f"The model's chat template failed: {reply['error'].rstrip('.')}. Change the messages.",
+            TEMPLATE_ADVICE,
+        )
+    return reply["text"]
+
+
+def schema_violation(schema: dict[str, Any], value: object) -> str | None:
+    """How `value` breaks `schema`, or "" if it fits. None if the schema can't be evaluated."""
+    return _run("validate", schema, value).get("text")
+
+
+def _run(task: str, *arguments: object) -> dict[str, str]:
+    request = json.dumps([task, arguments, SECONDS]).encode() + b"\n"
     with _turns:
         line, worker = b"", None
         try:
@@ -55,13 +72,7 @@ def render(template: str, variables: dict[str, Any]) -> str:
                 _idle[os.getpid()].append(worker)
             elif worker:  # After Ctrl-C too: a late reply would answer the next request.
                 _stop(worker)
-    reply = json.loads(line) if line else {"error": f"it ran for more than {SECONDS:g} seconds"}
-    if "error" in reply:
-        raise GemmaJaxError(
-            f"The model's chat template failed: {reply['error'].rstrip('.')}. Change the messages, "
-            "or put a working template in chat_template.jinja beside the tokenizer."
-        )
-    return reply["text"]
+    return json.loads(line) if line else {"error": f"it ran for more than {SECONDS:g} seconds"}
 
 
 def _idle_worker() -> Any:

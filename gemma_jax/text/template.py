@@ -114,8 +114,8 @@ def template_for_thinking(tokenizer: Tokenizer, template: Template) -> Template:
     if not can_think(tokenizer, template):
         raise GemmaJaxError(
             Option("thinking"),
-            " needs a chat template that reads enable_thinking, and this one doesn't. Leave it "
-            "out, or put such a template in chat_template.jinja.",
+            " needs a chat template that reads enable_thinking, unlike this one. Leave it out.",
+            sandbox.TEMPLATE_ADVICE,
         )
     return replace(template, thinking=True)
 
@@ -144,5 +144,6 @@ def _fallback(tokenizer: Tokenizer) -> str:
             return template
     raise GemmaJaxError(
         f"This model has no chat template, and its vocabulary has no {' or '.join(_FALLBACKS)}. "
-        "Give it a plain prompt, or put a template in chat_template.jinja beside the tokenizer."
+        "Give it a plain prompt.",
+        sandbox.TEMPLATE_ADVICE,
     )

@@ -1,17 +1,18 @@
-"""The options `tools` and `tool_choice`, in the forms that people give them."""
+"""The one reading of `tools` and `tool_choice`, in the forms that people give them."""
 
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from gemma_jax.api.structured import bounded_json, from_json
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.text.messages import Json
+from gemma_jax.text.messages import Json, plain
+from gemma_jax.text.schemas import bounded_json, from_json
 
 _MODES = ("auto", "none", "required")
 _NAME = re.compile(r"[\w./:-]{1,128}")
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}}
+_OTHER_NAMES = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's and MCP's.
 
 
 @dataclass(frozen=True)
@@ -21,21 +22,31 @@ class Callables:
     schemas: dict[str, Json]  # Of each function's arguments. Empty if it may call none.
     required: bool
     several: bool
+    strict: frozenset[str]  # The functions whose schemas must be enforced whole.
+
+
+def read_tools(given: object, legacy: bool = False) -> list[Json] | None:
+    """From a list or its JSON text to OpenAI's form, which templates take. None if it is empty.
+
+    With `legacy`, they are as 0.2.0 read them in training, for the runs that it stopped.
+    """
+    tools = from_json("tools", given)
+    try:
+        tools = plain(tools)
+    except GemmaJaxError as error:
+        raise GemmaJaxError(Option("tools"), " ", error) from None
+    if tools is None:
+        return None
+    if not isinstance(tools, list):
+        raise _not_a_function(tools)
+    return list(map(_legacy_tool if legacy else _tool, tools)) or None
 
 
 def tools_text(given: object) -> str | None:
-    """As JSON text, in OpenAI's form, which is the one that templates take."""
+    """`read_tools` as JSON text, if it is within the limits of a grammar."""
     given = from_json("tools", given)
-    if given is None:
-        return None
-    if not isinstance(given, list | tuple):
-        raise _not_a_function(given)
-    tools = list(map(_wrapped, json.loads(bounded_json("tools", given))))
-    seen = set()
-    for name in (tool["function"]["name"] for tool in tools):
-        if name in seen:
-            raise GemmaJaxError(Option("tools"), f" has two functions named {name}. Rename one.")
-        seen.add(name)
+    bounded_json("tools", given)
+    tools = read_tools(given)
     return json.dumps(tools, ensure_ascii=False) if tools else None
 
 
@@ -47,10 +58,12 @@ def choice_value(given: object) -> object:
 
 def callables(tools: str | None, choice: Any, parallel: bool) -> Callables:
     functions = [tool["function"] for tool in json.loads(tools or "[]")]
-    schemas = {
-        function["name"]: {"type": "object"} | (function.get("parameters") or _NO_PARAMETERS)
-        for function in functions
-    }
+    schemas: dict[str, Json] = {}
+    for function in functions:
+        name = function["name"]
+        if name in schemas:
+            raise GemmaJaxError(Option("tools"), f" has two functions named {name}. Rename one.")
+        schemas[name] = _parameters(function)
     if choice in _MODES:
         mode, names = choice, [] if choice == "none" else list(schemas)
     elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
@@ -67,7 +80,8 @@ def callables(tools: str | None, choice: Any, parallel: bool) -> Callables:
             f" names {unknown[0]!r:.60}. Use {', '.join(_MODES)}, or one of the tools: "
             f"{', '.join(schemas):.400}.",
         )
-    return Callables({name: schemas[name] for name in names}, mode == "required", parallel)
+    strict = frozenset(function["name"] for function in functions if function.get("strict"))
+    return Callables({name: schemas[name] for name in names}, mode == "required", parallel, strict)
 
 
 def _allowed(given: object) -> tuple[str, list[str]]:
@@ -90,14 +104,36 @@ def _chosen_name(given: object) -> str:
     )
 
 
-def _wrapped(tool: object) -> Json:
-    if not isinstance(tool, dict) or tool.get("type", "function") != "function":
+def _tool(tool: object) -> Json:
+    if not isinstance(tool, dict) or tool.get("type", "function") not in ("function", None):
         raise _not_a_function(tool)
-    function = tool.get("function", {key: value for key, value in tool.items() if key != "type"})
+    function = tool.get("function", _without_type(tool))
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise _not_a_function(tool)
-    other_names = {"input_schema": "parameters", "inputSchema": "parameters"}  # Anthropic's, MCP's.
-    function = {other_names.get(key, key): value for key, value in function.items()}
+    renamed: Json = {}
+    for key, value in function.items():
+        key = _OTHER_NAMES.get(key, key)
+        if renamed.get(key) and value and renamed[key] != value:
+            cause = f" gives {function['name']!r:.60} two different schemas. Keep one."
+            raise GemmaJaxError(Option("tools"), cause)
+        renamed[key] = renamed.get(key) or value
+    if "function" in tool and tool.get("strict"):  # Some clients put it beside the function.
+        renamed["strict"] = True
+    return {"type": "function", "function": renamed}
+
+
+def _legacy_tool(tool: object) -> Json:
+    if not isinstance(tool, dict):
+        raise _not_a_function(tool)
+    return tool if "function" in tool else {"type": "function", "function": _without_type(tool)}
+
+
+def _without_type(tool: Json) -> Json:
+    return {key: value for key, value in tool.items() if key != "type"}
+
+
+def _parameters(function: Json) -> Json:
+    """Only a grammar needs these checks. A prompt can show any name and any parameters."""
     name, parameters = function["name"], function.get("parameters") or _NO_PARAMETERS
     if not _NAME.fullmatch(name):
         raise GemmaJaxError(
@@ -109,7 +145,9 @@ def _wrapped(tool: object) -> Json:
             f' must give {name} parameters like {{"type": "object", "properties": ...}}, '
             f"not {parameters!r:.80}.",
         )
-    return {"type": "function", "function": function}
+    if not isinstance(function.get("strict"), bool | None):
+        raise GemmaJaxError(Option("tools"), f" must give {name} a strict of true or false.")
+    return {"type": "object"} | parameters
 
 
 def _not_a_function(given: object) -> GemmaJaxError:
