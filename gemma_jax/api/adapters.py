@@ -2,7 +2,10 @@
 
 import dataclasses
 import json
+import math
 import os
+import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
@@ -10,20 +13,28 @@ import numpy as np
 
 from gemma_jax import processes, sharding
 from gemma_jax.checkpoints import (
+    FLOAT32,
+    Checkpoint,
+    Precision,
     Remainder,
     Update,
     apply_adapter,
     as_checkpoint,
+    check_quantize,
+    first_few,
     load_weight,
+    lost_updates,
     low_rank_factors,
     open_adapter,
     other_updates,
-    warn_of_lost_update,
+    update_sizes,
     write_adapter,
 )
+from gemma_jax.devices.plan import gib
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.params import Params, TensorSpec, build_params, named_tensors
-from gemma_jax.ops.weights import LowRank, Weight
+from gemma_jax.ops.weights import LowRank, Weight, stored_mode
+from gemma_jax.text.exported import portable_files
 
 if TYPE_CHECKING:
     from gemma_jax.api.model import Model
@@ -37,56 +48,127 @@ def unmerged(params: Params) -> dict[str, LowRank]:
     return {name: weight for name, weight in weights if isinstance(weight, LowRank)}
 
 
+class Unmerged:
+    """The adapters of a checkpoint, as factors to hold beside the base's matrices.
+
+    A tensor that they change in any other way is merged, into a type that holds the update.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, precision: Precision) -> None:
+        self._checkpoint, self._precision = checkpoint, precision
+        self._untied_config = checkpoint.untied().config
+        self._factors = low_rank_factors(self._untied_config, checkpoint.adapters)
+        self._merged = {
+            name: tensor
+            for name, tensor in checkpoint.tensors.items()
+            if tensor.base and name not in self._factors
+        }
+        self.update_sizes = update_sizes(dataclasses.replace(checkpoint, tensors=self._merged))
+        self._wide = lost_updates(checkpoint, self.update_sizes, np.dtype(precision.dtype), None)
+
+    @property
+    def base(self) -> Checkpoint:
+        """The checkpoint, less the products of the factors."""
+        tensors = {
+            name: tensor.base if tensor.base and name in self._factors else tensor
+            for name, tensor in self._checkpoint.tensors.items()
+        }
+        return dataclasses.replace(self._checkpoint, tensors=tensors)
+
+    def params(
+        self,
+        base_weight: Callable[[TensorSpec], Any],
+        merged_weight: Callable[[TensorSpec, np.dtype], Any],
+    ) -> Params:
+        """The functions give a tensor of `base`: as usual, or unquantised in that dtype."""
+        weights = {
+            name: merged_weight(spec, self._dtype(name))
+            if name in self._merged
+            else base_weight(spec)
+            for name, spec in self._checkpoint.specs.items()
+        }
+        whole = weights["final_norm"].sharding
+        for name, update in self._factors.items():
+            leaves = (update.parts["a"], update.parts["b"], update.scale)
+            a, b, scale = (sharding.placed(np.asarray(x, np.float32), whole) for x in leaves)
+            weights[name] = LowRank(weights[name], a, b, scale)
+        return build_params(self._checkpoint.config, lambda spec: weights[spec.name])
+
+    def remainder(self) -> Remainder:
+        """For a checkpoint with one adapter."""
+        (adapter,) = self._checkpoint.adapters
+        others = other_updates(self._untied_config, adapter, self._factors)
+        precision, rounded_to = self._precision, self._checkpoint.base_precision
+        if rounded_to.dtype == "bfloat16":  # It has only those values, even if held in float32.
+            precision = dataclasses.replace(precision, dtype="bfloat16")
+        return Remainder(adapter.settings, others, self._checkpoint.history[-1:], precision)
+
+    def warn_if_larger(self) -> None:
+        """Than the options would lead one to expect."""
+        wider = self._merged if self._precision.quantize else self._wide
+        specs = self._checkpoint.specs
+        if names := [name for name in wider if specs[name].role in ("matrix", "experts")]:
+            size = sum(math.prod(specs[name].shape) * self._dtype(name).itemsize for name in names)
+            warnings.warn(
+                f"The adapter's changes to {first_few(names)} can't stay unmerged, and "
+                f"{self._precision.quantize or self._precision.dtype} would round them away. So "
+                f"those tensors are held in a wider type, and take {gib(size)}.",
+                stacklevel=4,
+            )
+
+    def _dtype(self, name: str) -> np.dtype:
+        return FLOAT32 if name in self._wide else np.dtype(self._precision.dtype)
+
+
 def with_adapter(model: AnyModel, source: str | os.PathLike[str]) -> AnyModel:
     if model.adapter or unmerged(model.params):
         raise GemmaJaxError(
-            "This model has an adapter already. Call with_adapter on its base, or merge several "
-            "in order with load(base, adapter=[first, second])."
+            "This model has an adapter already, unmerged. Put the new one on its base, load "
+            "several in order with load(base, adapter=[first, second]), or merge the first with "
+            "convert and load the result."
         )
-    adapter = open_adapter(source)
+    adapter, precision = open_adapter(source), _precision_of(model.params)
+    check_quantize(adapter.folder, adapter.base_precision, precision.quantize)
     base = dataclasses.replace(
         as_checkpoint(model.config, model.params),
         tokenizer=model.tokenizer,
         stop_ids=model.stop_ids,
         sampling=model.sampling,
+        embedding_settings=model.embedding_settings,
     )
     merged = apply_adapter(base, adapter)  # It checks everything, and computes only what is read.
-    untied = base.untied()
-    factors = low_rank_factors(untied.config, adapter)
-    to_merge = {
-        name: tensor
-        for name, tensor in merged.tensors.items()
-        if tensor is not untied.tensors[name] and name not in factors
-    }
-    held: dict[str, Any] = {"head": model.params.embedding} | named_tensors(model.params)
-    dtype, whole = np.dtype(model.params.embedding.dtype), model.params.final_norm.sharding
-    warn_of_lost_update(dataclasses.replace(merged, tensors=to_merge), dtype, None)
+    parts = Unmerged(merged, precision)
+    parts.warn_if_larger()
+    held: dict[str, Weight] = {"head": model.params.embedding} | named_tensors(model.params)
 
     def place(spec: TensorSpec, weight: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
-        mesh = model.target.mesh
-        return sharding.weight_sharding(merged.config, mesh, spec.axes, weight) if mesh else whole
+        if mesh := model.target.mesh:
+            return sharding.weight_sharding(merged.config, mesh, spec.axes, weight)
+        return model.params.final_norm.sharding
 
-    def weight(spec: TensorSpec) -> Weight:
-        if spec.name in to_merge:  # Quantising it would round most of the update away.
-            return load_weight(merged, spec, dtype, None, place)
-        if update := factors.get(spec.name):
-            leaves = (update.parts["a"], update.parts["b"], update.scale)
-            a, b, scale = (sharding.placed(np.asarray(x, np.float32), whole) for x in leaves)
-            return LowRank(held[spec.name], a, b, scale)
-        return held[spec.name]
-
-    others = other_updates(untied.config, adapter, factors)
+    params = parts.params(
+        lambda spec: held[spec.name],
+        lambda spec, dtype: load_weight(merged, spec, dtype, None, place),
+    )
+    sizes = model.origin.update_sizes | parts.update_sizes
     return dataclasses.replace(
         model,
         config=merged.config,
-        params=build_params(merged.config, weight),
+        params=params,
         tokenizer=merged.tokenizer,
         stop_ids=merged.stop_ids,
+        origin=dataclasses.replace(model.origin, update_sizes=sizes),
         sampling=merged.sampling,
         suppressed_ids=merged.suppressed_ids,
-        adapter=Remainder(adapter.settings, others, merged.history),
+        embedding_settings=merged.embedding_settings,
+        adapter=parts.remainder(),
         own_tokenizer=model.own_tokenizer or merged.tokenizer is not model.tokenizer,
     )
+
+
+def _precision_of(params: Params) -> Precision:
+    matrix = params.layers[0].mlp.up
+    return Precision(np.dtype(matrix.dtype).name, stored_mode(matrix))
 
 
 def check_adapter_base(model: "Model") -> None:
@@ -117,16 +199,16 @@ def save_adapter(model: "Model", path: str | os.PathLike[str], overwrite: bool) 
         raise GemmaJaxError(
             f"{model.name} has no adapter of its own to write as ",
             Option("format", "peft"),
-            ". with_adapter and finetune give a model that has one; load merges it for good.",
+            ". with_adapter and finetune give a model that has one; load merges it where it can.",
         )
     check_adapter_base(model)
     files = {}
     if model.tokenizer and model.own_tokenizer:
         generation = json.dumps(model.sampling | {"eos_token_id": model.stop_ids}, indent=2) + "\n"
-        files = model.tokenizer.files() | {"generation_config.json": generation.encode()}
+        files = portable_files(model.tokenizer) | {"generation_config.json": generation.encode()}
+    precision = rest.base_precision or _precision_of(model.params)
+    contents = (updates, rest.settings, precision, model.embedding_settings, files)
     processes.on_leader(
-        lambda: write_adapter(
-            path, model.config, model.origin, updates, rest.settings, files, overwrite
-        ),
+        lambda: write_adapter(path, model.config, model.origin, *contents, overwrite),
         f"write {path}",
     )

@@ -1,21 +1,36 @@
 """`load`: from a source to a `Model` on the devices."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 
 from gemma_jax import sharding
+from gemma_jax.api.adapters import Unmerged
 from gemma_jax.api.model import Model, PathLike
 from gemma_jax.api.options import PlacementOptions
-from gemma_jax.checkpoints import Checkpoint, abstract_params, load_params, open_checkpoint
+from gemma_jax.checkpoints import (
+    AS_STORED,
+    Checkpoint,
+    Precision,
+    abstract_params,
+    first_few,
+    load_params,
+    load_weight,
+    lost_updates,
+    open_checkpoint,
+    update_sizes,
+    weight_shapes,
+)
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.placement import place
 from gemma_jax.devices.plan import Plan
 from gemma_jax.devices.unseen import warn_if_unseen
 from gemma_jax.model.params import TensorSpec, float_dtype
 from gemma_jax.ops.target import Target
+from gemma_jax.text.tokenizer import FILE_NAMES
 
 
 def load(
@@ -32,7 +47,11 @@ def load(
     attention: str = "auto",
     requantize_base: str | None = None,
 ) -> Model:
-    """Load a folder, a file, a Hugging Face hub name or "demo". docs/api.md has the options."""
+    """Load a folder, a file, a Hugging Face hub name or "demo". docs/api.md has the options.
+
+    An adapter gives the model that was trained. Its base is held as it was in training, and it
+    stays unmerged if that base was quantised or in bfloat16, or if merging would round it away.
+    """
     return load_in_steps(
         source,
         dtype=dtype,
@@ -57,19 +76,28 @@ def load_in_steps(
     cache_dtype: str | None,
     mesh: jax.sharding.Mesh | str | None,
     attention: str,
+    unmerged: bool = False,
     **opening: Any,
 ) -> Model:
-    """`before_reading` gets the abstract model. `opening` are `open_checkpoint`'s options."""
+    """`before_reading` gets the abstract model. `opening` are `open_checkpoint`'s options.
+
+    `unmerged` keeps an adapter so even where merging would lose nothing.
+    """
     # These come first, so that a typing slip doesn't wait for a download.
     PlacementOptions(quantize=quantize, cache_dtype=cache_dtype, attention=attention)
     dtype = "auto" if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype).name
     warn_if_unseen(callers=2)
-    checkpoint = open_checkpoint(source, **opening)
+    checkpoint = open_checkpoint(source, quantize=quantize, **opening)
+    dtype, quantize = checkpoint.base_precision.or_given(dtype, quantize)
     plan, target = place(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
+    must_merge = opening.get("requantize_base") == AS_STORED
+    checkpoint, parts = _merged_or_not(checkpoint, plan, unmerged, must_merge)
     if before_reading:
-        before_reading(placed_model(checkpoint, plan, target, abstract=True))
-    model = placed_model(checkpoint, plan, target)
-    return dataclasses.replace(model, own_tokenizer=opening.get("tokenizer") is not None)
+        before_reading(placed_model(checkpoint, plan, target, abstract=True, parts=parts))
+    model = placed_model(checkpoint, plan, target, parts=parts)
+    in_adapters = (each.folder / name for each in checkpoint.adapters for name in FILE_NAMES)
+    own = opening.get("tokenizer") is not None or any(path.exists() for path in in_adapters)
+    return dataclasses.replace(model, own_tokenizer=own)
 
 
 def from_checkpoint(
@@ -80,30 +108,74 @@ def from_checkpoint(
     mesh: jax.sharding.Mesh | str | None = None,
     attention: str = "auto",
 ) -> Model:
+    dtype, quantize = checkpoint.base_precision.or_given(dtype, quantize)
     plan, target = place(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
-    return placed_model(checkpoint, plan, target)
+    checkpoint, parts = _merged_or_not(checkpoint, plan)
+    return placed_model(checkpoint, plan, target, parts=parts)
+
+
+def _merged_or_not(
+    checkpoint: Checkpoint, plan: Plan, unmerged: bool = False, must_merge: bool = False
+) -> tuple[Checkpoint, Unmerged | None]:
+    """The checkpoint, with the sizes of its merged updates; and its adapters, if unmerged."""
+    if not checkpoint.adapters:
+        return checkpoint, None
+    trained = checkpoint.base_precision
+    is_exact = plan.dtype == "float32" and not plan.quantize
+    unmerged = unmerged or (trained.rounds and not is_exact)
+    sizes = {} if unmerged else update_sizes(checkpoint)
+    lost = lost_updates(checkpoint, sizes, float_dtype(plan.dtype), plan.quantize)
+    if lost and must_merge:
+        warnings.warn(
+            f"Rounding to {plan.quantize or plan.dtype} loses most of the adapter's update in "
+            f"{first_few(lost)}. Leave out requantize_base to keep it unmerged.",
+            stacklevel=4,
+        )
+    parts = None
+    if unmerged or (lost and not must_merge):
+        parts = Unmerged(checkpoint, Precision(plan.dtype, plan.quantize))
+        parts.warn_if_larger()
+        sizes = parts.update_sizes
+    origin = dataclasses.replace(checkpoint.origin, update_sizes=sizes)
+    return dataclasses.replace(checkpoint, origin=origin), parts
 
 
 def placed_model(
-    checkpoint: Checkpoint, plan: Plan, target: Target, abstract: bool = False
+    checkpoint: Checkpoint,
+    plan: Plan,
+    target: Target,
+    abstract: bool = False,
+    parts: Unmerged | None = None,
 ) -> Model:
     """An `abstract` model has only the shapes of its weights, which is enough to compile for it."""
-    make_params = abstract_params if abstract else load_params
 
     def shardings(spec: TensorSpec, weight: Any) -> Any:
         return sharding.weight_sharding(plan.config, target.mesh, spec.axes, weight)
 
+    history, adapter = checkpoint.history, None
+    if parts is None:
+        make_params = abstract_params if abstract else load_params
+        params = make_params(checkpoint, plan.dtype, plan.quantize, shardings)
+    else:
+        make_weight, base = weight_shapes if abstract else load_weight, parts.base
+        params = parts.params(
+            lambda spec: make_weight(base, spec, float_dtype(plan.dtype), plan.quantize, shardings),
+            lambda spec, dtype: make_weight(base, spec, dtype, None, shardings),
+        )
+        if len(checkpoint.adapters) == 1:  # Several can't be written or trained as one adapter.
+            history, adapter = history[:-1], parts.remainder()
     return Model(
         plan.config,
-        make_params(checkpoint, plan.dtype, plan.quantize, shardings),
+        params,
         checkpoint.tokenizer,
         checkpoint.stop_ids,
         checkpoint.name,
         target,
         plan.cache_dtype,
-        checkpoint.history,
+        history,
         origin=checkpoint.origin,
         sampling=checkpoint.sampling,
+        adapter=adapter,
         embedding_settings=checkpoint.embedding_settings,
         suppressed_ids=checkpoint.suppressed_ids,
     )

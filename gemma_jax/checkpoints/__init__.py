@@ -12,38 +12,45 @@ from gemma_jax.checkpoints.checkpoint import (
     first_few,
     pieces_without_rows,
 )
-from gemma_jax.checkpoints.detect import lacks_config, open_checkpoint, read_config
+from gemma_jax.checkpoints.detect import (
+    lacks_config,
+    open_checkpoint,
+    read_base_precision,
+    read_config,
+)
 from gemma_jax.checkpoints.files import file_kind, optional_json
 from gemma_jax.checkpoints.formats.gguf_settings import with_query_scalar
 from gemma_jax.checkpoints.formats.names import gguf_name, hf_module
 from gemma_jax.checkpoints.formats.sentence_files import EmbeddingSettings
 from gemma_jax.checkpoints.in_memory import as_checkpoint, save_model
 from gemma_jax.checkpoints.layout import CONFIG_FILES
-from gemma_jax.checkpoints.load import abstract_params, load_params, load_weight
-from gemma_jax.checkpoints.locking import sole_writer
+from gemma_jax.checkpoints.load import abstract_params, load_params, load_weight, weight_shapes
+from gemma_jax.checkpoints.locking import replace_entries, replace_file, sole_writer
 from gemma_jax.checkpoints.peft.apply import apply_adapter, open_adapter
 from gemma_jax.checkpoints.peft.factors import Remainder, Update, low_rank_factors, other_updates
 from gemma_jax.checkpoints.peft.names import LAYER_INPUT_MODULES, LORA_MODULES
+from gemma_jax.checkpoints.peft.precision import Precision, check_quantize
 from gemma_jax.checkpoints.peft.read import Adapter
 from gemma_jax.checkpoints.peft.write import write_adapter
 from gemma_jax.checkpoints.peft.written_settings import alpha_of
-from gemma_jax.checkpoints.round_trip import ROUND_TRIPS
+from gemma_jax.checkpoints.round_trip import AS_STORED, ROUND_TRIPS
 from gemma_jax.checkpoints.save import FORMATS, check_save_options, convert, write_checkpoint
 from gemma_jax.checkpoints.sources import DEMO, lasting_name, refuse_url
-from gemma_jax.checkpoints.staging import replace_entries
 from gemma_jax.checkpoints.stops import as_learned
 from gemma_jax.checkpoints.stream import (
     WORRYING_LOSS,
     convert_rows,
     in_order,
+    lost_updates,
     measure_update,
     rounding_to,
     share_lost,
-    warn_of_lost_update,
+    update_sizes,
 )
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor
 
 __all__ = [
+    "AS_STORED",
     "BFLOAT16",
     "CONFIG_FILES",
     "DEMO",
@@ -57,6 +64,7 @@ __all__ = [
     "Checkpoint",
     "EmbeddingSettings",
     "Origin",
+    "Precision",
     "Remainder",
     "Tensor",
     "Update",
@@ -65,6 +73,7 @@ __all__ = [
     "apply_adapter",
     "as_checkpoint",
     "as_learned",
+    "check_quantize",
     "check_save_options",
     "config_differences",
     "convert",
@@ -78,6 +87,7 @@ __all__ = [
     "lasting_name",
     "load_params",
     "load_weight",
+    "lost_updates",
     "low_rank_factors",
     "measure_update",
     "open_adapter",
@@ -85,14 +95,17 @@ __all__ = [
     "optional_json",
     "other_updates",
     "pieces_without_rows",
+    "read_base_precision",
     "read_config",
     "refuse_url",
     "replace_entries",
+    "replace_file",
     "rounding_to",
     "save_model",
     "share_lost",
     "sole_writer",
-    "warn_of_lost_update",
+    "update_sizes",
+    "weight_shapes",
     "with_query_scalar",
     "write_adapter",
     "write_checkpoint",

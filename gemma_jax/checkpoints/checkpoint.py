@@ -7,17 +7,21 @@ import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
 from gemma_jax.checkpoints.formats.names import stored_shape
 from gemma_jax.checkpoints.formats.sentence_files import EmbeddingSettings
+from gemma_jax.checkpoints.peft.precision import Precision
 from gemma_jax.checkpoints.tensor import BFLOAT16, Tensor, same_values
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.params import TensorSpec, tensor_specs
 from gemma_jax.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from gemma_jax.checkpoints.peft.read import Adapter
 
 # Positions are int32. No sequence is this long, so a wider window is the same as this one.
 _WIDEST_WINDOW = 1 << 30
@@ -31,6 +35,8 @@ class Origin:
     revision: str | None = None
     multimodal: bool = False  # Whether transformers has its layers under model.language_model.
     history: tuple[dict[str, Any], ...] = ()  # What its own files record.
+    # How far merged adapters have moved each tensor from it, as `stream.update_sizes` measures.
+    update_sizes: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True, repr=False)
@@ -49,6 +55,8 @@ class Checkpoint:
     # Defaults such as top_k, as generation_config.json spells them, for exports to keep.
     sampling: dict[str, Any] = dataclasses.field(default_factory=dict)
     embedding_settings: EmbeddingSettings = dataclasses.field(default_factory=EmbeddingSettings)
+    adapters: tuple["Adapter", ...] = ()  # Those that lie between each tensor and its `base`.
+    base_precision: Precision = dataclasses.field(default_factory=Precision)  # That of `base`.
 
     @functools.cached_property
     def specs(self) -> dict[str, TensorSpec]:

@@ -2,13 +2,12 @@
 
 import dataclasses
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint
 from gemma_jax.checkpoints.files import file_kind, parsing, read_json
-from gemma_jax.checkpoints.folders import find_base, weights_path
+from gemma_jax.checkpoints.folders import Base, find_base, weights_path
 from gemma_jax.checkpoints.formats.gguf_file import read_gguf_file
 from gemma_jax.checkpoints.formats.gguf_model import read_gguf
 from gemma_jax.checkpoints.formats.google import read_google
@@ -18,10 +17,12 @@ from gemma_jax.checkpoints.formats.sentence_files import read_settings
 from gemma_jax.checkpoints.formats.state_dict import read_state_dict
 from gemma_jax.checkpoints.peft.apply import adapted, open_adapter
 from gemma_jax.checkpoints.peft.names import SETTINGS
-from gemma_jax.checkpoints.peft.read import read_adapter
-from gemma_jax.checkpoints.round_trip import ROUND_TRIPS, requantized
+from gemma_jax.checkpoints.peft.precision import Precision, check_quantize
+from gemma_jax.checkpoints.peft.read import Adapter, read_adapter
+from gemma_jax.checkpoints.round_trip import AS_STORED, ROUND_TRIPS, requantized
 from gemma_jax.checkpoints.sources import Source, local_path
 from gemma_jax.checkpoints.stops import stop_ids_of
+from gemma_jax.checkpoints.stream import held_in
 from gemma_jax.config import ModelConfig, preset_names
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.gguf_vocabulary import tokenizer_from_gguf
@@ -36,8 +37,12 @@ def open_checkpoint(
     config: Any = None,
     revision: str | None = None,
     requantize_base: str | None = None,
+    quantize: str | None = None,
 ) -> Checkpoint:
-    """Read all but the weights' values. `adapter` is one source, or several to apply in order."""
+    """Read all but the weights' values. `adapter` is one source, or several to apply in order.
+
+    Each goes on the base as it was held in training. `quantize` is how `load` was told to hold it.
+    """
     if requantize_base not in (None, *ROUND_TRIPS):
         raise GemmaJaxError(
             Option("requantize_base"),
@@ -49,20 +54,17 @@ def open_checkpoint(
     extra = [open_adapter(name) for name in _as_list(adapter)]
     base = find_base(source, revision, "model")
     path = base.path
-    adapters = [read_adapter(each) for each in base.adapters]
-    if path.is_dir() and (path / SETTINGS).exists() and path not in [a.folder for a in extra]:
-        warnings.warn(
-            f"{source} holds both a whole model and an adapter, which isn't applied. If the model "
-            "is the unmerged base, pass the same folder as the adapter too.",
-            stacklevel=2,
-        )
+    adapters = [read_adapter(each) for each in base.adapters] + extra
+    _check_unambiguous(source, base, adapters)
     checkpoint = _read(path, given, with_tokenizer=tokenizer is None)
     origin = dataclasses.replace(
         checkpoint.origin, name=base.name, revision=base.revision, history=checkpoint.history
     )
-    if requantize_base:
+    if requantize_base and requantize_base != AS_STORED:
         checkpoint = requantized(checkpoint, requantize_base)
-    for each in adapters + extra:
+    for index, each in enumerate(adapters):
+        if not requantize_base and (held := _base_precision(adapters, index, quantize)).rounds:
+            checkpoint = held_in(checkpoint, held)
         checkpoint = adapted(checkpoint, each, with_tokenizer=tokenizer is None)
     tokenizer = tokenizer or checkpoint.tokenizer
     stop_ids = stop_ids_of(checkpoint, tokenizer)
@@ -96,11 +98,53 @@ def read_config(source: Any, *, config: Any = None, revision: str | None = None)
         return config_from_json(fields)
 
 
+def read_base_precision(source: str, revision: str | None = None) -> Precision:
+    """How `load` would hold the base, if `source` is an adapter. The base isn't downloaded."""
+    if source in preset_names() or not find_base(source, revision, "config").adapters:
+        return Precision()
+    return read_adapter(local_path(source, revision, "adapter")).base_precision or Precision()
+
+
 def lacks_config(source: Source) -> bool:
     path = weights_path(find_base(source, None, "model").path)
     if path.is_dir():
         return not (path / MANIFEST).exists()
     return file_kind(path) != "gguf" and not (path.parent / "config.json").exists()
+
+
+def _check_unambiguous(source: Source, base: Base, adapters: list[Adapter]) -> None:
+    """The model beside an adapter may be its base, or the result of merging it."""
+    path = base.path
+    if not path.is_dir() or not (path / SETTINGS).exists():
+        return
+    if path.resolve() in [each.folder.resolve() for each in adapters]:
+        return
+    if base.adapters and adapters[0].base_precision:  # We trained it, on the model alone.
+        return
+    weights = weights_path(path)
+    alone = MANIFEST if weights.is_dir() else weights.name
+    folder = base.name if base.adapters else str(source).rstrip("/")
+    raise GemmaJaxError(
+        f"{folder} holds both a whole model and an adapter. For the model alone, as when the "
+        f"adapter is merged in it already, name {folder}/{alone}. To apply the adapter to it, add ",
+        Option("adapter", folder),
+        ".",
+    )
+
+
+def _base_precision(adapters: list[Adapter], index: int, quantize: str | None) -> Precision:
+    """What the weights are rounded to before that adapter goes on them."""
+    adapter = adapters[index]
+    trained = adapter.base_precision or Precision()
+    # Adapters of one base share it. Rounding again would lose the earlier ones.
+    bases = [each.settings.get("base_model_name_or_path") for each in adapters]
+    if bases[index] in bases[:index]:
+        return Precision()
+    if not quantize:
+        return trained
+    check_quantize(adapter.folder, trained, quantize)
+    # Codes are made from the stored values whatever the dtype, as for a model with no adapter.
+    return Precision(trained.dtype, quantize) if trained.rounds else trained
 
 
 def _as_list(adapter: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from typing import Any
 from gemma_jax.checkpoints import layout
 from gemma_jax.checkpoints.formats import sentence_files
 from gemma_jax.checkpoints.peft import names as peft_names
+from gemma_jax.checkpoints.peft.precision import TRAINING_RECORD
 from gemma_jax.checkpoints.signs import refuse_known
 from gemma_jax.errors import GemmaJaxError
 
@@ -48,8 +49,10 @@ def _wanted(below: list[str], named: str, need: str, where: str) -> list[str]:
         if not small:
             raise GemmaJaxError(f"{where} has no config.json. Name a preset, or download it first.")
         return small
-    if need == "model":
+    if need in ("model", "adapter"):
         small += [name for each in sentence_files.PATTERNS for name in fnmatch.filter(below, each)]
+        if peft_names.SETTINGS in here and TRAINING_RECORD in here:
+            small.append(TRAINING_RECORD)
     if named:
         return [*small, named, *(part for part in layout.gguf_parts(named) if part in here)]
     return small if need == "tokenizer" else small + _weight_names(below, here, need, where)

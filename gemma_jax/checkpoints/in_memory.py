@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from gemma_jax import processes
-from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin
 from gemma_jax.checkpoints.formats.sentence_files import EmbeddingSettings
-from gemma_jax.checkpoints.save import check_save_options, write_checkpoint
+from gemma_jax.checkpoints.save import check_save_options, check_update_is_kept, write_checkpoint
 from gemma_jax.checkpoints.sources import Source
-from gemma_jax.checkpoints.stream import BLOCKS_AHEAD, quantize_that_keeps
-from gemma_jax.checkpoints.tensor import Tensor, WholeReads
+from gemma_jax.checkpoints.stream import BLOCKS_AHEAD, quantize_that_keeps, rounding_to
+from gemma_jax.checkpoints.tensor import FLOAT32, Tensor, WholeReads
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.forward import check_params
@@ -38,10 +38,19 @@ def save_model(
     history: Sequence[dict[str, Any]] = (),
     sampling: Mapping[str, Any] | None = None,
     embedding_settings: EmbeddingSettings | None = None,
+    update_sizes: Mapping[str, float] | None = None,
 ) -> None:
     """Every process must call this. They gather one tensor at a time, and the first one writes."""
-    check_save_options(format, dtype, quantize, path)
+    options = check_save_options(format, dtype, quantize, path)
     check_params(config, params)
+    origin = Origin(update_sizes=dict(update_sizes or {}))
+    if processes.several():
+        # The writer's own check would gather tensors by itself, so all make it here together.
+        whole = dataclasses.replace(as_checkpoint(config, params), origin=origin)
+        stored = FLOAT32 if options.dtype is None else options.dtype
+        if options.quantize or stored != FLOAT32:
+            rounded = rounding_to(whole, stored, options.quantize)
+            check_update_is_kept(whole, options.format, options.quantize or stored.name, rounded)
     weights = _Gathering(named_tensors(params))
     checkpoint = dataclasses.replace(
         as_checkpoint(config, params, weights.get),
@@ -50,7 +59,11 @@ def save_model(
         history=tuple(history),
         sampling=dict(sampling or {}),
         embedding_settings=embedding_settings or EmbeddingSettings(),
+        origin=origin,
     )
+    if processes.several():
+        tensors = {n: dataclasses.replace(t, base=None) for n, t in checkpoint.tensors.items()}
+        checkpoint = dataclasses.replace(checkpoint, tensors=tensors, origin=Origin())
     failed = True
     try:
         if processes.is_leader():
@@ -90,9 +103,7 @@ def _tensor(name: str, weight: Any, host: Any) -> Tensor:
             a, b = host().a.astype(np.float32), host().b[rows].astype(np.float32)
             return values + (np.float32(host().scale) * b) @ a
 
-        # Comparing with the base takes a pass of its own, which other processes wouldn't join.
-        known = None if processes.several() else base
-        return dataclasses.replace(base.mapped(merge), bits=None, base=known)
+        return dataclasses.replace(base.mapped(merge), bits=None, base=base)
     mode = stored_mode(weight)
     if mode is None:
         return Tensor(name, tuple(weight.shape), np.dtype(weight.dtype), lambda rows: host()[rows])

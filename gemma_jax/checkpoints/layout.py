@@ -1,6 +1,7 @@
 """Which of a folder's files are the model's, by their names alone, here or on the hub."""
 
 import fnmatch
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -81,6 +82,23 @@ def no_weights(where: object, names: Iterable[str], inner: list[str]) -> GemmaJa
     if any(name in peft_names.WEIGHT_FILES for name in names):
         return GemmaJaxError(f"{problem} It has an adapter's, but no {peft_names.SETTINGS}.")
     return GemmaJaxError(f"{problem} Download them again.")
+
+
+def refuse_stopped_run(path: Path) -> None:
+    """For a local folder that `finetune` has written no result to yet, or a checkpoint in one."""
+    run = path.absolute()
+    if run.name.isdigit() and run.parent.name == "checkpoints":
+        run = run.parent.parent
+    elif run.name == "checkpoints":
+        run = run.parent
+    if not os.path.exists(run / "checkpoints" / ".gemma-jax"):  # noqa: PTH110
+        return
+    if not any((path / name).exists() for name in (*CONFIG_FILES, "model.gguf")):
+        raise GemmaJaxError(
+            f"{run} holds a training run that was stopped, or is still running, so it has no model "
+            "or adapter yet. Run the same finetune again to finish it: it resumes from its last "
+            "checkpoint."
+        )
 
 
 def gguf_parts(name: str) -> list[str]:

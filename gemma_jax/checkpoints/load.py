@@ -15,7 +15,6 @@ from gemma_jax.checkpoints.stream import (
     convert_rows,
     converted_blocks,
     leaf_rows,
-    warn_of_lost_update,
 )
 from gemma_jax.checkpoints.tensor import Tensor
 from gemma_jax.model.params import Params, TensorSpec, build_params, float_dtype
@@ -33,8 +32,6 @@ def load_params(checkpoint: Checkpoint, dtype: Any, quantize: str | None, place:
     rounding.check_mode(quantize)
     dtype = float_dtype(dtype)
     quantize = quantize or checkpoint.quantize
-    warn_of_lost_update(checkpoint, dtype, quantize)
-
     return build_params(
         checkpoint.config, lambda spec: load_weight(checkpoint, spec, dtype, quantize, place)
     )
@@ -62,17 +59,22 @@ def abstract_params(
     """The shapes, dtypes and shardings that `load_params` gives."""
     dtype = float_dtype(dtype)
     quantize = quantize or checkpoint.quantize
+    return build_params(
+        checkpoint.config, lambda spec: weight_shapes(checkpoint, spec, dtype, quantize, place)
+    )
 
-    def abstract(spec: TensorSpec) -> Any:
-        tensor, mode = checkpoint.tensors[spec.name], rounding.mode_of(spec.role, quantize)
-        row: Any = np.zeros((1, *spec.shape[1:]), dtype)
-        if mode and mode == tensor.mode:  # Codes are kept, with the file's own groups and zeros.
-            row = convert_rows(checkpoint, spec.name, slice(0, 1), dtype, quantize)
-        elif mode:
-            row = rounding.quantize(row, mode, dtype)
-        return _placed(spec, tensor, row, place)[0]
 
-    return build_params(checkpoint.config, abstract)
+def weight_shapes(
+    checkpoint: Checkpoint, spec: TensorSpec, dtype: Any, quantize: str | None, place: Place
+) -> Any:
+    """The abstract form of what `load_weight` gives."""
+    tensor, mode = checkpoint.tensors[spec.name], rounding.mode_of(spec.role, quantize)
+    row: Any = np.zeros((1, *spec.shape[1:]), dtype)
+    if mode and mode == tensor.mode:  # Codes are kept, with the file's own groups and zeros.
+        row = convert_rows(checkpoint, spec.name, slice(0, 1), dtype, quantize)
+    elif mode:
+        row = rounding.quantize(row, mode, dtype)
+    return _placed(spec, tensor, row, place)[0]
 
 
 def _placed(spec: TensorSpec, tensor: Tensor, rows: Any, place: Place) -> tuple[Any, Backend]:

@@ -9,7 +9,8 @@ import numpy as np
 from gemma_jax.checkpoints.checkpoint import Checkpoint
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
 
-ROUND_TRIPS = ("nf4", "fp4", "nf4-double", "fp4-double")
+AS_STORED = "none"  # No round trip, and not the rounding that an adapter records either.
+ROUND_TRIPS = ("nf4", "fp4", "nf4-double", "fp4-double", AS_STORED)
 
 _BLOCK = 64  # Values that share a scale.
 _NESTED_BLOCK = 256  # Scales that share one, with double quantisation.

@@ -1,6 +1,7 @@
 """Write a checkpoint in any format, then read it back before it takes its name."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import warnings
@@ -12,17 +13,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few
 from gemma_jax.checkpoints.destination import Destination
 from gemma_jax.checkpoints.detect import open_checkpoint
 from gemma_jax.checkpoints.formats.hf_writer import write_hf
 from gemma_jax.checkpoints.formats.native import write_native
 from gemma_jax.checkpoints.formats.sentence_files import write_settings
-from gemma_jax.checkpoints.sources import Source
+from gemma_jax.checkpoints.sources import Source, public_name
 from gemma_jax.checkpoints.staging import staged
-from gemma_jax.checkpoints.stream import Block, convert_rows, in_order, warn_of_lost_update
-from gemma_jax.checkpoints.tensor import Tensor
-from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.checkpoints.stream import (
+    WORRYING_LOSS,
+    Block,
+    Rounding,
+    convert_rows,
+    in_order,
+    rounding_to,
+    shares_lost,
+    update_sizes,
+)
+from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor
+from gemma_jax.errors import GemmaJaxError, Option, counted
 from gemma_jax.model.params import float_dtype, parameter_count
 from gemma_jax.ops.quantize import check_mode
 from gemma_jax.progress import progress_bar
@@ -56,7 +66,8 @@ def convert(
     """Write any checkpoint, with its adapters merged, as `format`, without loading the model.
 
     With no `format`, a name that ends in .gguf gives a GGUF file, and any other an Orbax folder.
-    `dtype="auto"` loses nothing: it is bfloat16 only if every value already is.
+    `dtype="auto"` loses nothing: it is bfloat16 only if every value already is. An adapter is
+    merged on the base as it was held in training, and a type that would lose it is refused.
     """
     is_file = check_save_options(format, dtype, quantize, output).format == "gguf"
     destination = Destination.checked(output, overwrite, is_file)
@@ -136,8 +147,53 @@ def write_checkpoint(
 ) -> None:
     options = check_save_options(format, dtype, quantize, path)
     destination = Destination.checked(path, overwrite, is_file=options.format == "gguf")
+    history = tuple(map(_without_paths, checkpoint.history))
+    checkpoint = dataclasses.replace(checkpoint, history=history)
     write = _write_file if destination.is_file else _write_folder
     write(checkpoint, destination, options, _Checksums(progress))
+
+
+def _without_paths(record: dict[str, Any]) -> dict[str, Any]:
+    """The history that 0.1.0 and 0.2.0 wrote has the path of each adapter."""
+    if "adapter" not in record:
+        return record
+    return record | {"adapter": public_name(str(record["adapter"]))}
+
+
+def check_update_is_kept(
+    checkpoint: Checkpoint, format: str, label: str, rounded: Rounding
+) -> None:
+    """Refuse an export whose type, `label`, would round most of the adapters' update away."""
+    sizes = update_sizes(checkpoint)
+
+    def lost_by(rounded: Rounding) -> list[str]:
+        """Nothing, unless it is most of the update: by its size, or by the number of tensors."""
+        shares = shares_lost(checkpoint, sizes, rounded)
+        lost = [name for name, share in shares.items() if share > WORRYING_LOSS]
+        error = sum(share**2 * sizes[name] for name, share in shares.items())
+        by_size = error > WORRYING_LOSS**2 * sum(sizes.values())
+        return lost if by_size or 2 * len(lost) > len(sizes) else []
+
+    if not (lost := lost_by(rounded)):
+        return
+    # From the smallest. Q8_0 has more scales than our int8, so it holds whatever that does.
+    types: list[tuple[np.dtype, str | None]] = [] if format == "hf" else [(FLOAT32, "int8")]
+    types += [(np.dtype(np.float16), None)] if format == "gguf" else [(BFLOAT16, None)]
+    holding = (each for each in types if not lost_by(rounding_to(checkpoint, *each)))
+    dtype, quantize = next(holding, (FLOAT32, None))
+    if quantize:
+        way: tuple[str | Option, ...] = (
+            Option("quantize", "q8_0" if format == "gguf" else "int8"),
+        )
+    else:
+        way = (Option("dtype", dtype.name), ", unquantised")
+    raise GemmaJaxError(
+        f"Rounding to {label} loses most of the adapter's update, in {len(lost)} of the "
+        f"{counted(len(sizes), 'tensor')} that it changes ({first_few(lost)}), so the export "
+        "wouldn't be the model that was trained. Use ",
+        *way,
+        ", which holds it.",
+    )
 
 
 def _write_folder(
@@ -148,7 +204,9 @@ def _write_folder(
         expanded = checkpoint.quantize and is_hf  # Codes times scales need float32.
         dtype = float_dtype("float32" if expanded else checkpoint.stored_dtype)
     quantize = None if is_hf else options.quantize or checkpoint.quantize
-    warn_of_lost_update(checkpoint, dtype, quantize)
+    if quantize or dtype != FLOAT32:
+        rounded = rounding_to(checkpoint, dtype, quantize)
+        check_update_is_kept(checkpoint, options.format, quantize or dtype.name, rounded)
     value_bytes = {"int8": 1, "int4": 0.5, None: dtype.itemsize}[quantize]
 
     def rows_of(source: Checkpoint, name: str, rows: slice) -> Any:
@@ -175,8 +233,9 @@ def _write_file(
 
     checkpoint.config.check_generates("A GGUF export")
     writer = GgufWriter(checkpoint, options.dtype, options.quantize)
-    label = writer.kind.name if options.quantize else None
-    warn_of_lost_update(checkpoint, writer.dtype, label, writer.rounded)
+    if options.quantize or writer.dtype != FLOAT32:
+        label = writer.kind.name if options.quantize else writer.dtype.name
+        check_update_is_kept(checkpoint, "gguf", label, writer.rounded)
     with staged(destination, writer.size) as staging:
         with checksums.writing(writer.tensors, writer.encode) as blocks:
             stored = writer.write(staging / destination.path.name, blocks)

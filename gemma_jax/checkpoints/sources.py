@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from gemma_jax.checkpoints.hub import download
+from gemma_jax.checkpoints.layout import refuse_stopped_run
 from gemma_jax.config import preset_names
 from gemma_jax.errors import GemmaJaxError, Option
 
@@ -13,6 +14,7 @@ Source = str | os.PathLike[str]
 DEMO = Path(__file__).parent.parent / "demo"
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/(.+?))?/?", re.ASCII)
+_IN_HUB_CACHE = re.compile(r"/models--([^/]+?)--([^/]+)/snapshots/[^/]+(.*)")
 
 
 def local_path(source: Source, revision: str | None = None, need: str = "model") -> Path:
@@ -30,6 +32,7 @@ def local_path(source: Source, revision: str | None = None, need: str = "model")
             raise GemmaJaxError(
                 Option("revision"), f" is for hub names, but {text} is on this machine."
             )
+        refuse_stopped_run(path)
         return path
     hub = _HUB_NAME.fullmatch(text.removeprefix("hf://"))
     if hub and isinstance(source, str) and not os.path.isdir(text.split("/")[0]):  # noqa: PTH112
@@ -49,6 +52,14 @@ def lasting_name(source: Source) -> str:
     if source != "demo" and os.path.exists(path):  # noqa: PTH110
         return str(Path(path).absolute())
     return text.removeprefix("hf://")
+
+
+def public_name(path: str) -> str:
+    """For files that may be shared: a hub name, with hf://, or else only the folder's own name."""
+    path = path.replace("\\", "/").rstrip("/")
+    if cached := _IN_HUB_CACHE.search(path):
+        return f"hf://{cached[1]}/{cached[2]}{cached[3]}"
+    return path if path.startswith("hf://") else path.rpartition("/")[2]
 
 
 def refuse_url(text: str) -> None:

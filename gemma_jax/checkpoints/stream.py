@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -13,15 +12,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few
+from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.peft.precision import Precision
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, dense
-from gemma_jax.errors import GemmaJaxError, counted
+from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops import quantize as rounding
 from gemma_jax.ops.weights import Int4, Role
 
 THREADS = min(8, os.cpu_count() or 1)
 BLOCKS_AHEAD = 2 * THREADS  # Blocks that may be waiting for the caller.
-WORRYING_LOSS = 0.5  # The share of an adapter's update that rounding may lose without a warning.
+WORRYING_LOSS = 0.5  # Rounding that loses more than this share of an adapter's update isn't done.
 _SAMPLED_ROWS = 64
 
 # What storing makes of some float32 rows of the tensor with that name.
@@ -76,6 +76,25 @@ def quantize_that_keeps(checkpoint: Checkpoint) -> str | None:
     return None
 
 
+def held_in(checkpoint: Checkpoint, precision: Precision) -> Checkpoint:
+    """With the values that `load` gives for that dtype and quantize."""
+
+    def held(tensor: Tensor, role: Role) -> Tensor:
+        if mode := rounding.mode_of(role, precision.quantize):
+            codes = functools.partial(
+                _convert, tensor, role, dtype=FLOAT32, quantize=precision.quantize
+            )
+            return Tensor.from_codes(tensor.label, tensor.shape, mode, codes)
+        if precision.dtype == "float32":
+            return dataclasses.replace(tensor, base=None)
+        read = functools.partial(_convert, tensor, role, dtype=BFLOAT16, quantize=None)
+        return dataclasses.replace(tensor, dtype=BFLOAT16, read=read, base=None)
+
+    specs = checkpoint.specs
+    tensors = {name: held(tensor, specs[name].role) for name, tensor in checkpoint.tensors.items()}
+    return dataclasses.replace(checkpoint, tensors=tensors, adapters=(), base_precision=precision)
+
+
 def rounding_to(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -> Rounding:
     def rounded(name: str, values: np.ndarray) -> np.ndarray:
         mode = rounding.mode_of(checkpoint.specs[name].role, quantize)
@@ -87,43 +106,65 @@ def rounding_to(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -
 
 def measure_update(checkpoint: Checkpoint, name: str, rows: slice, rounded: Rounding) -> np.ndarray:
     """Over some rows, the sums of squares of the base, of the adapters' update, and of the error
-    that rounding the merged weights adds. Rows that the base doesn't have count as zeros there."""
-    tensor = checkpoint.tensors[name]
+    that rounding the merged weights adds."""
+    base, merged = _before_and_after(checkpoint.tensors[name], rows)
+    error = rounded(name, merged) - merged
+    return np.array([_squares(x) for x in (base, merged - base, error)])
+
+
+def _before_and_after(tensor: Tensor, rows: slice) -> tuple[np.ndarray, np.ndarray]:
+    """Rows that the base doesn't have count as zeros there."""
     assert tensor.base
-    merged = tensor.floats(rows)
+    merged = check_finite(tensor, rows, tensor.floats(rows))
     base = np.zeros_like(merged)
     stop = min(rows.stop, tensor.base.shape[0])
     if rows.start < stop:
         base[: stop - rows.start] = tensor.base.floats(slice(rows.start, stop))
-    error = rounded(name, check_finite(tensor, rows, merged)) - merged
-    return np.array([np.square(x, dtype=np.float64).sum() for x in (base, merged - base, error)])
+    return base, merged
+
+
+def _squares(values: np.ndarray) -> float:
+    return float(np.square(values, dtype=np.float64).sum())
 
 
 def share_lost(update: float, error: float) -> float:
     return min(1.0, math.sqrt(error / update)) if update else 0.0
 
 
-def warn_of_lost_update(
-    checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None, rounded: Rounding | None = None
-) -> None:
-    """Judged by the first rows of each tensor that an adapter changed."""
-    if dtype == FLOAT32 and quantize is None:
-        return
-    rounded = rounded or rounding_to(checkpoint, dtype, quantize)
-    shares = {}
+def update_sizes(checkpoint: Checkpoint) -> dict[str, float]:
+    """The sum of squares of the adapters' update, in the first rows of each tensor that has one."""
+    sizes = dict(checkpoint.origin.update_sizes)
     for name, tensor in checkpoint.tensors.items():
         if tensor.base:
-            rows = slice(0, min(_SAMPLED_ROWS, tensor.shape[0]))
-            _, update, error = measure_update(checkpoint, name, rows, rounded)
-            shares[name] = share_lost(update, error)
-    if lost := [name for name, share in shares.items() if share > WORRYING_LOSS]:
-        warnings.warn(
-            f"Rounding to {quantize or dtype.name} loses most of the adapter's update in "
-            f"{len(lost)} of the {counted(len(shares), 'tensor')} that it changes "
-            f"({first_few(lost)}), so the model may behave like its base. Use dtype float32, "
-            "unquantised, to keep it.",
-            stacklevel=2,
-        )
+            base, merged = _before_and_after(tensor, _sampled_rows(tensor))
+            sizes[name] = _squares(merged - base)
+    return {name: size for name, size in sizes.items() if size and name in checkpoint.tensors}
+
+
+def shares_lost(
+    checkpoint: Checkpoint, sizes: dict[str, float], rounded: Rounding
+) -> dict[str, float]:
+    """Of each of the updates that `update_sizes` measured."""
+    shares = {}
+    for name, size in sizes.items():
+        tensor = checkpoint.tensors[name]
+        merged = tensor.floats(_sampled_rows(tensor))
+        shares[name] = share_lost(size, _squares(rounded(name, merged) - merged))
+    return shares
+
+
+def lost_updates(
+    checkpoint: Checkpoint, sizes: dict[str, float], dtype: np.dtype, quantize: str | None
+) -> list[str]:
+    """The tensors in which this type rounds most of the update away."""
+    if dtype == FLOAT32 and quantize is None:
+        return []
+    shares = shares_lost(checkpoint, sizes, rounding_to(checkpoint, dtype, quantize))
+    return [name for name, share in shares.items() if share > WORRYING_LOSS]
+
+
+def _sampled_rows(tensor: Tensor) -> slice:
+    return slice(0, min(_SAMPLED_ROWS, tensor.shape[0]))
 
 
 def abstract_weight(tensor: Tensor, block: Any) -> Any:

@@ -76,9 +76,11 @@ def _read_model(source: str, **options: Any) -> tuple[ModelConfig, dict[str, Any
     if source != "demo" and (not path.exists() or path.suffix.lower() == ".json"):
         return checkpoints.read_config(source, **options), {}
     checkpoint = checkpoints.open_checkpoint(source, **options)
-    tokenizer = checkpoint.tokenizer
+    tokenizer, trained = checkpoint.tokenizer, checkpoint.base_precision
+    held = trained.quantize or trained.dtype
     return checkpoint.config, {
         "stored_as": checkpoint.quantize or checkpoint.stored_dtype,
+        **({"base_in_training": held} if trained.rounds else {}),
         "tokenizer_pieces": tokenizer.vocab_size if tokenizer else None,
         "chat_template": bool(tokenizer and tokenizer.chat_template),
         "stop_ids": list(checkpoint.stop_ids),

@@ -3,13 +3,14 @@
 import argparse
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from gemma_jax import processes
 from gemma_jax.api.ahead import FirstCall, compiling_ahead
 from gemma_jax.api.load import load, load_in_steps
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, PlacementOptions, SourceOptions
+from gemma_jax.checkpoints import Precision, open_adapter
 from gemma_jax.cli import flags, waiting
 from gemma_jax.cli.cluster import ClusterOptions
 from gemma_jax.cli.console import note
@@ -32,13 +33,22 @@ def add_model_flags(
 
 
 def load_model(
-    args: argparse.Namespace, first_call: Callable[[Model], FirstCall] | None = None
+    args: argparse.Namespace,
+    first_call: Callable[[Model], FirstCall] | None = None,
+    *,
+    unmerged: bool = False,
+    loras: Sequence[str] = (),
 ) -> Model:
-    """`first_call` gets the model without weights. Its call is compiled while they are read."""
+    """`first_call` gets the model without weights. Its call is compiled while they are read.
+
+    `unmerged` keeps its adapter apart, for training. `loras` will be put on it with `with_adapter`.
+    """
     if args.model is None:
         note(DEMO_NOTICE)
     source = "demo" if args.model is None else args.model
     placement = PlacementOptions.of(flags.given(args, PlacementOptions)).keywords()
+    if loras and not placement["quantize"]:
+        placement["quantize"] = _shared_quantize(loras)
     compiling = contextlib.ExitStack()
 
     def compile_ahead(abstract: Model) -> None:
@@ -48,7 +58,17 @@ def load_model(
 
     with compiling, waiting.loading(source):
         opening = flags.given(args, SourceOptions)
-        return load_in_steps(source, compile_ahead if first_call else None, **placement, **opening)
+        before_reading = compile_ahead if first_call else None
+        return load_in_steps(source, before_reading, unmerged=unmerged, **placement, **opening)
+
+
+def _shared_quantize(loras: Sequence[str]) -> str | None:
+    """That of the base which they were all trained on. If they differ, the user must choose."""
+    modes = {(open_adapter(path).base_precision or Precision()).quantize for path in loras}
+    mode = modes.pop() if len(modes) == 1 else None
+    if mode:
+        note(f"The base is held in {mode}, as it was when its adapters were trained.")
+    return mode
 
 
 def with_draft_loaded(options: GenerationOptions, args: argparse.Namespace) -> GenerationOptions:

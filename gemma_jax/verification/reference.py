@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gemma_jax.checkpoints import Tensor, file_kind
+from gemma_jax.checkpoints import Checkpoint, file_kind
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.verification.activations import Trace
 
 
-def transformers_trace(files: Sequence[Path], embedding: Tensor, ids: list[int]) -> Trace:
-    """`files` are a model's weights and then its adapters' folders."""
+def transformers_trace(checkpoint: Checkpoint, ids: list[int]) -> Trace:
+    files, rows = checkpoint.files, checkpoint.config.vocab_size
     try:
         import torch
 
-        model = _load(files[0], files[1:], embedding.shape[0])
+        model = _load(files[0], files[1:], rows, checkpoint.base_precision.dtype)
         layers = next(
             module.layers
             for name, module in model.named_modules()
@@ -43,7 +43,7 @@ def transformers_trace(files: Sequence[Path], embedding: Tensor, ids: list[int])
     return Trace(hidden, last)
 
 
-def _load(weights: Path, adapters: Sequence[Path], vocab_size: int) -> Any:
+def _load(weights: Path, adapters: Sequence[Path], vocab_size: int, base_dtype: str) -> Any:
     import torch
     import transformers
 
@@ -59,6 +59,9 @@ def _load(weights: Path, adapters: Sequence[Path], vocab_size: int) -> Any:
     model = load(weights.parent, gguf_file=weights.name) if is_gguf else load(weights.parent)
     if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
         model = model.dequantize(torch.float32)  # Its kernels round the activations too.
+    if base_dtype == "bfloat16":  # The values that the adapter was trained on.
+        for weight in model.parameters():
+            weight.data = weight.data.bfloat16().float()
     if adapters and model.get_input_embeddings().num_embeddings != vocab_size:
         model.resize_token_embeddings(vocab_size)
     for index, folder in enumerate(adapters):

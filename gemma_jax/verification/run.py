@@ -10,6 +10,7 @@ from gemma_jax.api.load import from_checkpoint
 from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints import (
+    AS_STORED,
     Checkpoint,
     as_checkpoint,
     check_save_options,
@@ -71,7 +72,8 @@ def verify(
         raise GemmaJaxError(
             Option("reference"), f" must be 'transformers' or None, not {reference!r}."
         )
-    if reference and (isinstance(b or a, Model) or (b is None and requantize_base)):
+    round_trip = requantize_base not in (None, AS_STORED)
+    if reference and (isinstance(b or a, Model) or (b is None and round_trip)):
         raise GemmaJaxError("transformers needs a checkpoint's own files. Name them as b.")
     if (dtype != "auto" or quantize) and (not alone or isinstance(a, Model)):
         raise GemmaJaxError(
@@ -86,11 +88,16 @@ def verify(
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        first = _open(a, opening)
+        first = _open(a, opening | {"quantize": quantize})
         shares_config = config and b and not isinstance(b, Model) and lacks_config(b)
         second = first if b is None else _open(b, {"config": config if shares_config else None})
     for checkpoint in (first, second):
         checkpoint.config.check_generates("verify")
+    if reference and (mode := second.base_precision.quantize):
+        raise GemmaJaxError(
+            f"transformers can't hold the base of {second.name} in {mode}, as it was in training. "
+            "Convert it to the hf format, and name that as b."
+        )
     names = [first.name]
     if not alone:
         names.append(f"{second.name} in transformers" if reference else second.name)
@@ -113,10 +120,7 @@ def verify(
         compare_settings(report, aligned, second, sample)
         rounding = compare_tensors(report, aligned, second)
     ids = _sample_ids(distinct, sample, typed=text is not None)
-    if reference:
-        theirs = transformers_trace(second.files, second.tensors["embedding"], ids)
-    else:
-        theirs = trace(second, ids)
+    theirs = transformers_trace(second, ids) if reference else trace(second, ids)
     compare_traces(report, trace(first, ids), theirs, rounding, bool(reference))
     return report
 
@@ -142,10 +146,8 @@ def _check_running(
     if isinstance(source, Model):
         model = source
     else:
-        with warnings.catch_warnings():  # The report has the exact figures.
-            warnings.filterwarnings("ignore", "Rounding to")
-            name = dtype if dtype == "auto" else float_dtype(dtype).name
-            model = from_checkpoint(checkpoint, name, quantize)
+        name = dtype if dtype == "auto" else float_dtype(dtype).name
+        model = from_checkpoint(checkpoint, name, quantize)
     output = np.dtype(model.params.final_norm.dtype)
     measure_adapter(report, checkpoint, output, quantize)
 

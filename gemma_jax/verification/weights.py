@@ -85,6 +85,6 @@ def measure_adapter(
         name for name, figures in report.adapter.items() if figures["lost"] > WORRYING_LOSS
     ]:
         report.warnings.append(
-            f"Rounding to {quantize or dtype.name} loses most of the adapter's update in "
-            f"{first_few(lost)}. Use dtype float32, unquantised, to keep it."
+            f"Merging into {quantize or dtype.name} loses most of the adapter's update in "
+            f"{first_few(lost)}. load keeps it unmerged, and an export holds it in float32."
         )

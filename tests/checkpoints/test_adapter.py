@@ -1,5 +1,7 @@
 import copy
+import functools
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import torch
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import convert, open_checkpoint
+from gemma_jax.checkpoints import as_checkpoint, convert, open_checkpoint
 from tests import producers, tiny
 from tests.producers import IDS, adapted, assert_matches, edit_json, edit_tensors, peft, values
 
@@ -94,12 +96,13 @@ def test_an_adapters_folder_finds_its_base(trained, folder, lora):
             gj.load(lora)
 
 
-def test_a_folder_with_a_model_and_an_adapter_applies_it_only_if_asked(
+def test_a_folder_with_a_model_and_an_adapter_is_refused_with_both_ways_to_load_it(
     reference, trained, folder, lora
 ):
     shutil.copytree(lora, folder, dirs_exist_ok=True)
-    with pytest.warns(UserWarning, match="isn't applied"):
-        assert_matches(reference, folder)
+    with pytest.raises(gj.GemmaJaxError, match=r"holds both.*model\.safetensors.*adapter="):
+        gj.load(folder)
+    assert_matches(reference, folder / "model.safetensors")
     assert_matches(trained[0], folder, adapter=folder)
 
 
@@ -154,6 +157,7 @@ def test_the_vocabulary_grows_and_the_tokenizer_comes_along(settings, reference,
     [
         (lambda t: {k.replace("layers.1.", "layers.99."): v for k, v in t.items()}, "layers.99"),
         (lambda t: {}, "no tensors"),
+        (lambda t: {k: v for k, v in t.items() if "layers.0." in k}, r"no tensors for layers\.1"),
         (lambda t: t | {f"{QUERY}.lora_A.weight": torch.ones(4, 80)}, r"q_proj.*80\].*64\]"),
         (lambda t: t | {f"{QUERY}.lora_E": torch.ones(4)}, "unused.*lora_E"),
         (lambda t: t.pop(f"{QUERY}.lora_B.weight"), "incomplete.*q_proj"),
@@ -204,3 +208,78 @@ def test_an_untrained_adapter_gets_a_warning(settings, reference, base, tmp_path
     adapted(reference, tmp_path, size=0, **settings)
     with pytest.warns(UserWarning, match="changes nothing"):
         open_checkpoint(base, adapter=tmp_path)
+
+
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}, EMBEDDING])
+def test_an_update_that_bfloat16_would_lose_is_loaded_whole(settings, reference, tmp_path):
+    base = producers.saved(copy.deepcopy(reference).bfloat16(), tmp_path / "base")
+    rounded = copy.deepcopy(reference).bfloat16().float()
+    merged = adapted(rounded, tmp_path / "lora", size=1e-5, **settings)
+    layer = merged.base_model.model.model.layers[0].self_attn.v_proj
+    before = layer.weight.data.clone()
+    layer.merge()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = gj.load(base, adapter=tmp_path / "lora", dtype="bfloat16")
+    assert any("wider type" in str(each.message) for each in caught) == ("use_dora" in settings)
+    assert model.params.final_norm.dtype == "bfloat16"
+    held = as_checkpoint(model.config, model.params).tensors["layers.0.attention.value"].whole()
+    update = (layer.weight.data - before).numpy()
+    assert np.linalg.norm(held - before.numpy() - update) < 0.02 * np.linalg.norm(update)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_adapters_that_int4_would_lose_stay_unmerged_on_the_int4_base(count, trained, base):
+    model = gj.load(base, adapter=[trained[1]] * count, quantize="int4")
+    weight, plain = model.params.layers[0].mlp.up, gj.load(base, quantize="int4")
+    np.testing.assert_array_equal(weight.base.codes, plain.params.layers[0].mlp.up.codes)
+    update = trained[0].base_model.model.model.layers[0].mlp.up_proj.get_delta_weight("default")
+    product = weight.scale * np.asarray(weight.b) @ np.asarray(weight.a)
+    np.testing.assert_allclose(product, count * update.detach(), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("size", "format", "refused", "named", "holding"),
+    [
+        (0.02, "orbax", {"quantize": "int4"}, "quantize='int8'", {"quantize": "int8"}),
+        (0.02, "gguf", {"quantize": "q4_0"}, "quantize='q8_0'", {"quantize": "q8_0"}),
+        (1e-5, "hf", {"dtype": "bfloat16"}, "dtype='float32'", {"dtype": "float32"}),
+    ],
+)
+def test_an_export_that_would_lose_the_update_names_a_type_that_holds_it(
+    size, format, refused, named, holding, reference, base, tmp_path
+):
+    lora, out = tmp_path / "lora", tmp_path / "out"
+    adapted(reference, lora, size=size)
+    for export in (
+        functools.partial(convert, base, adapter=lora),
+        gj.load(base, adapter=lora).save,
+        gj.load(base).with_adapter(lora).save,
+    ):
+        with pytest.raises(gj.GemmaJaxError, match=f"loses most.*{named}"):
+            export(out, format=format, **refused)
+        assert not out.exists()
+    convert(base, out, adapter=lora, format=format, **holding)
+    assert gj.verify(base, out, adapter=lora).adapter["layers.0.mlp.up"]["lost"] < 0.5
+
+
+@pytest.mark.parametrize("format", ["orbax", "hf", "gguf"])
+def test_an_export_names_its_adapters_without_their_paths(format, trained, base, tmp_path):
+    lora = shutil.copytree(trained[1], tmp_path / "secret-client" / "french")
+    convert(base, tmp_path / "old")
+    earlier = {"adapter": "/home/secret-client/german", "base": "unquantised"}  # As 0.2.0 wrote it.
+    edit_json(tmp_path / "old" / "gemma_jax.json", history=[earlier])
+    out = tmp_path / "shared" / "model"
+    convert(tmp_path / "old", out, adapter=lora, format=format)
+    written = b"".join(path.read_bytes() for path in out.parent.rglob("*") if path.is_file())
+    assert b"secret-client" not in written and tmp_path.name.encode() not in written
+    if format != "gguf":
+        assert [each["adapter"] for each in open_checkpoint(out).history] == ["german", "french"]
+
+
+def test_gemma_3s_embedding_from_a_peft_that_missed_its_scale_is_refused(tmp_path):
+    model = tiny.reference("gemma3")
+    adapted(model, tmp_path / "lora", **EMBEDDING)
+    edit_json(tmp_path / "lora" / SETTINGS, peft_version=...)
+    with pytest.raises(gj.GemmaJaxError, match=r"before 0\.18"):
+        open_checkpoint(producers.saved(model, tmp_path / "base"), adapter=tmp_path / "lora")

@@ -95,10 +95,10 @@ def test_a_qlora_adapter_merges_on_either_base_and_the_choice_is_recorded(kind, 
 
     convert(base, tmp_path / "plain", adapter=lora)
     convert(base, tmp_path / "trip", adapter=lora, requantize_base=kind, format="hf")
-    assert gj.load(tmp_path / "plain").history == ({"adapter": str(lora), "base": "unquantised"},)
+    assert gj.load(tmp_path / "plain").history == ({"adapter": "lora", "base": "unquantised"},)
     assert gj.load(tmp_path / "trip").history == (
         {"requantize_base": kind},
-        {"adapter": str(lora), "base": "4-bit"},
+        {"adapter": "lora", "base": "4-bit"},
     )
 
 
@@ -111,7 +111,7 @@ def test_the_double_round_trip_has_the_librarys_scales(reference, base):
         assert low <= np.isclose(ours, expected, rtol=1e-6, atol=0).mean() <= high
 
 
-def test_a_tiny_update_survives_in_float32_and_bfloat16_warns(reference, tmp_path):
+def test_a_tiny_update_survives_in_float32_and_bfloat16_is_refused(reference, tmp_path):
     small = copy.deepcopy(reference)
     for weight in small.parameters():
         weight.data = torch.randn_like(weight) * 0.02
@@ -125,10 +125,10 @@ def test_a_tiny_update_survives_in_float32_and_bfloat16_warns(reference, tmp_pat
     update = values(tmp_path / "kept")["layers.0.mlp.up"] - values(base)["layers.0.mlp.up"]
     np.testing.assert_allclose(update, expected, atol=1e-8)
     assert open_checkpoint(tmp_path / "kept").quantize is None
-    with pytest.warns(UserWarning, match="bfloat16 loses most of the adapter's update"):
+    with pytest.raises(gj.GemmaJaxError, match="bfloat16 loses most of the adapter's update"):
         convert(base, tmp_path / "lost", adapter=lora, dtype="bfloat16")
     with pytest.warns(UserWarning, match="bfloat16 loses most"):
-        gj.load(base, adapter=lora, dtype="bfloat16")
+        gj.load(base, adapter=lora, dtype="bfloat16", requantize_base="none")
 
 
 def test_a_qlora_gemma1_saved_as_a_bfloat16_ckpt_converts_and_generates_as_peft_does(tmp_path):

@@ -75,15 +75,16 @@ def test_settings_that_cannot_matter_change_nothing(base, trained, lora):
     ("fields", "named"),
     [
         ({"target_modules": ["q_proj", "up_proj", "v_proj"]}, r"no tensors for layers\.0.*v_proj"),
+        ({"target_modules": ["q_proj", "up_proj", "embed_tokens"]}, "no tensors for embed_tokens"),
         ({"modules_to_save": ["lm_head"]}, "no tensors for lm_head"),
         ({"trainable_token_indices": [3]}, "no tensors for trainable_token_indices"),
         ({"target_modules": ".*q_proj"}, "up_proj.*doesn't target"),
         ({"layers_to_transform": 1}, r"layers\.0.*doesn't target"),
     ],
 )
-def test_a_config_that_disagrees_with_the_tensors_gets_a_warning(fields, named, base, lora):
+def test_a_config_that_disagrees_with_the_tensors_is_refused(fields, named, base, lora):
     edit_json(lora / SETTINGS, **fields)
-    with pytest.warns(UserWarning, match=named):
+    with pytest.raises(gj.GemmaJaxError, match=named):
         open_checkpoint(base, adapter=lora)
 
 
@@ -92,11 +93,12 @@ def test_a_config_that_disagrees_with_the_tensors_gets_a_warning(fields, named, 
     [
         {"target_modules": ["q_proj"], "layers_to_transform": [0]},
         {"target_modules": r".*\.1\..*(q|up)_proj"},
+        {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"], "ensure_weight_tying": True},
         {"exclude_modules": ["layers.0.mlp.up_proj"]},
         {"target_modules": ["q_proj"], "modules_to_save": ["mlp", "norm"]},
     ],
 )
-def test_a_part_of_the_model_chosen_in_peft_gets_no_warning(settings, reference, base, tmp_path):
+def test_a_part_of_the_model_chosen_in_peft_is_accepted(settings, reference, base, tmp_path):
     producers.assert_matches(
         producers.adapted(reference, tmp_path, **settings), base, adapter=tmp_path
     )

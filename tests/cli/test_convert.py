@@ -38,8 +38,8 @@ def test_convert_shows_progress_and_names_a_verify_command_that_passes(trained, 
 
 
 def test_a_gguf_name_gives_a_gguf_file(trained, tmp_path):
-    _, base, lora = trained
-    flags = ["--adapter", lora, "--quantize", "Q4_0", "--dtype", "float16"]
+    _, base, _ = trained
+    flags = ["--quantize", "Q4_0", "--dtype", "float16"]
     assert main(["convert", base, str(tmp_path / "m.gguf"), *flags]) == 0
     kinds = {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
     assert kinds == {"F32", "Q8_0", "Q4_0"}

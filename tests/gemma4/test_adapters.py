@@ -58,7 +58,7 @@ def test_a_multimodal_bases_adapter_leaves_its_tower_behind(multimodal, targets,
     assert_peft_reads(tmp_path / "ours", base, theirs)
 
 
-def test_factors_on_unused_tensors_are_passed_over_and_named_if_trained(
+def test_factors_on_unused_tensors_are_passed_over_and_refused_if_trained(
     reference, folder, tmp_path
 ):
     def add(value):
@@ -73,8 +73,15 @@ def test_factors_on_unused_tensors_are_passed_over_and_named_if_trained(
     add(0.0)
     assert_matches(theirs, folder, adapter=tmp_path)
     add(1.0)
-    with pytest.warns(UserWarning, match="trained factors for layers.2.self_attn.v_proj"):
-        assert_matches(theirs, folder, adapter=tmp_path)
+    with pytest.raises(gj.GemmaJaxError, match=r"trained factors for layers\.2\.self_attn\.v_proj"):
+        gj.load(folder, adapter=tmp_path)
+
+
+def test_an_adapter_without_the_experts_that_it_lists_is_refused(reference, folder, tmp_path):
+    adapted(reference, tmp_path, target_modules=["q_proj"])
+    edit_json(tmp_path / "adapter_config.json", target_parameters=BOTH)
+    with pytest.raises(gj.GemmaJaxError, match=r"no tensors for layers\.\d\.experts"):
+        gj.load(folder, adapter=tmp_path)
 
 
 def test_other_target_parameters_are_refused_by_name(reference, folder, tmp_path):

@@ -1,11 +1,12 @@
 """An adapter in memory: low-rank factors for each matrix that allows it, and the rest."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from gemma_jax.checkpoints.peft.precision import Precision
 from gemma_jax.checkpoints.peft.read import Adapter, Module
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
@@ -29,18 +30,30 @@ class Remainder:
     settings: dict[str, Any] = field(default_factory=dict)
     merged: dict[str, Update] = field(default_factory=dict)  # By tensor name.
     history: tuple[dict[str, Any], ...] = ()  # What merging it adds to a model's history.
+    base_precision: Precision | None = None  # A `merged` tensor no longer shows it.
 
 
-def low_rank_factors(config: ModelConfig, adapter: Adapter) -> dict[str, Update]:
-    """For each matrix to which the adapter only adds a product: a [rank, in] and b [out, rank].
+def low_rank_factors(config: ModelConfig, adapters: Sequence[Adapter]) -> dict[str, Update]:
+    """For each matrix to which the adapters only add products: a [rank, in] and b [out, rank].
 
-    `apply_adapter` must have found that the adapter fits.
+    `apply_adapter` must have found that they fit.
     """
-    return {
-        spec.name: _read(adapter, module)
-        for spec, module in _modules(config, adapter)
-        if spec.role == "matrix" and _present(module) == ["a", "b"]
-    }
+    factors = {}
+    for name, spec in tensor_specs(config).items():
+        found = [(each, module) for each in adapters if (module := each.module_for(config, name))]
+        only_products = all(_present(module) == ["a", "b"] for _, module in found)
+        if found and only_products and spec.role == "matrix":
+            factors[name] = _joined([_read(adapter, module) for adapter, module in found])
+    return factors
+
+
+def _joined(updates: list[Update]) -> Update:
+    """A sum of low-rank products is one product, of the sum of their ranks."""
+    if len(updates) == 1:
+        return updates[0]
+    a = np.concatenate([each.parts["a"].astype(np.float32) for each in updates], 0)
+    b = np.concatenate([each.parts["b"] * np.float32(each.scale) for each in updates], 1)
+    return Update({"a": a, "b": b}, 1.0)
 
 
 def other_updates(

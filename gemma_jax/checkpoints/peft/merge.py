@@ -12,7 +12,7 @@ from gemma_jax.checkpoints.families import FAMILIES
 from gemma_jax.checkpoints.files import parsing
 from gemma_jax.checkpoints.formats.names import hf_module, plain_key, stored_shape
 from gemma_jax.checkpoints.peft import experts
-from gemma_jax.checkpoints.peft.coverage import used_modules, warn_of_gaps
+from gemma_jax.checkpoints.peft.coverage import check_coverage, used_modules
 from gemma_jax.checkpoints.peft.read import Adapter, Module
 from gemma_jax.checkpoints.peft.settings import is_copied, token_ids
 from gemma_jax.checkpoints.tensor import Tensor, WholeReads, same_values
@@ -51,9 +51,10 @@ def merge_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
             else:
                 changed = _changed(spec.role, tensor, adapter, own, twin, whole_reads)
             after[name] = tensor if changed is tensor else _marked(changed, tensor, adapter)
-        warn_of_gaps(adapter, untied)
 
     rows = _vocabulary_size(adapter, untied, after)
+    with parsing(adapter.folder):
+        check_coverage(adapter, untied)
     if all(same_values(before[name], after[name], 1e-6) for name in before):
         warnings.warn(
             f"The adapter {adapter.folder} changes nothing. Was it saved before training?",
@@ -61,7 +62,7 @@ def merge_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
         )
     old_peft = "peft_version" not in adapter.settings
     if old_peft and FAMILIES[config.family].old_peft_misses_embedding_scale:
-        _warn_of_old_embedding_scale(adapter.folder, ours["embedding"])
+        _refuse_old_embedding_scale(adapter.folder, ours["embedding"])
     tied = config.tied_head and same_values(after["embedding"], after["head"])
     if tied:
         del after["head"]
@@ -216,11 +217,11 @@ def _check_fit(adapter: Adapter, tensor: Tensor, shape: tuple[int, ...]) -> Tens
     return tensor
 
 
-def _warn_of_old_embedding_scale(folder: Path, embedding: Module | None) -> None:
+def _refuse_old_embedding_scale(folder: Path, embedding: Module | None) -> None:
     if embedding and (embedding.a or embedding.tokens):
-        warnings.warn(
+        raise GemmaJaxError(
             f"The adapter {folder} trains Gemma 3's embedding and is from a PEFT before 0.18, "
-            "which left out the factor sqrt(width) there. It is merged as today's PEFT does, so "
-            "it may act differently than in training.",
-            stacklevel=2,
+            "which left out the factor sqrt(width) there, so it wouldn't act as it did in "
+            "training. Train it again with a newer PEFT. To apply it as today's PEFT does, add "
+            '"peft_version": "0.18.0" to its adapter_config.json.'
         )

@@ -15,6 +15,7 @@ from gemma_jax.checkpoints.formats.names import IGNORED, hf_module, plain_key
 from gemma_jax.checkpoints.formats.state_dict import read_tensors
 from gemma_jax.checkpoints.peft.experts import parameter_path
 from gemma_jax.checkpoints.peft.names import SETTINGS, WEIGHT_FILES, split_key
+from gemma_jax.checkpoints.peft.precision import Precision, read_precision
 from gemma_jax.checkpoints.peft.settings import read_settings
 from gemma_jax.checkpoints.signs import refuse_known
 from gemma_jax.checkpoints.tensor import Tensor, same_values
@@ -43,6 +44,7 @@ class Adapter:
     folder: Path
     settings: dict[str, Any]
     modules: dict[str, Module]  # By `names.plain_key` of the path.
+    base_precision: Precision | None = None
 
     @property
     def base_hint(self) -> str:
@@ -75,7 +77,8 @@ def read_adapter(path: Path) -> Adapter:
         raise _not_an_adapter(path, folder)
     settings = read_settings(folder)
     modules: dict[str, Module] = {}
-    for key, tensor in read_tensors(_weight_file(path, folder)).items():
+    weights = _weight_file(path, folder)
+    for key, tensor in read_tensors(weights).items():
         if IGNORED.search(key):
             continue
         name, field = split_key(key)
@@ -96,7 +99,7 @@ def read_adapter(path: Path) -> Adapter:
             "have been saved from a model that was sharded (DeepSpeed ZeRO-3, FSDP) or already "
             "merged. Save it again."
         )
-    return Adapter(folder, settings, modules)
+    return Adapter(folder, settings, modules, read_precision(weights))
 
 
 def _weight_file(path: Path, folder: Path) -> Path:

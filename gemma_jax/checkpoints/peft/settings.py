@@ -121,6 +121,10 @@ def is_targeted(settings: dict[str, Any], path: str) -> bool:
     return _matches(targets, path) and any(f"layers.{index}." in path for index in layers)
 
 
+def is_targeted_parameter(settings: dict[str, Any], path: str) -> bool:
+    return _matches(settings.get("target_parameters") or [], path)
+
+
 def _matches(names: str | list[str], path: str) -> bool:
     if isinstance(names, str):
         return bool(re.fullmatch(names, path))

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,23 +10,24 @@ import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import Origin, first_few
 from gemma_jax.checkpoints.destination import writing
+from gemma_jax.checkpoints.formats import sentence_files
 from gemma_jax.checkpoints.formats.names import hf_key
 from gemma_jax.checkpoints.formats.safetensors_file import write_safetensors
 from gemma_jax.checkpoints.layout import CONFIG_FILES
-from gemma_jax.checkpoints.locking import sole_writer
+from gemma_jax.checkpoints.locking import replace_entries, sole_writer
 from gemma_jax.checkpoints.peft.experts import wrapper_path
 from gemma_jax.checkpoints.peft.factors import Update
 from gemma_jax.checkpoints.peft.names import SAFETENSORS, SETTINGS, WEIGHT_FILES
+from gemma_jax.checkpoints.peft.precision import Precision
 from gemma_jax.checkpoints.peft.written_settings import adapter_settings, module_path
 from gemma_jax.checkpoints.sources import Source, refuse_url
-from gemma_jax.checkpoints.staging import replace_entries
 from gemma_jax.checkpoints.tensor import FLOAT32
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.tokenizer import FILE_NAMES
 
 # Nothing loads without the first.
-_WRITTEN = (SETTINGS, *WEIGHT_FILES, *FILE_NAMES, "generation_config.json")
+_WRITTEN = (SETTINGS, *WEIGHT_FILES, *FILE_NAMES, "generation_config.json", *sentence_files.ENTRIES)
 
 
 def write_adapter(
@@ -36,6 +36,8 @@ def write_adapter(
     origin: Origin,
     updates: Mapping[str, Update],
     settings: Mapping[str, Any],
+    base_precision: Precision,
+    embedding_settings: sentence_files.EmbeddingSettings,
     other_files: Mapping[str, bytes],
     overwrite: bool = False,
 ) -> None:
@@ -48,23 +50,16 @@ def write_adapter(
     text = json.dumps(adapter_settings(config, origin, updates, settings), indent=2) + "\n"
     files = {**other_files, SETTINGS: text.encode()}
 
-    with writing(path), sole_writer(folder) as hidden:
+    with writing(path), sole_writer(folder) as staging:
         old = _replaced(folder, overwrite)
-        staging = hidden / "adapter"
-        shutil.rmtree(staging, ignore_errors=True)
-        try:
-            staging.mkdir()
-            shapes = {key: array.shape for key, array in tensors.items()}
-            values = (np.asarray(array, FLOAT32) for array in tensors.values())
-            write_safetensors(staging / SAFETENSORS, shapes, FLOAT32, values)
-            for name, data in files.items():
-                (staging / name).write_bytes(data)
-            if folder.is_dir():
-                replace_entries(folder, staging, old, [SAFETENSORS, *files])
-            else:
-                staging.rename(folder)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
+        shapes = {key: array.shape for key, array in tensors.items()}
+        values = (np.asarray(array, FLOAT32) for array in tensors.values())
+        write_safetensors(staging / SAFETENSORS, shapes, FLOAT32, values, base_precision.metadata())
+        sentence_files.write_settings(staging, config, embedding_settings)
+        sentence_entries = sentence_files.ENTRIES if config.embedding_size else ()
+        for name, data in files.items():
+            (staging / name).write_bytes(data)
+        replace_entries(folder, staging, old, [SAFETENSORS, *sentence_entries, *files])
 
 
 def _by_key(
