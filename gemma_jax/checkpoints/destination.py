@@ -12,6 +12,7 @@ from gemma_jax.checkpoints.checkpoint import first_few
 from gemma_jax.checkpoints.files import read_json
 from gemma_jax.checkpoints.formats import sentence_files
 from gemma_jax.checkpoints.formats.native import MANIFEST
+from gemma_jax.checkpoints.locking import finish_killed_save
 from gemma_jax.checkpoints.sources import Source, refuse_url
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.tokenizer import FILE_NAMES
@@ -46,6 +47,7 @@ class Destination:
         refuse_url(os.fspath(given))
         with writing(given):
             destination = cls(Path(given).expanduser().resolve(), overwrite, is_file)
+            finish_killed_save(destination.path)
             destination.check()
         return destination
 

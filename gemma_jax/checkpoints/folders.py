@@ -9,6 +9,7 @@ from gemma_jax.checkpoints.formats.native import MANIFEST
 from gemma_jax.checkpoints.formats.orbax_arrays import is_orbax
 from gemma_jax.checkpoints.formats.state_dict import read_tensors
 from gemma_jax.checkpoints.layout import CONFIG_FILES, model_file, no_weights
+from gemma_jax.checkpoints.locking import finish_killed_save
 from gemma_jax.checkpoints.peft.names import SETTINGS, WEIGHT_FILES
 from gemma_jax.checkpoints.signs import refuse_known
 from gemma_jax.checkpoints.sources import Source, lasting_name, local_path
@@ -30,6 +31,7 @@ def find_base(source: Source, revision: str | None, need: str) -> Base:
     adapters: list[Path] = []
     for _ in range(_MAX_CHAIN):
         folder = path.parent if path.name in (SETTINGS, *WEIGHT_FILES) else path
+        finish_killed_save(folder)
         if not (folder / SETTINGS).is_file() or (path == folder and _has_weights(folder)):
             return Base(path, lasting_name(source), revision, adapters)
         adapters.insert(0, path)

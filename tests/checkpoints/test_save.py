@@ -253,8 +253,8 @@ def test_a_killed_conversion_leaves_nothing_that_loads(format, reference, base, 
         with pytest.raises(gj.GemmaJaxError):
             gj.load(path)
     assert contents(base) == before
-    with pytest.warns(UserWarning, match="was killed"):
-        convert(base, out, format=format)
+    convert(base, out, format=format)
+    assert list(tmp_path.iterdir()) == [out]
     assert_matches(reference, out)
 
 
