@@ -55,9 +55,9 @@ class Rope:
     share: float = 1.0
 
     def __post_init__(self) -> None:
-        _positive("The RoPE base", self.base)
-        _positive("The RoPE factor", self.factor)
-        real_number("The share of RoPE's frequencies", self.share, 0, 1)
+        _positive("RoPE's base", self.base)
+        _positive("RoPE's factor", self.factor)
+        real_number("RoPE's share", self.share, 0, 1)
         if self.ramp is not None:
             low, high, context = self.ramp
             if not _positive("low_freq_factor", low) < _positive("high_freq_factor", high):
@@ -125,6 +125,7 @@ class ModelConfig:
     embedding_size: int | None = None
 
     def __post_init__(self) -> None:
+        # A field's name is a part of its own in each error, so a reader can put its file's there.
         object.__setattr__(self, "layer_kinds", tuple(self.layer_kinds))
         sizes = "vocab_size width mlp_width num_heads num_kv_heads head_dim context_length"
         for name in [*sizes.split(), "num_layers"]:
@@ -135,20 +136,24 @@ class ModelConfig:
             if getattr(self, name) is not None:
                 _positive(name, getattr(self, name))
         if "local" in self.layer_kinds:
-            whole_number("The window of a model with local layers", self.window, 1)
+            whole_number("window", self.window, 1)
         _one_of("family", self.family, tuple(FAMILIES))
         _one_of("activation", self.activation, ("gelu_tanh", "silu"))
         for kind in self.layer_kinds:
             _one_of("A layer's kind", kind, ("local", "global"))
         self._check_gemma4()
-        for spec in self.layers:
-            if spec.num_heads % spec.num_kv_heads:
+        for name in ("num_kv_heads", "global_kv_heads"):
+            kv_heads = getattr(self, name)
+            if kv_heads and self.num_heads % kv_heads:
                 raise GemmaJaxError(
-                    f"{spec.num_heads} query heads can't be shared evenly among "
-                    f"{spec.num_kv_heads} key/value heads. Check the config."
+                    name,
+                    f" is {kv_heads}, but {self.num_heads} query heads can't be shared evenly "
+                    f"among {kv_heads} key/value heads. Check the config.",
                 )
-            if spec.head_dim % 2:
-                raise GemmaJaxError(f"RoPE needs an even head_dim, not {spec.head_dim}.")
+        for name in ("head_dim", "global_head_dim"):
+            size = getattr(self, name)
+            if size and size % 2:
+                raise GemmaJaxError(name, f" must be even for RoPE, not {size}.")
 
     def _check_gemma4(self) -> None:
         for name in ("global_head_dim", "global_kv_heads", "shared_mlp_width", "embedding_size"):
@@ -161,8 +166,9 @@ class ModelConfig:
         owners = self.num_layers - whole_number("shared_layers", self.shared_layers, 0)
         if set(self.layer_kinds[: max(0, owners)]) != set(self.layer_kinds):
             raise GemmaJaxError(
-                f"With the last {self.shared_layers} layers sharing keys, some have no earlier "
-                "layer of their kind to read. Check the config."
+                "shared_layers",
+                f" is {self.shared_layers}, but then some layers that share keys have no earlier "
+                "layer of their kind to read. Check the config.",
             )
 
     def check_generates(self, user: str | Option) -> None:
@@ -219,9 +225,7 @@ class ModelConfig:
             kinds = fields.get("layer_kinds", ["global"])
             count = whole_number("num_layers", fields.pop("num_layers", len(kinds)), 1)
             if count > MAX_LAYERS:
-                raise GemmaJaxError(
-                    f"The config has {count:,} layers; {MAX_LAYERS:,} is the limit."
-                )
+                raise GemmaJaxError("num_layers", f" is {count:,}; {MAX_LAYERS:,} is the limit.")
             fields["layer_kinds"] = tuple(itertools.islice(itertools.cycle(kinds), count))
             for name in {"global_rope", "local_rope"} & fields.keys():
                 fields[name] = Rope(**fields[name])
@@ -241,7 +245,7 @@ def preset_names() -> tuple[str, ...]:
 
 def _positive(name: str, value: Any) -> float:
     if real_number(name, value) <= 0:
-        raise GemmaJaxError(f"{name} must be above 0, not {value!r}.")
+        raise GemmaJaxError(name, f" must be above 0, not {value!r}.")
     return value
 
 

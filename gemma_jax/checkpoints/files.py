@@ -22,6 +22,10 @@ _NOT_WEIGHTS = {
 }
 
 
+class BadValueError(GemmaJaxError):
+    """A value in a file is wrong. `parsing`, which knows the file, adds its name."""
+
+
 def first_bytes(path: Path, count: int) -> bytes:
     if not path.is_file():
         raise GemmaJaxError(f"{path} is missing. Download or copy the checkpoint again.")
@@ -78,6 +82,8 @@ def parsing(what: object) -> Iterator[None]:
     """Any field of a file may be absent or of any type: report that as the file's fault."""
     try:
         yield
+    except BadValueError as error:
+        raise GemmaJaxError(f"{what}: ", *error.args) from None
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, re.error) as error:
         raise GemmaJaxError(
             f"{what} is damaged or malformed ({type(error).__name__}: {str(error)[:300]}). "

@@ -1,10 +1,13 @@
-"""The rule for a quantiser's or an adapter's settings: each is understood, or refused by name."""
+"""The rule for the settings in a checkpoint's files: each is understood, or refused by name."""
 
+import contextlib
 import re
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping
 from types import UnionType
-from typing import Any
+from typing import Any, NamedTuple
 
+from gemma_jax.checkpoints.files import BadValueError
 from gemma_jax.errors import GemmaJaxError
 
 # Keys that only say who wrote the file.
@@ -17,6 +20,48 @@ _JSON_NAMES = {
     list: "a list",
     dict: "an object",
 }
+
+
+class Expected(NamedTuple):
+    """What a value must be: in words, and as a test."""
+
+    words: str
+    fits: Callable[[Any], bool]
+
+    def listed(self, words: str) -> "Expected":
+        return Expected(words, lambda v: isinstance(v, list) and all(map(self.fits, v)))
+
+    def or_else(self, other: "Expected") -> "Expected":
+        return Expected(f"{self.words} or {other.words}", lambda v: self.fits(v) or other.fits(v))
+
+
+FLAG = Expected("true or false", lambda v: v in (True, False))
+TEXT = Expected("text", lambda v: isinstance(v, str))
+OBJECT = Expected("an object", lambda v: isinstance(v, dict))
+INTEGER = Expected("a whole number", lambda v: type(v) is int)
+COUNT = Expected("a whole number of at least 0", lambda v: INTEGER.fits(v) and v >= 0)
+SIZE = Expected("a whole number of at least 1", lambda v: INTEGER.fits(v) and v >= 1)
+NUMBER = Expected("a number", lambda v: type(v) in (int, float) and abs(v) <= sys.float_info.max)
+POSITIVE = Expected("a number above 0", lambda v: NUMBER.fits(v) and v > 0)
+TOKEN_ID = Expected("a token id", COUNT.fits)
+TOKEN_IDS = TOKEN_ID.listed("a list of token ids")
+
+
+def check_values(fields: Mapping[str, Any], expected: Mapping[str, Expected]) -> None:
+    """Of those that are there and not null. Call it under `parsing`."""
+    for key, (words, fits) in expected.items():
+        value = fields.get(key)
+        if value is not None and not fits(value):
+            raise BadValueError(f"{key} must be {words}, not {value!r:.100}. Mend it.")
+
+
+@contextlib.contextmanager
+def named_by(keys: Mapping[str, str]) -> Iterator[None]:
+    """Restate a refusal of a config in a file's own words. `keys` has its key for each field."""
+    try:
+        yield
+    except GemmaJaxError as error:
+        raise BadValueError(*(keys.get(part, part) for part in error.args)) from None
 
 
 def check_settings(

@@ -37,6 +37,15 @@ def test_transformers_finds_the_same_defaults_in_an_export(folder, tmp_path):
     assert {key: getattr(read, key) for key in DEFAULTS} == DEFAULTS
 
 
+def test_a_gguf_file_keeps_the_defaults_that_it_has_no_key_for(tmp_path):
+    defaults = DEFAULTS | {"do_sample": False, "repetition_penalty": 1.25}
+    gj.convert("demo", tmp_path / "source", format="hf")
+    edit_json(tmp_path / "source" / "generation_config.json", **defaults)
+    with pytest.warns(UserWarning, match=r"bad_words_ids.*llama\.cpp has no key"):
+        gj.convert(tmp_path / "source", tmp_path / "m.gguf")
+    assert open_checkpoint(tmp_path / "m.gguf").sampling == defaults
+
+
 def test_config_json_gives_the_defaults_only_if_there_is_no_generation_config(folder):
     edit_json(folder / "config.json", repetition_penalty=1.3)
     assert "repetition_penalty" not in open_checkpoint(folder).sampling
@@ -60,5 +69,5 @@ def test_config_json_gives_the_defaults_only_if_there_is_no_generation_config(fo
 )
 def test_a_bad_default_is_refused_by_file_and_key(folder, key, value):
     edit_json(folder / "generation_config.json", **{key: value})
-    with pytest.raises(gj.GemmaJaxError, match=rf"{key} in \S*generation_config\.json must be"):
+    with pytest.raises(gj.GemmaJaxError, match=rf"generation_config\.json: {key} must be"):
         open_checkpoint(folder)

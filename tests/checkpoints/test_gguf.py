@@ -76,8 +76,7 @@ def test_the_shapes_of_a_release_give_what_is_not_stored(name, scalar, factor):
     from gemma_jax.checkpoints.tensor import Tensor
 
     preset = gj.ModelConfig.preset(name)
-    metadata = {
-        "general.architecture": preset.family,
+    sizes = {
         "block_count": preset.num_layers,
         "context_length": 8192,
         "embedding_length": preset.width,
@@ -86,6 +85,8 @@ def test_the_shapes_of_a_release_give_what_is_not_stored(name, scalar, factor):
         "attention.head_count_kv": preset.num_kv_heads,
         "attention.key_length": preset.head_dim,
     }
+    metadata = {f"{preset.family}.{key}": size for key, size in sizes.items()}
+    metadata["general.architecture"] = preset.family
     config = _config(metadata, {"token_embd.weight": Tensor("", (8, 8), None, None)}, None)
     assert (config.query_scalar, config.global_rope.factor) == (scalar, factor)
 
@@ -156,3 +157,28 @@ def test_the_real_gemma3_gives_the_ids_and_text_that_transformers_does():
         "▁▁▁▁",
         "x",
     ]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("block_count", None),
+        ("embedding_length", "wide"),
+        ("feed_forward_length", 0),
+        ("context_length", -1),
+        ("attention.head_count", 0),
+        ("attention.head_count_kv", 3),
+        ("attention.key_length", 7),
+        ("attention.layer_norm_rms_epsilon", -1.0),
+        ("attention.sliding_window", "short"),
+        ("final_logit_softcapping", -1.0),
+        ("rope.freq_base", 0.0),
+        ("rope.scaling.factor", -2.0),
+        ("rope.scaling.attn_factor", 1.2),
+        ("tokenizer.ggml.eos_token_id", "<eos>"),
+    ],
+)
+def test_a_bad_or_unknown_key_is_refused_by_file_and_key(key, value, reference, tmp_path):
+    path = write_gguf(reference, tmp_path / "m.gguf", {key: value})
+    with pytest.raises(gj.GemmaJaxError, match=rf"m\.gguf: .*{key}"):
+        read_config(path)

@@ -129,9 +129,9 @@ def test_a_value_that_float16_cannot_hold_is_refused(options, folder, tmp_path):
     assert list(tmp_path.iterdir()) == [folder]
 
 
-def test_an_update_that_q4_0_rounds_away_is_warned_of(reference, base, tmp_path):
+def test_an_update_that_q4_0_rounds_away_is_refused(reference, base, tmp_path):
     producers.adapted(reference, tmp_path / "lora", size=1e-3)
-    with pytest.warns(UserWarning, match="Rounding to Q4_0 loses most"):
+    with pytest.raises(gj.GemmaJaxError, match="Rounding to Q4_0 loses most"):
         convert(base, tmp_path / "m.gguf", adapter=tmp_path / "lora", quantize="q4_0")
 
 

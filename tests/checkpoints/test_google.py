@@ -40,13 +40,13 @@ def test_a_flat_release_loads_with_the_tokenizer_beside_it(reference, base, tmp_
         gj.load(tmp_path, config="gemma2-2b")
 
 
-def test_fused_heads_in_bfloat16_load_and_show_the_head_size(tmp_path):
+def test_fused_heads_in_bfloat16_load(tmp_path):
     model = tiny.reference("gemma", num_key_value_heads=8)
     for weight in model.parameters():
         weight.data = weight.data.bfloat16().float()
     tree = jax.tree.map(lambda x: x.astype(jnp.bfloat16), google_tree(model, False))
-    with pytest.warns(UserWarning, match="head size of 16"):
-        assert_matches(model, save(tree, tmp_path / "7b", use_ocdbt=False))
+    config = producers.saved(model, tmp_path / "hf")
+    assert_matches(model, save(tree, tmp_path / "7b", use_ocdbt=False), config=config)
 
 
 def test_a_nested_training_run_loads_without_its_optimiser_and_vision_tower(tmp_path):

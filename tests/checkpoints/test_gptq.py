@@ -60,10 +60,15 @@ def test_an_old_model_pt_with_zero_biases_and_no_g_idx_loads(group, settings, tm
         gj.load(tmp_path)
 
 
-def test_asymmetric_zeros_from_an_old_writer_get_a_warning(tmp_path):
+def test_zero_points_that_an_old_writer_overwrote_are_refused(tmp_path):
     model = tiny.reference()
-    with pytest.warns(UserWarning, match="zero points of 0"):
-        gj.load(gptq_folder(model, tmp_path, gptq_state(model, symmetric=False), sym=False))
+    state = gptq_state(model)
+    words = state["model.layers.0.mlp.up_proj.qzeros"]
+    words[0, 0] |= -1 << 28  # A zero point of 0 in a word's last field harms no other.
+    gj.load(gptq_folder(model, tmp_path, state, sym=False))
+    words[0, 1] |= -1 << 12
+    with pytest.raises(gj.GemmaJaxError, match=r"up_proj\.qzeros.*zero points of 0"):
+        gj.load(gptq_folder(model, tmp_path, state, sym=False))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import itertools
 import json
 import shutil
 
@@ -9,6 +10,7 @@ import transformers
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import open_checkpoint, read_config
+from gemma_jax.checkpoints.formats.hf_config import config_to_hf
 from gemma_jax.config import Rope
 from tests import producers, tiny
 from tests.producers import assert_matches, edit_json, edit_tensors, saved
@@ -169,6 +171,42 @@ def test_a_config_comes_from_a_preset_a_file_or_a_folder(base, tmp_path):
         read_config("gemma2-8b")
 
 
+MODEL_TYPES = ["gemma", "gemma2", "gemma3_text", "gemma4_text", "embedding_gemma2_text", "llama"]
+
+
+@pytest.mark.parametrize("kind", MODEL_TYPES)
+def test_a_bad_value_of_any_key_is_named_as_its_file_has_it(kind, tmp_path):
+    written = config_to_hf(config_of(tmp_path, model_type=kind))
+    unread = {"architectures", "model_type", "vocab_size_per_layer_input"}
+    if kind == "gemma3_text":
+        unread |= {"attn_logit_softcapping"}
+    if kind == "gemma4_text":
+        written |= {"attention_k_eq_v": True, "enable_moe_block": True, "num_experts": 4}
+        written |= {"top_k_experts": 2, "moe_intermediate_size": 8}
+    for key, bad in itertools.product(sorted(written.keys() - unread), ["two", -2, [2]]):
+        with pytest.raises(gj.GemmaJaxError) as refusal:
+            config_of(tmp_path, **written | {key: bad})
+        file, _, problem = str(refusal.value).partition(": ")
+        assert (file, key in problem) == (str(tmp_path / "config.json"), True), refusal.value
+
+
+@pytest.mark.parametrize(
+    ("fields", "key"),
+    [
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"head_dim": 7}, "head_dim"),
+        ({"num_hidden_layers": 5000}, "num_hidden_layers"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"rope_scaling": {"rope_type": "linear"}}, "RoPE's factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 0}}}, "rope_theta"),
+        ({"auto_map": {"AutoModelForCausalLM": "mine.Model"}}, "auto_map"),
+    ],
+)
+def test_a_value_that_does_not_fit_the_rest_is_named_as_its_file_has_it(fields, key, tmp_path):
+    with pytest.raises(gj.GemmaJaxError, match=rf"config\.json: {key}"):
+        config_of(tmp_path, model_type="gemma3_text", **fields)
+
+
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
@@ -180,7 +218,7 @@ def test_a_config_comes_from_a_preset_a_file_or_a_folder(base, tmp_path):
         ({"hidden_activation": "relu"}, "relu"),
         ({"layer_types": ["full_attention"]}, "layer_types"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"hidden_size": "wide"}, "width"),
+        ({"hidden_size": "wide"}, "hidden_size"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
         ({"intermediate_size": 97}, r"gate_proj.*\[96, 64\].*\[97, 64\]"),
         ({"num_hidden_layers": 3, "layer_types": ...}, r"lacks layers\.2"),

@@ -82,17 +82,21 @@ def test_the_real_shapes_of_a_release_give_its_config(tmp_path):
 )
 def test_shapes_alone_give_the_query_scalar(name, scalar):
     shapes = shapes_of(gj.ModelConfig.preset(name))
-    assert config_for(shapes, 256128, None, None).query_scalar == scalar
+    assert config_for(shapes, 256128, None).query_scalar == scalar
 
 
-def test_unreleased_shapes_are_inferred_with_a_warning_or_refused(tmp_path):
+def test_unreleased_shapes_need_a_config(tmp_path):
     model = tiny.reference("gemma")
     torch.save({"model_state_dict": gemma_pytorch_state(model)}, tmp_path / "fused.ckpt")
-    with pytest.warns(UserWarning, match="Assuming a head size of 16"):
-        assert_matches(model, tmp_path / "fused.ckpt")
-    torch.save(model.state_dict(), tmp_path / "plain.pth")  # Gemma 1 or Llama, of any head size.
     with pytest.raises(gj.GemmaJaxError, match=r"no config.*option config"):
-        gj.load(tmp_path / "plain.pth")
+        gj.load(tmp_path / "fused.ckpt")
+    model.config.save_pretrained(tmp_path / "settings")
+    assert_matches(model, tmp_path / "fused.ckpt", config=tmp_path / "settings" / "config.json")
+
+
+def test_shapes_that_several_llamas_share_need_a_config():
+    with pytest.raises(gj.GemmaJaxError, match=r"another RoPE.*option config"):
+        config_for(shapes_of(gj.ModelConfig.preset("llama3.1-8b")), 32000, None)
 
 
 def test_a_pickle_runs_no_code(reference, tmp_path):

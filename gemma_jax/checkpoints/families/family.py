@@ -43,13 +43,6 @@ class Family:
     gguf_interleaved: ClassVar[tuple[str, ...]] = ()  # Tensors whose heads have their halves mixed.
     depth_of_27b: ClassVar[int | None] = None  # That size scales queries by width / heads.
 
-    # A checkpoint with no config, in a shape that no release has, borrows this preset's settings.
-    typical_release: ClassVar[str | None] = None
-
-    def has_norms(self, post_norms: bool, query_key_norms: bool) -> bool:
-        """Whether a Gemma with these kinds of norm is of this family."""
-        return False
-
     def hf_text_config(self, config: Fields) -> Fields:
         """The part of config.json that describes the text model."""
         return config
@@ -95,7 +88,7 @@ class Family:
 
 def unsupported(key: str, value: Any) -> GemmaJaxError:
     return GemmaJaxError(
-        f"config.json sets {key} to {value!r}, which gemma-jax doesn't implement. "
+        f"{key} is {value!r:.200}, which gemma-jax doesn't implement. "
         "Run this model with transformers."
     )
 

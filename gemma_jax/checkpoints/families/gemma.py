@@ -7,7 +7,6 @@ from gemma_jax.checkpoints.families.family import Family, Fields
 
 class Gemma(Family):
     name = "gemma"
-    typical_release = "gemma-7b"
 
     hf_model_types = ("gemma",)
     hf_architecture = "GemmaForCausalLM"
@@ -25,6 +24,3 @@ class Gemma(Family):
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": True,
     }
-
-    def has_norms(self, post_norms: bool, query_key_norms: bool) -> bool:
-        return not post_norms and not query_key_norms

@@ -14,7 +14,6 @@ class Gemma2(Family):
     name = "gemma2"
     window_period = 2
     one_rope = True
-    typical_release = "gemma2-9b"
 
     hf_model_types = ("gemma2",)
     hf_architecture = "Gemma2ForCausalLM"
@@ -38,9 +37,6 @@ class Gemma2(Family):
 
     gguf_defaults: ClassVar[Fields] = {"attention.sliding_window": 4096}
     depth_of_27b = 46
-
-    def has_norms(self, post_norms: bool, query_key_norms: bool) -> bool:
-        return post_norms and not query_key_norms
 
     def mend_hf(self, fields: Fields, model_type: str) -> Fields:
         if fields["hidden_size"] == _WIDTH_OF_9B and fields["query_pre_attn_scalar"] == 224:

@@ -16,7 +16,6 @@ _LOGIT_CAP = "final_logit_softcapping"
 class Gemma3(Family):
     name = "gemma3"
     window_period = 6
-    typical_release = "gemma3-1b"
     old_peft_misses_embedding_scale = True
 
     hf_model_types = (_MULTIMODAL, "gemma3_text")
@@ -41,9 +40,6 @@ class Gemma3(Family):
 
     gguf_defaults: ClassVar[Fields] = {"rope.global.freq_base": _GLOBAL_ROPE_BASE}
     depth_of_27b = 62
-
-    def has_norms(self, post_norms: bool, query_key_norms: bool) -> bool:
-        return query_key_norms
 
     def hf_text_config(self, config: Fields) -> Fields:
         if config["model_type"] == _MULTIMODAL:

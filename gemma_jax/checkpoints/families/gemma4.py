@@ -142,7 +142,10 @@ def _global_heads(by_layer: Fields, kinds: list[LayerKind], usual: Fields) -> Fi
     """From per_layer_config, in which global layers alone may differ, and all in the same way."""
     layers = [usual] * len(kinds)
     for number, changes in by_layer.items():
-        index = whole_number("A layer in per_layer_config", int(number), 0, len(kinds) - 1)
+        layer = int(number) if str(number).isdecimal() else number
+        index = whole_number("A layer in per_layer_config", layer, 0, len(kinds) - 1)
+        if not isinstance(changes, dict):
+            raise unsupported(f"Layer {index} in per_layer_config", changes)
         for key, value in changes.items():
             if key not in _HEAD_KEYS:
                 raise unsupported(f"{key} in per_layer_config", value)
@@ -150,7 +153,7 @@ def _global_heads(by_layer: Fields, kinds: list[LayerKind], usual: Fields) -> Fi
     for index, kind in enumerate(kinds):
         if layers[index] != (layers[-1] if kind == "global" else usual):
             raise GemmaJaxError(
-                f"per_layer_config in config.json gives layer {index} other heads than the rest of "
+                f"per_layer_config gives layer {index} other heads than the rest of "
                 "its kind, which gemma-jax doesn't implement. Run this model with transformers."
             )
     return layers[-1]

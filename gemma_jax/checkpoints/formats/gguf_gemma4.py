@@ -22,10 +22,12 @@ _STILL = 1e30  # A divisor that stops a pair from turning.
 
 def config_fields(theirs: Fields, found: dict[str, Tensor]) -> Fields:
     """The fields of our config that Gemma 4's keys add or replace."""
-    is_local = theirs["attention.sliding_window_pattern"]
+    is_local = theirs.get("attention.sliding_window_pattern")
     count = theirs["block_count"]
     if not isinstance(is_local, list) or len(is_local) != count:
-        raise ValueError("attention.sliding_window_pattern must have an entry for each layer")
+        raise GemmaJaxError(
+            "gemma4.attention.sliding_window_pattern needs an entry for each layer."
+        )
     shared = theirs.get("attention.shared_kv_layers", 0)
     is_global = [not local for local in is_local]
     is_shared = [index >= count - shared for index in range(count)]
@@ -33,7 +35,9 @@ def config_fields(theirs: Fields, found: dict[str, Tensor]) -> Fields:
     mlp_width, shared_mlp_width = _usual_and_other(theirs, "feed_forward_length", is_shared)
     head_dim, global_head_dim = theirs["attention.key_length_swa"], theirs["attention.key_length"]
     if theirs.get("rope.dimension_count_swa", head_dim) != head_dim:
-        raise GemmaJaxError("The GGUF file rotates only part of each head, which isn't supported.")
+        raise GemmaJaxError(
+            "gemma4.rope.dimension_count_swa rotates only part of each head, which isn't supported."
+        )
     fields = {
         "query_scalar": 1.0,
         "head_dim": head_dim,
@@ -51,8 +55,8 @@ def config_fields(theirs: Fields, found: dict[str, Tensor]) -> Fields:
         fields["keys_as_values"] = with_values.isdisjoint(found)
     if theirs.get("expert_count"):
         fields["num_experts"] = theirs["expert_count"]
-        fields["experts_per_token"] = theirs["expert_used_count"]
-        fields["expert_width"] = theirs["expert_feed_forward_length"]
+        fields["experts_per_token"] = theirs.get("expert_used_count")
+        fields["expert_width"] = theirs.get("expert_feed_forward_length")
     return fields
 
 
@@ -61,10 +65,10 @@ def _usual_and_other(theirs: Fields, key: str, is_other: list[bool]) -> tuple[in
     values: int | list[int] = theirs[key]
     if not isinstance(values, list):
         return values, None
-    by_group: dict[bool, int] = dict(zip(is_other, values, strict=True))
-    if [by_group[other] for other in is_other] != values:
+    by_group: dict[bool, int] = dict(zip(is_other, values, strict=False))
+    if [by_group.get(other) for other in is_other] != values:
         raise GemmaJaxError(
-            f"The GGUF file's {key}, {values!r:.120}, differs by layer as no Gemma 4's does."
+            f"gemma4.{key}, {values!r:.120}, differs by layer as no Gemma 4's does."
         )
     usual = by_group.get(False, values[0])
     other = by_group.get(True, usual)

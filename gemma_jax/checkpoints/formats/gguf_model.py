@@ -1,6 +1,7 @@
 """A model from a GGUF file: its config from the metadata, and llama.cpp's changes undone."""
 
 import dataclasses
+import json
 import math
 import re
 from pathlib import Path
@@ -10,16 +11,27 @@ import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint, assemble, first_few
 from gemma_jax.checkpoints.families import FAMILIES, Family
-from gemma_jax.checkpoints.families.family import warn_of_gguf
 from gemma_jax.checkpoints.files import parsing
 from gemma_jax.checkpoints.formats import gguf_gemma4
 from gemma_jax.checkpoints.formats.gguf_file import read_gguf_file
+from gemma_jax.checkpoints.formats.hf_config import SAMPLING, hf_sampling
 from gemma_jax.checkpoints.formats.names import gguf_name
 from gemma_jax.checkpoints.formats.shapes import preset_for, shapes_of
 from gemma_jax.checkpoints.layout import gguf_parts
+from gemma_jax.checkpoints.settings import (
+    COUNT,
+    FLAG,
+    NUMBER,
+    POSITIVE,
+    SIZE,
+    TOKEN_ID,
+    TOKEN_IDS,
+    check_values,
+    named_by,
+)
 from gemma_jax.checkpoints.tensor import Tensor, same_values
 from gemma_jax.config import MAX_LAYERS, ModelConfig, Rope
-from gemma_jax.errors import GemmaJaxError, Option, whole_number
+from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.layers import rope_frequencies
 from gemma_jax.model.params import TensorSpec
 from gemma_jax.text.gguf_vocabulary import tokenizer_from_gguf
@@ -35,13 +47,59 @@ GGUF_SAMPLING = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
-# A model's keys that are read, that the tensors' shapes show, or that are for images.
+OTHER_SAMPLING = "gemma-jax.generation_config"  # As JSON, the defaults that GGUF has no key for.
+_STOPS = tuple(f"tokenizer.ggml.{end}_token_id" for end in ("eos", "eot", "eom"))
+_ALL_STOPS = "tokenizer.ggml.eos_token_ids"
+# Its key, after the architecture, for each name that a refusal of `ModelConfig` may have.
+_KEYS = {
+    "num_layers": "block_count",
+    "context_length": "context_length",
+    "mlp_width": "feed_forward_length",
+    "shared_mlp_width": "feed_forward_length",
+    "num_kv_heads": "attention.head_count_kv",
+    "global_kv_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "global_head_dim": "attention.key_length",
+    "norm_epsilon": "attention.layer_norm_rms_epsilon",
+    "window": "attention.sliding_window",
+    "attention_cap": "attn_logit_softcapping",
+    "logit_cap": "final_logit_softcapping",
+    "shared_layers": "attention.shared_kv_layers",
+    "layer_input_width": "embedding_length_per_layer_input",
+    "num_experts": "expert_count",
+    "experts_per_token": "expert_used_count",
+    "expert_width": "expert_feed_forward_length",
+    "RoPE's factor": "rope.scaling.factor",
+}
+_REQUIRED = (
+    "block_count",
+    "context_length",
+    "embedding_length",
+    "feed_forward_length",
+    "attention.head_count",
+)
+# The values that are acted on before `ModelConfig` can check them.
+_EXPECTED = {
+    "block_count": SIZE,
+    "embedding_length": SIZE,
+    "attention.head_count": SIZE,
+    "attention.key_length": SIZE,
+    "attention.key_length_swa": SIZE,
+    "attention.shared_kv_layers": COUNT,
+    "attention.sliding_window_pattern": SIZE.or_else(FLAG.listed("a flag for each layer")),
+    "rope.freq_base": POSITIVE,
+    "rope.freq_base_swa": POSITIVE,
+    "rope.global.freq_base": POSITIVE,
+    "rope.local.freq_base": POSITIVE,
+    "rope.scale_linear": NUMBER,
+}
+# A model's keys that are read, that the tensors' shapes show, or that aren't for its text.
 _KNOWN = (
     r"block_count|(context|embedding|feed_forward)_length|vocab_size|(attn|final)_logit_softcapping"
     r"|attention\.(head_count(_kv)?|(key|value)_length|layer_norm_rms_epsilon|causal)"
     r"|attention\.sliding_window(_pattern)?|rope\.((global\.|local\.)?freq_base(_swa)?)"
     r"|rope\.(dimension_count|scale_linear|scaling\.(type|factor|finetuned|original_context_length))"
-    r"|(vision|mm)\..*"
+    r"|(vision|audio|mm)\..*|tensor_data_layout"
 )
 
 
@@ -59,14 +117,8 @@ def read_gguf(path: Path, given: ModelConfig | None, with_tokenizer: bool) -> Ch
     with parsing(path):
         config = given or _config(metadata, found, divisors)
         config = dataclasses.replace(config, vocab_size=found["token_embd.weight"].shape[0])
-        ends = [metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom")]
-        if metadata.get("general.converter") == "gemma-jax":
-            ends += metadata.get("tokenizer.ggml.eos_token_ids", [])
-        stop_ids = tuple(whole_number("A stop token", i, 0) for i in ends if i is not None)
+        stop_ids = _stop_ids(metadata)
         sampling = _sampling(metadata)
-        if suppressed := metadata.get(SUPPRESSED):
-            ids = [whole_number("A suppressed token", i, 0) for i in suppressed]
-            sampling["suppress_tokens"] = ids
     if config.family == "gemma4":
         found = gguf_gemma4.usual_tensors(config, found)
     checkpoint = assemble(config, found, gguf_name)
@@ -105,13 +157,26 @@ def _read_parts(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return metadata, found
 
 
+def _stop_ids(metadata: dict[str, Any]) -> tuple[int, ...]:
+    check_values(metadata, dict.fromkeys(_STOPS, TOKEN_ID))
+    ids = [metadata[key] for key in _STOPS if key in metadata]
+    if metadata.get("general.converter") == "gemma-jax":
+        check_values(metadata, {_ALL_STOPS: TOKEN_IDS})
+        ids += metadata.get(_ALL_STOPS, [])
+    return tuple(ids)
+
+
 def _sampling(metadata: dict[str, Any]) -> dict[str, Any]:
-    stored = {name: metadata[key] for name, key in GGUF_SAMPLING.items() if key in metadata}
+    keys = GGUF_SAMPLING | {"suppress_tokens": SUPPRESSED}
+    check_values(metadata, {key: SAMPLING[name] for name, key in keys.items()})
+    stored = {name: metadata[key] for name, key in keys.items() if key in metadata}
+    drawing = {"temperature", "top_k", "top_p", "min_p"}
     if stored.get("temperature") == 0:
-        return {"do_sample": False}
-    if stored.keys() - {"repetition_penalty"}:
+        stored = {name: value for name, value in stored.items() if name not in drawing}
+        stored["do_sample"] = False
+    elif drawing & stored.keys():
         stored["do_sample"] = True
-    return stored
+    return stored | hf_sampling(json.loads(metadata.get(OTHER_SAMPLING, "{}")), OTHER_SAMPLING)
 
 
 def _restore(config: ModelConfig, spec: TensorSpec, tensor: Tensor) -> Tensor:
@@ -140,17 +205,28 @@ def _config(
             f"The GGUF file's architecture, {architecture!r:.60}, isn't supported. "
             f"These are: {', '.join(ARCHITECTURES)}."
         )
+    keys = _KEYS | {"head_dim": "attention.key_length_swa"} if architecture == "gemma4" else _KEYS
+    with named_by({field: f"{architecture}.{key}" for field, key in keys.items()}):
+        _check_keys(architecture, metadata)
+        return _config_of(architecture, metadata, found, divisors)
+
+
+def _config_of(
+    architecture: str, metadata: dict[str, Any], found: dict[str, Tensor], divisors: Tensor | None
+) -> ModelConfig:
     family = FAMILIES[architecture]
     stored = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    _check_keys(architecture, metadata)
     theirs = family.gguf_defaults | stored
     width, heads = theirs["embedding_length"], theirs["attention.head_count"]
     head_dim = theirs.get("attention.key_length", width // heads)
     embedding, head = found["token_embd.weight"], found.get("output.weight")
     if theirs.get("rope.dimension_count", head_dim) != head_dim:
-        raise GemmaJaxError("The GGUF file rotates only part of each head, which isn't supported.")
+        raise GemmaJaxError(
+            f"{architecture}.rope.dimension_count rotates only part of each head, "
+            "which isn't supported."
+        )
     if (scaling := theirs.get("rope.scaling.type", "linear")) not in ("none", "linear"):
-        raise GemmaJaxError(f"The GGUF file's RoPE scaling, {scaling!r:.60}, isn't supported.")
+        raise GemmaJaxError(f"{architecture}.rope.scaling.type, {scaling!r:.60}, isn't supported.")
     ours = {
         "family": family.name,
         "vocab_size": embedding.shape[0],
@@ -193,10 +269,20 @@ def _release(fields: dict[str, Any], metadata: dict[str, Any]) -> ModelConfig | 
 def _check_keys(architecture: str, metadata: dict[str, Any]) -> None:
     if metadata.get(f"{architecture}.attention.causal") is False:
         raise GemmaJaxError("The GGUF file's attention isn't causal: it is an embedding model.")
+    if missing := [key for key in _REQUIRED if f"{architecture}.{key}" not in metadata]:
+        raise GemmaJaxError(f"{architecture}.{missing[0]} is missing. Convert the model again.")
+    check_values(metadata, {f"{architecture}.{key}": each for key, each in _EXPECTED.items()})
     own = [key for key, value in metadata.items() if key.startswith(f"{architecture}.") and value]
     known = f"{_KNOWN}|{gguf_gemma4.KEYS}" if architecture == "gemma4" else _KNOWN
+    if metadata.get(f"{architecture}.rope.scaling.attn_factor") == 1:
+        known += r"|rope\.scaling\.attn_factor"
     if unknown := [key for key in own if not re.fullmatch(known, key.partition(".")[2])]:
-        warn_of_gguf(f"sets {first_few(unknown)}, which gemma-jax doesn't apply")
+        raise GemmaJaxError(
+            f"It sets {first_few(unknown)}, which gemma-jax doesn't implement and which could "
+            "change the result. Run it with llama.cpp, or set the option ",
+            Option("config"),
+            " to the model's config.json.",
+        )
 
 
 def _windows(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
@@ -207,8 +293,7 @@ def _windows(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
     if isinstance(pattern, list):
         kinds = ["local" if is_local else "global" for is_local in pattern]
     else:
-        period = whole_number("The window pattern", pattern, 1)
-        kinds = ["local"] * min(period - 1, MAX_LAYERS) + ["global"]
+        kinds = ["local"] * min(pattern - 1, MAX_LAYERS) + ["global"]
     return {"window": window, "layer_kinds": kinds}
 
 

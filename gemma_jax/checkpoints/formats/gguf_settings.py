@@ -1,6 +1,7 @@
 """A model as llama.cpp must be given it: the metadata, and the tensors in its conventions."""
 
 import dataclasses
+import json
 import math
 import warnings
 from typing import Any
@@ -15,7 +16,12 @@ from gemma_jax.checkpoints.checkpoint import (
 )
 from gemma_jax.checkpoints.families import FAMILIES
 from gemma_jax.checkpoints.formats import gguf_gemma4
-from gemma_jax.checkpoints.formats.gguf_model import DIVISORS, GGUF_SAMPLING, SUPPRESSED
+from gemma_jax.checkpoints.formats.gguf_model import (
+    DIVISORS,
+    GGUF_SAMPLING,
+    OTHER_SAMPLING,
+    SUPPRESSED,
+)
 from gemma_jax.checkpoints.formats.names import gguf_name
 from gemma_jax.checkpoints.stops import exported_stop_ids
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
@@ -37,6 +43,11 @@ _ADJUSTABLE = {  # Beyond its sizes, what llama.cpp lets a file of each family s
     },
     "llama": {"global_rope", "tied_head"},
 }
+# Defaults that forbid, force or stop at some tokens.
+_RULES = (
+    *("bad_words_ids", "sequence_bias", "begin_suppress_tokens", "no_repeat_ngram_size"),
+    *("stop_strings", "min_length", "min_new_tokens", "forced_eos_token_id"),
+)
 _SIZES = {
     "vocab_size": "vocab_size",
     "context_length": "context_length",
@@ -208,6 +219,15 @@ def _sampling_fields(sampling: dict[str, Any]) -> Metadata:
                 fields[key] = whole_number(label, sampling[name], -1, 2**31 - 1)
             else:
                 fields[key] = real_number(label, sampling[name], 0, 1e30)
+    has_key = {*GGUF_SAMPLING, "do_sample", "suppress_tokens"}
+    if others := {name: value for name, value in sampling.items() if name not in has_key}:
+        fields[OTHER_SAMPLING] = json.dumps(others)
+    if ignored := [name for name in _RULES if others.get(name)]:
+        warnings.warn(
+            f"The GGUF file keeps the source's {first_few(ignored)} for gemma-jax, but llama.cpp "
+            "has no key for such a default. Give it there with each request.",
+            stacklevel=2,
+        )
     return fields
 
 

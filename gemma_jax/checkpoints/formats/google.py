@@ -61,8 +61,7 @@ def read_google(folder: Path, given: ModelConfig | None) -> Checkpoint:
             post_norms="layers.0.post_mlp_norm" in found,
             query_key_norms="layers.0.attention.query_norm" in found,
         )
-        query = next(name for path, name in names.items() if re.search(r"q(kv)?_einsum", path))
-        config = config_for(shapes, vocab_size, given, arrays.open(query).shape[-1])
+        config = config_for(shapes, vocab_size, given)
     return assemble(config, found, lambda name: name)
 
 

@@ -1,7 +1,6 @@
 """GPTQ weights of 4 or 8 bits. The tensors' shapes give the bits; the config gives the zeros."""
 
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ def decode_gptq(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
     if layout not in ("gptq", "gptq_v2"):
         raise _unsupported(f"the {layout} layout")
     whole_reads = WholeReads()
-    doubtful = []
     for module in [key.removesuffix(".qweight") for key in found if key.endswith(".qweight")]:
         if f"{module}.qzeros" not in found:
             raise _unsupported("no qzeros, as in the earliest GPTQ-for-LLaMa")
@@ -39,15 +37,13 @@ def decode_gptq(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
                 f"{off_by_one}, not {middle}: all weights would be shifted. It was written as "
                 f'{other}, so set "checkpoint_format": "{other}" in its quantization config.'
             )
-        if layout == "gptq" and not zeros.all():
-            doubtful.append(matrix.qzeros.label)
+        if layout == "gptq" and matrix.has_lost_zeros():
+            raise GemmaJaxError(
+                f"{matrix.qzeros.label} has zero points of 0 from a GPTQ writer before GPTQModel "
+                "0.9, which overwrote their neighbours, so some weights can't be recovered. Use "
+                "another release, or the unquantised model."
+            )
         found[f"{module}.weight"] = matrix.tensor()
-    if doubtful and "gptqmodel" not in str(settings.get("meta")).lower():
-        warnings.warn(
-            f"{doubtful[0]} has zero points of 0, which GPTQ writers before GPTQModel 0.9 could "
-            "not store without harming their neighbours. Check it with `gemma-jax verify`.",
-            stacklevel=2,
-        )
 
 
 class _Matrix:
@@ -90,6 +86,14 @@ class _Matrix:
         if self.layout == "gptq":
             words = words + np.uint32(0xFFFFFFFF // ((1 << self.bits) - 1))
         return self._fields(words).T
+
+    def has_lost_zeros(self) -> bool:
+        """Old writers stored 0 as -1 with no mask, which sets every higher bit of its word."""
+        words = self.qzeros.whole().view(np.uint32)
+        fields = self._fields(words).reshape(words.size, -1)
+        is_full = fields == (1 << self.bits) - 1
+        always_spreads = (is_full[:, :-1] <= is_full[:, 1:]).all()
+        return bool(always_spreads and is_full[:, :-1].any())
 
     def tensor(self) -> Tensor:
         sizes = np.bincount(self.group_of)

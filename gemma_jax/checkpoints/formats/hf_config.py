@@ -1,17 +1,29 @@
 """`config.json` and `generation_config.json`, as transformers 4 and 5 write them."""
 
 import math
-import sys
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 from gemma_jax.checkpoints.families import FAMILIES, Family
 from gemma_jax.checkpoints.families.family import HF_RAMP, unsupported
-from gemma_jax.checkpoints.settings import check_type
+from gemma_jax.checkpoints.files import parsing
+from gemma_jax.checkpoints.settings import (
+    COUNT,
+    FLAG,
+    INTEGER,
+    NUMBER,
+    OBJECT,
+    POSITIVE,
+    SIZE,
+    TEXT,
+    TOKEN_ID,
+    TOKEN_IDS,
+    Expected,
+    check_values,
+    named_by,
+)
 from gemma_jax.checkpoints.signs import refuse_known
 from gemma_jax.config import MAX_LAYERS, ModelConfig
-from gemma_jax.errors import GemmaJaxError, whole_number
+from gemma_jax.errors import GemmaJaxError, Option, whole_number
 
 _MODEL_TYPES = {name: family for family in FAMILIES.values() for name in family.hf_model_types}
 
@@ -32,6 +44,37 @@ _FIELDS = {
     "attn_logit_softcapping": "attention_cap",
     "final_logit_softcapping": "logit_cap",
 }
+# Their key for each name that a refusal of `ModelConfig` may have.
+_KEYS = {ours: theirs for theirs, ours in _FIELDS.items()} | {
+    "global_kv_heads": "num_global_key_value_heads",
+    "shared_layers": "num_kv_shared_layers",
+    "layer_input_width": "hidden_size_per_layer_input",
+    "experts_per_token": "top_k_experts",
+    "expert_width": "moe_intermediate_size",
+    "RoPE's base": "rope_theta",
+    "RoPE's share": "partial_rotary_factor",
+    "RoPE's original context": "original_max_position_embeddings",
+}
+# The values that are acted on before `ModelConfig` can check them.
+_EXPECTED = {
+    "model_type": TEXT,
+    "text_config": OBJECT,
+    "auto_map": OBJECT,
+    "tie_word_embeddings": FLAG,
+    "num_key_value_heads": SIZE,
+    "head_dim": SIZE,
+    "hidden_act": TEXT,
+    "hidden_activation": TEXT,
+    "layer_types": TEXT.listed("a list of texts"),
+    "rope_scaling": OBJECT,
+    "rope_parameters": OBJECT,
+    "rope_local_base_freq": POSITIVE,
+    "per_layer_config": OBJECT,
+    "attention_k_eq_v": FLAG,
+    "use_double_wide_mlp": FLAG,
+    "enable_moe_block": FLAG,
+}
+_MODEL_CLASSES = {"AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText"}
 _KINDS = {"sliding_attention": "local", "full_attention": "global"}
 _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -40,102 +83,78 @@ _ACTIVATIONS = {
     "swish": "silu",
 }
 
-# What a value must be: in words, and as a test.
-_Shape = tuple[str, Callable[[Any], bool]]
-
-
-def _is_count(value: Any) -> bool:
-    return type(value) is int and value >= 0
-
-
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float) and abs(value) <= sys.float_info.max
-
-
-def _is_list(value: Any, is_item: Callable[[Any], bool]) -> bool:
-    return isinstance(value, list) and all(map(is_item, value))
-
-
-def _is_phrase(value: Any) -> bool:
-    return _is_list(value, _is_count) and bool(value)
-
 
 def _is_pair(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2
 
 
+def _is_phrase(value: Any) -> bool:
+    return TOKEN_IDS.fits(value) and bool(value)
+
+
 def _is_bias(value: Any) -> bool:
     if not _is_pair(value):
         return False
-    return _is_phrase(value[0]) and (_is_number(value[1]) or value[1] == -math.inf)
+    return _is_phrase(value[0]) and (NUMBER.fits(value[1]) or value[1] == -math.inf)
 
 
-_FLAG: _Shape = ("true or false", lambda v: type(v) is bool)
-_COUNT: _Shape = ("a whole number of at least 0", _is_count)
-_NUMBER: _Shape = ("a number", _is_number)
-_IDS: _Shape = ("a list of token ids", lambda v: _is_list(v, _is_count))
-_ID_OR_IDS: _Shape = (
-    "a token id or a list of them",
-    lambda v: _is_count(v) or _is_list(v, _is_count),
-)
+def _is_decay(value: Any) -> bool:
+    return _is_pair(value) and COUNT.fits(value[0]) and NUMBER.fits(value[1])
+
+
 # Every key of generation_config.json that can change which tokens transformers writes.
-_SAMPLING: dict[str, _Shape] = {
-    "do_sample": _FLAG,
-    "temperature": _NUMBER,
-    "top_k": ("a whole number", lambda v: type(v) is int),
-    "top_p": _NUMBER,
-    "min_p": _NUMBER,
-    "top_h": _NUMBER,
-    "typical_p": _NUMBER,
-    "epsilon_cutoff": _NUMBER,
-    "eta_cutoff": _NUMBER,
-    "repetition_penalty": _NUMBER,
-    "encoder_repetition_penalty": _NUMBER,
-    "no_repeat_ngram_size": _COUNT,
-    "encoder_no_repeat_ngram_size": _COUNT,
-    "suppress_tokens": _IDS,
-    "begin_suppress_tokens": _IDS,
-    "bad_words_ids": ("a list of lists of token ids", lambda v: _is_list(v, _is_phrase)),
-    "sequence_bias": ("a list of [token ids, bias] pairs", lambda v: _is_list(v, _is_bias)),
-    "forced_bos_token_id": _COUNT,
-    "forced_eos_token_id": _ID_OR_IDS,
-    "exponential_decay_length_penalty": (
-        "a [start, factor] pair",
-        lambda v: _is_pair(v) and _is_count(v[0]) and _is_number(v[1]),
-    ),
-    "guidance_scale": _NUMBER,
-    "token_healing": _FLAG,
-    "watermarking_config": ("an object", lambda v: isinstance(v, dict)),
-    "max_length": _COUNT,
-    "max_new_tokens": _COUNT,
-    "min_length": _COUNT,
-    "min_new_tokens": _COUNT,
-    "max_time": _NUMBER,
-    "stop_strings": (
-        "text or a list of texts",
-        lambda v: isinstance(v, str) or _is_list(v, lambda item: isinstance(item, str)),
-    ),
-    "num_beams": _COUNT,
-    "length_penalty": _NUMBER,
-    "early_stopping": ('true, false or "never"', lambda v: type(v) is bool or v == "never"),
-    "renormalize_logits": _FLAG,
-    "num_beam_groups": _COUNT,
-    "diversity_penalty": _NUMBER,
-    "penalty_alpha": _NUMBER,
-    "dola_layers": (
-        '"low", "high" or a list of layers',
-        lambda v: v in ("low", "high") or _is_list(v, _is_count),
-    ),
-    "force_words_ids": ("a list", lambda v: isinstance(v, list)),
+SAMPLING = {
+    "do_sample": FLAG,
+    "temperature": NUMBER,
+    "top_k": INTEGER,
+    "top_p": NUMBER,
+    "min_p": NUMBER,
+    "top_h": NUMBER,
+    "typical_p": NUMBER,
+    "epsilon_cutoff": NUMBER,
+    "eta_cutoff": NUMBER,
+    "repetition_penalty": NUMBER,
+    "encoder_repetition_penalty": NUMBER,
+    "no_repeat_ngram_size": COUNT,
+    "encoder_no_repeat_ngram_size": COUNT,
+    "suppress_tokens": TOKEN_IDS,
+    "begin_suppress_tokens": TOKEN_IDS,
+    "bad_words_ids": Expected("token ids", _is_phrase).listed("a list of lists of token ids"),
+    "sequence_bias": Expected("a pair", _is_bias).listed("a list of [token ids, bias] pairs"),
+    "forced_bos_token_id": TOKEN_ID,
+    "forced_eos_token_id": TOKEN_ID.or_else(TOKEN_IDS),
+    "exponential_decay_length_penalty": Expected("a [start, factor] pair", _is_decay),
+    "guidance_scale": NUMBER,
+    "token_healing": FLAG,
+    "watermarking_config": OBJECT,
+    "max_length": COUNT,
+    "max_new_tokens": COUNT,
+    "min_length": COUNT,
+    "min_new_tokens": COUNT,
+    "max_time": NUMBER,
+    "stop_strings": TEXT.or_else(TEXT.listed("a list of texts")),
+    "num_beams": COUNT,
+    "length_penalty": NUMBER,
+    "early_stopping": FLAG.or_else(Expected('"never"', lambda v: v == "never")),
+    "renormalize_logits": FLAG,
+    "num_beam_groups": COUNT,
+    "diversity_penalty": NUMBER,
+    "penalty_alpha": NUMBER,
+    "dola_layers": TEXT.or_else(COUNT.listed("a list of layers")),
+    "force_words_ids": Expected("a list", lambda v: isinstance(v, list)),
 }
 
 
 def config_from_json(fields: dict[str, Any]) -> ModelConfig:
-    """Ours or Hugging Face's."""
-    return ModelConfig.from_dict(fields) if "family" in fields else config_from_hf(fields)
+    """Ours or Hugging Face's. Under `parsing`, a refusal names the file."""
+    if "family" not in fields:
+        return config_from_hf(fields)
+    with named_by({}):
+        return ModelConfig.from_dict(fields)
 
 
 def config_from_hf(outer: dict[str, Any]) -> ModelConfig:
+    check_values(outer, _EXPECTED)
     model_type = outer.get("model_type")
     if model_type not in _MODEL_TYPES:
         refuse_known(f"This model ({model_type})", "model_type", [str(model_type)])
@@ -144,29 +163,35 @@ def config_from_hf(outer: dict[str, Any]) -> ModelConfig:
             f"The architecture {model_type!r} (model_type in config.json) isn't supported. "
             f"These are: {', '.join(_MODEL_TYPES)}."
         )
-    family = _MODEL_TYPES[model_type]
+    with named_by(_KEYS):
+        return _config(_MODEL_TYPES[model_type], outer)
+
+
+def _config(family: Family, outer: dict[str, Any]) -> ModelConfig:
     theirs = family.hf_text_config(outer)
+    check_values(theirs, _EXPECTED)
+    check_values(theirs.get("rope_parameters") or {}, dict.fromkeys(_KINDS, OBJECT))
     for key in family.hf_refused:
         if theirs.get(key):
             raise unsupported(key, theirs[key])
     if theirs.get("is_causal") is False:
         raise unsupported("is_causal", False)
-    for part in (outer, theirs):
-        if (tied := part.get("tie_word_embeddings")) is not None:
-            check_type("config.json", "tie_word_embeddings", tied, bool | int)
-    if outer.get("auto_map"):
-        warnings.warn(
-            f"config.json names code of its own (auto_map), which isn't run. The model is read as "
-            f"a plain {family.name}, as transformers does without trust_remote_code.",
-            stacklevel=2,
+    if _MODEL_CLASSES.intersection(outer.get("auto_map") or ()):
+        raise GemmaJaxError(
+            "auto_map says that the model has code of its own, which gemma-jax never runs. Run it "
+            f"with transformers. If it is a plain {family.name}, remove auto_map, or name a config "
+            "without it with the option ",
+            Option("config"),
+            ".",
         )
     fields = {key: theirs.get(key, default) for key, default in family.hf_defaults.items()}
-    fields = family.mend_hf(fields, model_type)
+    fields = family.mend_hf(fields, outer["model_type"])
     ours = {_FIELDS[key]: value for key, value in fields.items()}
     ours["tied_head"] = bool(outer.get("tie_word_embeddings", ours["tied_head"]))
     heads = whole_number("num_attention_heads", ours["num_heads"], 1)
     ours["num_kv_heads"] = ours["num_kv_heads"] or heads
-    ours["head_dim"] = ours["head_dim"] or ours["width"] // heads
+    width = whole_number("hidden_size", ours["width"], 1)
+    ours["head_dim"] = ours["head_dim"] or width // heads
     ours.setdefault("query_scalar", ours["head_dim"])
     ours["family"] = family.name
     ours["activation"] = _activation(family, theirs)
@@ -183,8 +208,9 @@ def hf_stop_ids(config: dict[str, Any], generation: dict[str, Any]) -> list[int]
     ]
     ids = []
     for file, fields in parts:
+        with parsing(file):
+            check_values(fields, {"eos_token_id": TOKEN_ID.or_else(TOKEN_IDS)})
         if (value := fields.get("eos_token_id")) is not None:
-            _check_shape(file, "eos_token_id", value, _ID_OR_IDS)
             ids += value if isinstance(value, list) else [value]
     return ids
 
@@ -193,16 +219,9 @@ def hf_sampling(
     generation: dict[str, Any], file: object = "generation_config.json"
 ) -> dict[str, Any]:
     """The defaults for decoding, under transformers' keys and in its shapes."""
-    kept = {key: generation[key] for key in _SAMPLING if generation.get(key) is not None}
-    for key, value in kept.items():
-        _check_shape(file, key, value, _SAMPLING[key])
-    return kept
-
-
-def _check_shape(file: object, key: str, value: Any, shape: _Shape) -> None:
-    words, fits = shape
-    if not fits(value):
-        raise GemmaJaxError(f"{key} in {file} must be {words}, not {value!r:.100}. Mend it.")
+    with parsing(file):
+        check_values(generation, SAMPLING)
+    return {key: generation[key] for key in SAMPLING if generation.get(key) is not None}
 
 
 def config_to_hf(config: ModelConfig) -> dict[str, Any]:
@@ -234,7 +253,7 @@ def _layer_kinds(family: Family, theirs: dict[str, Any], count: int) -> list[str
     if types := theirs.get("layer_types"):
         if len(types) != count:
             raise GemmaJaxError(
-                f"config.json has {len(types)} layer_types, but num_hidden_layers is {count}."
+                f"There are {len(types)} layer_types, but num_hidden_layers is {count!r}."
             )
         if unknown := set(types) - _KINDS.keys():
             raise unsupported("layer_types", unknown.pop())
@@ -253,8 +272,8 @@ def _ropes(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
 def _rope(family: Family, fields: dict[str, Any]) -> dict[str, Any]:
     kind = fields.get("rope_type", fields.get("type", "default"))
     if kind not in family.hf_rope_types:
-        raise unsupported("the RoPE type", kind)
-    rope = {"base": fields["rope_theta"]}
+        raise unsupported("rope_type", kind)
+    rope = {"base": fields.get("rope_theta")}
     share = fields.get("partial_rotary_factor")
     if kind == "proportional":
         return rope | {
@@ -264,7 +283,7 @@ def _rope(family: Family, fields: dict[str, Any]) -> dict[str, Any]:
     if share not in (None, 1):
         raise unsupported("partial_rotary_factor", share)
     if kind != "default":
-        rope["factor"] = fields["factor"]
+        rope["factor"] = fields.get("factor")
     if kind == "llama3":
-        rope["ramp"] = tuple(fields[key] for key in HF_RAMP)
+        rope["ramp"] = tuple(fields.get(key) for key in HF_RAMP)
     return rope

@@ -12,6 +12,7 @@ import numpy as np
 from gemma_jax.checkpoints.checkpoint import Checkpoint, assemble
 from gemma_jax.checkpoints.files import parsing, read_json
 from gemma_jax.checkpoints.formats.orbax_arrays import Arrays, write_arrays
+from gemma_jax.checkpoints.settings import named_by
 from gemma_jax.checkpoints.stream import Block, abstract_weight, leaf_rows
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
 from gemma_jax.config import ModelConfig
@@ -40,8 +41,9 @@ def read_native(folder: Path, given: ModelConfig | None) -> Checkpoint:
     manifest = read_manifest(folder / MANIFEST)
     read_json(folder / "params" / "_METADATA")  # Without it, a missing chunk would read as zeros.
     arrays = Arrays(folder / "params")
-    with parsing(folder):
+    with parsing(folder / MANIFEST), named_by({}):
         config = given or ModelConfig.from_dict(manifest["config"])
+    with parsing(folder):
         check_mode(manifest["quantize"])
         weights: dict[str, dict[str, Tensor]] = {}
         for key in manifest["arrays"]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -51,10 +51,14 @@ def read_safetensors(path: Path) -> dict[str, Tensor]:
 
 
 def write_safetensors(
-    path: Path, shapes: dict[str, tuple[int, ...]], dtype: np.dtype, blocks: Iterable[np.ndarray]
+    path: Path,
+    shapes: dict[str, tuple[int, ...]],
+    dtype: np.dtype,
+    blocks: Iterable[np.ndarray],
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """`blocks` are the rows of the tensors in `shapes`, in order."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for name, shape in shapes.items():
         start = end

@@ -1,10 +1,8 @@
 """The config of a checkpoint that carries none, from the shapes of its tensors."""
 
 import dataclasses
-import warnings
 from typing import NamedTuple
 
-from gemma_jax.checkpoints.families import FAMILIES
 from gemma_jax.config import ModelConfig, preset_names
 from gemma_jax.errors import GemmaJaxError, Option
 
@@ -47,58 +45,32 @@ def preset_for(shapes: Shapes, any_depth: bool = False) -> str | None:
     return None
 
 
-def config_for(
-    shapes: Shapes, vocab_size: int, given: ModelConfig | None, gemma_head_dim: int | None
-) -> ModelConfig:
-    """`given` if it fits, or else a preset. `gemma_head_dim` says that it is surely some Gemma."""
+def config_for(shapes: Shapes, vocab_size: int, given: ModelConfig | None) -> ModelConfig:
+    """`given` if it fits, or else the preset of the Gemma that has these shapes."""
     preset = preset_for(shapes)
-    if given is not None and shapes_of(given) != shapes:
+    if given is None:
+        given = _released_gemma(shapes, preset)
+    elif shapes_of(given) != shapes:
         pairs = zip(Shapes._fields, shapes, shapes_of(given), strict=True)
         clashes = "; ".join(f"{name} is {a}, not {b}" for name, a, b in pairs if a != b)
         problem = f"The config doesn't fit the checkpoint's shapes: {clashes}."
         if preset:
             raise GemmaJaxError(f"{problem} The preset that fits is {preset}.")
         raise GemmaJaxError(f"{problem} No preset fits. ", *_HOW)
-    if given is not None:
-        config = given
-    elif preset:
-        config = ModelConfig.preset(preset)
-    else:
-        config = _guess(shapes, gemma_head_dim)
-    return dataclasses.replace(config, vocab_size=vocab_size)
+    return dataclasses.replace(given, vocab_size=vocab_size)
 
 
-def _guess(shapes: Shapes, head_dim: int | None) -> ModelConfig:
-    """What shapes don't show is taken from the nearest release, with a warning."""
-    fields: dict[str, int] = {}
-    if (nearest := preset_for(shapes, any_depth=True)) is None:
-        if not head_dim or shapes.query_rows % head_dim or shapes.key_rows % head_dim:
-            raise GemmaJaxError(
-                f"The checkpoint has no config, and no preset has its shapes ({shapes}). ", *_HOW
-            )
-        nearest = _typical_release(shapes)
-        fields = {
-            "width": shapes.width,
-            "mlp_width": shapes.mlp_width,
-            "head_dim": head_dim,
-            "query_scalar": head_dim,
-            "num_heads": shapes.query_rows // head_dim,
-            "num_kv_heads": shapes.key_rows // head_dim,
-        }
-    fields["num_layers"] = shapes.layers
-    config = ModelConfig.from_dict(ModelConfig.preset(nearest).to_dict() | fields)
-    warnings.warn(
-        f"The checkpoint has no config, and no preset has its shapes. Assuming a head size of "
-        f"{config.head_dim}, a query scalar of {config.query_scalar:g}, and the window, caps and "
-        f"RoPE of {nearest}. {''.join(map(str, _HOW))}",
-        stacklevel=2,
-    )
+def _released_gemma(shapes: Shapes, preset: str | None) -> ModelConfig:
+    """Shapes don't show the window, the caps, the query scale or RoPE, so nothing is guessed."""
+    if preset is None:
+        raise GemmaJaxError(
+            f"The checkpoint has no config, and no preset has its shapes ({shapes}). ", *_HOW
+        )
+    config = ModelConfig.preset(preset)
+    if config.family == "llama":
+        raise GemmaJaxError(
+            f"The checkpoint has no config. It has the shapes of {preset}, but so do models with "
+            "another RoPE, such as Llama 3 and Mistral. ",
+            *_HOW,
+        )
     return config
-
-
-def _typical_release(shapes: Shapes) -> str:
-    return next(
-        family.typical_release
-        for family in FAMILIES.values()
-        if family.typical_release and family.has_norms(shapes.post_norms, shapes.query_key_norms)
-    )

@@ -81,8 +81,8 @@ def read_state_dict(path: Path, given: ModelConfig | None) -> Checkpoint:
     with parsing(path):
         decode_bitsandbytes(found)
         decode_gptq(found, quantization)
-        fused = _decode_gemma_pytorch(found)
-        config = config or _config_from_shapes(path, stored, found, given, fused)
+        _decode_gemma_pytorch(found)
+        config = config or _config_from_shapes(path, found, given)
     used = {key: tensor for key, tensor in found.items() if not is_unused(config, key)}
     checkpoint = assemble(config, used, lambda name: plain_key(hf_key(config, name)))
     return dataclasses.replace(
@@ -114,8 +114,8 @@ def _add(tensors: dict[str, Tensor], key: str, tensor: Tensor) -> None:
         )
 
 
-def _decode_gemma_pytorch(found: dict[str, Tensor]) -> bool:
-    """Apply its int8 scales and split its fused projections. Whether there were any."""
+def _decode_gemma_pytorch(found: dict[str, Tensor]) -> None:
+    """Apply its int8 scales and split its fused projections."""
     for key in [key for key in found if key.endswith(".weight_scaler")]:
         weight = key.removesuffix("_scaler")
         found[weight] = scaled_int8(found[weight], found.pop(key), 1)
@@ -130,15 +130,10 @@ def _decode_gemma_pytorch(found: dict[str, Tensor]) -> bool:
         found[key.replace("qkv_", "q_")] = tensor.row_range(0, queries)
         found[key.replace("qkv_", "k_")] = tensor.row_range(queries, values_start)
         found[key.replace("qkv_", "v_")] = tensor.row_range(values_start, rows)
-    return bool(fused)
 
 
 def _config_from_shapes(
-    path: Path,
-    stored: dict[str, Tensor],
-    found: dict[str, Tensor],
-    given: ModelConfig | None,
-    fused: bool,
+    path: Path, found: dict[str, Tensor], given: ModelConfig | None
 ) -> ModelConfig:
     def shape(module: str) -> tuple[int, ...]:
         tensor = found.get(f"{module}.weight")
@@ -153,15 +148,4 @@ def _config_from_shapes(
     head_norm = shape("layers.0.self_attn.q_norm")
     mlp, queries, keys = (shape(name)[0] for name in matrices)
     shapes = Shapes(len(layers), width, mlp, queries, keys, post_norms, bool(head_norm))
-    surely_gemma = fused or post_norms
-    head_dim = _gemma_head_dim(stored, head_norm) if surely_gemma else None
-    return config_for(shapes, vocab_size, given, head_dim)
-
-
-def _gemma_head_dim(stored: dict[str, Tensor], head_norm: tuple[int, ...]) -> int:
-    if head_norm:
-        return head_norm[0]
-    for key, table in stored.items():
-        if "freqs_cis" in key:  # RoPE's table has an entry for each pair of a head's values.
-            return 2 * table.shape[-1]
-    return 256  # Most sizes of Gemma have it.
+    return config_for(shapes, vocab_size, given)
