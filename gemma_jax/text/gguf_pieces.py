@@ -85,23 +85,16 @@ def stops_of_unknown_name(tokenizer: Tokenizer | None, stop_ids: Sequence[int]) 
 
 
 def check_same_ids(tokenizer: Tokenizer, metadata: Fields) -> None:
-    """Refuse if plain text gets other ids, and warn if only the text beside a token does."""
+    """Refuse if plain text gets other ids, or a token's flags would be lost."""
     rebuilt = tokenizer_from_gguf(metadata)
     if rebuilt.encode(_SAMPLE) != tokenizer.encode(_SAMPLE):
         raise _refused("settings: they give other ids for a sample text")
     if rebuilt.bos_id != tokenizer.bos_id:
-        warnings.warn(
-            "llama.cpp starts every Gemma 4 prompt with BOS, and this tokenizer doesn't.",
-            stacklevel=2,
-        )
+        raise _refused("lack of BOS, with which llama.cpp starts every Gemma 4 prompt")
     vocabulary = tokenizer.vocabulary
     added = vocabulary.added.values()
     if fussy := [each.content for each in added if each.lstrip or each.rstrip or each.single_word]:
-        warnings.warn(
-            f"GGUF can't hold the lstrip, rstrip or single_word of {', '.join(fussy[:3])}, so "
-            "llama.cpp may give other ids for the text beside such a token.",
-            stacklevel=2,
-        )
+        raise _refused(f"lstrip, rstrip or single_word of {', '.join(fussy[:3])}")
     if metadata.get("tokenizer.ggml.add_space_prefix") and vocabulary.controls:
         after_control = tokenizer.encode(next(iter(vocabulary.controls)) + "a")[1:]
         if after_control != tokenizer.encode("a"):

@@ -6,6 +6,7 @@ import functools
 import json
 import operator
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ FILE_NAMES = (JSON, SENTENCEPIECE, *_COMPANIONS)
 MAX_FILE_BYTES = 256 * 2**20  # Gemma 3's tokenizer.json, the largest in use, has 33 MB.
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
+_TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")  # A line of base64 bytes and their rank.
 _UNMERGED = "\ue000"  # For private use, so no piece joins it to the text after it.
 _STRAY_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 
@@ -59,6 +61,7 @@ class Tokenizer:
                 self.vocabulary = JsonVocabulary(files[JSON], added, special)
             else:
                 data = files[SENTENCEPIECE]
+                self._refuse_tiktoken(data)
                 legacy = bool(settings.get("legacy"))
                 self.vocabulary = SentencePieceVocabulary(data, added, special, legacy)
 
@@ -72,6 +75,16 @@ class Tokenizer:
             self.bos_id = self.token_id(bos)
         self.control_pattern = any_of(self.vocabulary.controls)
         self.control_ids = frozenset(self.vocabulary.controls.values())
+
+    def _refuse_tiktoken(self, data: bytes) -> None:
+        if _TIKTOKEN.match(data):
+            raise GemmaJaxError(
+                f"The {SENTENCEPIECE} of {self._origin} is in tiktoken's format, as Meta's Llama 3 "
+                "has it, which leaves out the special tokens and the rule for splitting text. Name "
+                f"the {JSON} of the model's Hugging Face release with the option ",
+                Option("tokenizer"),
+                ".",
+            )
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:

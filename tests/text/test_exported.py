@@ -1,5 +1,6 @@
 """Tokenizers on their way out: as the keys of a GGUF file, and as the files of an hf export."""
 
+import base64
 import json
 import shutil
 
@@ -12,7 +13,7 @@ from hypothesis import given, settings
 from sentencepiece import sentencepiece_model_pb2
 
 import gemma_jax as gj
-from gemma_jax.text.exported import exported_files
+from gemma_jax.text.exported import exported_files, portable_files
 from gemma_jax.text.gguf_pieces import check_same_ids, vocabulary_fields
 from gemma_jax.text.gguf_vocabulary import tokenizer_from_gguf
 from gemma_jax.text.tokenizer import load_tokenizer
@@ -140,3 +141,46 @@ def test_the_converter_finds_the_eos_and_the_template_in_use(tmp_path):
     found = gguf.SpecialVocab(tmp_path / "hf")
     assert (found.special_token_ids["eos"], found.add_special_token["bos"]) == (1, True)
     assert found.chat_template == "{{ messages[0].content }}"
+
+
+@pytest.mark.parametrize("files_of", [exported_files, portable_files])
+def test_what_transformers_5_saved_is_spelled_for_version_4_too(files_of, gemma_json, tmp_path):
+    theirs = transformers.PreTrainedTokenizerFast(
+        tokenizer_file=str(gemma_json / "tokenizer.json"), extra_special_tokens=["<new>"]
+    )
+    theirs.save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", vocab_file="/home/me/tokenizer.model")
+    for name, data in files_of(load_tokenizer(tmp_path)).items():
+        (tmp_path / name).write_bytes(data)
+    written = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    assert written["tokenizer_class"] == "PreTrainedTokenizerFast"
+    assert written["additional_special_tokens"] == ["<new>"]
+    assert not {"extra_special_tokens", "vocab_file"} & written.keys()
+    assert "<new>" in transformers.AutoTokenizer.from_pretrained(tmp_path).all_special_tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("gemma_model", "GemmaTokenizer"), ("llama_model", "LlamaTokenizer")]
+)
+def test_a_lone_tokenizer_model_gets_a_class_that_transformers_4_reads_it_with(
+    name, expected, request, tmp_path
+):
+    source = tokenizer_from_gguf(from_sentencepiece(request.getfixturevalue(name)))
+    assert export(source, tmp_path)["tokenizer_class"] == expected
+
+
+def test_a_token_that_strips_spaces_is_refused_for_gguf(gemma_json, tmp_path):
+    library = tokenizers.Tokenizer.from_file(str(gemma_json / "tokenizer.json"))
+    library.add_special_tokens([tokenizers.AddedToken("<gap>", lstrip=True)])
+    library.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = load_tokenizer(tmp_path)
+    with pytest.raises(gj.GemmaJaxError, match=r"lstrip.*<gap>"):
+        check_same_ids(tokenizer, metadata(**vocabulary_fields(tokenizer, tokenizer.vocab_size)))
+
+
+@pytest.mark.parametrize("ending", [b"\n", b"\r\n"])
+def test_a_tiktoken_file_is_named_with_the_way_out(ending, tmp_path):
+    lines = [b"%s %d" % (base64.b64encode(bytes([byte])), byte) for byte in range(256)]
+    (tmp_path / "tokenizer.model").write_bytes(ending.join(lines))
+    with pytest.raises(gj.GemmaJaxError, match=r"tiktoken's format.*tokenizer\.json"):
+        load_tokenizer(tmp_path)
