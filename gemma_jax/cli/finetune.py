@@ -1,7 +1,6 @@
 """Train a LoRA adapter, or a whole small model, on a file of examples."""
 
 import argparse
-import dataclasses
 import functools
 from pathlib import Path
 
@@ -33,14 +32,8 @@ def run(args: argparse.Namespace) -> None:
 
     options = flags.given(args, TrainingOptions)
     checked = TrainingOptions.of(options)  # A slip shouldn't wait for the model to load.
-    if checked.output_format == "peft" and len(args.adapter or ()) == 1:
-        # Merged, it would leave a base that the new adapter couldn't name. So it is trained on.
-        base = load_model(argparse.Namespace(**vars(args) | {"adapter": None}))
-        model = base.with_adapter(args.adapter[0])
-        if args.tokenizer:  # As in `load`, it outranks the adapter's.
-            model = dataclasses.replace(model, tokenizer=base.tokenizer, stop_ids=base.stop_ids)
-    else:
-        model = load_model(args)
+    # Merged, an adapter would leave a base that the new one couldn't name. So it is trained on.
+    model = load_model(args, unmerged=checked.output_format == "peft")
     held_out = _files(args.eval_data) if args.eval_data else None
     result = finetune(model, _files(args.data), output=args.output, eval_data=held_out, **options)
     note(

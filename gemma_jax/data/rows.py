@@ -3,7 +3,7 @@
 Both functions take what they use from a `Fields`. Their caller names what is left.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gemma_jax.data import names, turns
@@ -16,6 +16,9 @@ from gemma_jax.errors import GemmaJaxError, Option
 class Continuation:
     prompt: str | None  # None for a text that is learned whole.
     completion: str | None = None
+    # So many first characters of the prompt are fields that we laid out. A control token's name
+    # stays text there, while in a row's own prompt it is the token.
+    literal: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,10 @@ def read_prompt(fields: Fields, chat: bool, system: str | None = None) -> Row:
     if name == "instruction":
         extra = f"### Input:\n{context}" if context else None
         instruction = f"### Instruction:\n{prompt}"
-        return Continuation(_joined(system, instruction, extra, "### Response:\n"))
-    return Continuation(_joined(system, context, prompt))
+        laid_out = _joined(system, instruction, extra, "### Response:\n")
+        return Continuation(laid_out, literal=len(laid_out))
+    before = _joined(system, context)
+    return Continuation(_joined(before, prompt), literal=len(before))
 
 
 def read_example(fields: Fields, chat: bool) -> Row:

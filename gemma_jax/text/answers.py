@@ -9,21 +9,28 @@ import re
 from collections.abc import Sequence
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.text.chat_template import Conversation, encode_rendered, with_text_around
+from gemma_jax.text.chat_template import Conversation, encode_rendered, hidden, with_text_around
 from gemma_jax.text.messages import Message
 from gemma_jax.text.template import TAG_PATTERN, shared_start, tag
 from gemma_jax.text.tokenizer import Tokenizer
-from gemma_jax.text.turn_end import TurnEnd, is_marker
+from gemma_jax.text.turn_end import TurnEnd, is_marker, shared_whole_markers
 from gemma_jax.text.vocabulary import any_of
 
 MAX_PARTIAL_RENDERINGS = 200  # For answers with no tag beside them, such as two in a row.
 
 _WORD = re.compile(r"<[^<>\s]+>|.", re.DOTALL)  # A marker, or else one character.
 _SPACES = re.compile(r"\s+")
+_RESULT_MARKER = "<|tool_response>"  # Gemma 4 writes it to end its calls. A result follows.
+_RESULT_END = re.compile(r"<tool_response\|>")
+
+Span = tuple[int, int]
 
 
 class Answers:
-    """Offsets into `text`, the rendering of the whole conversation."""
+    """Offsets into `text`, the rendering of the whole conversation.
+
+    With `legacy`, they are those of a training run that 0.2.0 stopped.
+    """
 
     def __init__(
         self,
@@ -32,7 +39,9 @@ class Answers:
         prompt: bool,
         end: TurnEnd,
         stop_ids: Sequence[int],
+        legacy: bool = False,
     ) -> None:
+        self._legacy = legacy
         self._chat, self._prompt, self._turn_end = chat, prompt, end
         self.text = chat.text(prompt)
         stops = [piece for piece in map(tokenizer.piece, stop_ids) if is_marker(tokenizer, piece)]
@@ -41,13 +50,45 @@ class Answers:
         self._openings: dict[str, str] = {}
         self._partial_renderings = 0
 
-    def span(self, index: int) -> tuple[int, int] | None:
-        """From where the model would begin message `index` to the end of what closes its turn."""
+    def spans(self, index: int) -> list[Span]:
+        """From where the model would begin message `index` to the end of what closes its turn.
+
+        There are two if tools' results come between its calls and its text, and none if the
+        message can't be found.
+        """
         start = self._start(index)
         end = None if start is None else self._end(index, start)
-        return None if start is None or end is None else (start, end)
+        if start is None or end is None:
+            return []
+        text_start = self._callers_tags.get(2 * index, -1)
+        if text_start < end:
+            return [(start, end)]
+        return [(start, end), (text_start, self._end_of_late_text(index))]
+
+    def _end_of_late_text(self, index: int) -> int:
+        end = self._callers_tags[2 * index + 1]
+        later = (m.role for m in self._chat.messages[index + 1 :] if m.role != "tool")
+        if next(later, None) == "assistant":  # The model must learn to go on, not to stop.
+            return end
+        ending = self._endings.match(self.text, end + _leading_spaces(self.text, end))
+        return ending.end() if ending else end
+
+    def _start_after_late_text(self, index: int) -> int | None:
+        """Gemma 4's template puts a call's text after the results, and so just before `index`."""
+        caller = index - 1
+        while caller > 0 and self._chat.messages[caller].role == "tool":
+            caller -= 1
+        after_results = self._callers_tags.get(2 * index - 1, len(self.text))
+        after_text = self._callers_tags.get(2 * caller + 1, -1)
+        if after_text <= after_results:
+            return None
+        if ending := self._endings.match(self.text, after_text):
+            return ending.end() + _leading_spaces(self.text, ending.end())
+        return after_text
 
     def _start(self, index: int) -> int | None:
+        if start := self._start_after_late_text(index):
+            return start
         is_last = index == len(self._chat.messages) - 1
         if is_last or 2 * index - 1 not in self._tags:
             prompt = self._up_to(index, prompt=True)
@@ -55,8 +96,19 @@ class Answers:
                 return len(prompt)
         after_question = self._tags.get(2 * index - 1)
         if after_question is None:
-            return None
+            return self._after_held_results(index - 1)
         return _past(self._opening(index), self.text, after_question)
+
+    def _after_held_results(self, index: int) -> int | None:
+        """Where message `index` ends, if it has results and leaves the answer to the next one."""
+        message = self._chat.messages[index]
+        if not self._holds_results(message) or not message.awaits_answer:
+            return None
+        if (start := self._start(index)) is None:
+            return None
+        ends = [closing.end() for closing in _RESULT_END.finditer(self.text, start)]
+        count = len(message.tool_responses)
+        return ends[count - 1] if count <= len(ends) else None
 
     def _opening(self, index: int) -> str:
         """The generation prompt after a message like the one before `index`, and its closing."""
@@ -68,6 +120,8 @@ class Answers:
 
     def _end(self, index: int, start: int) -> int | None:
         message = self._chat.messages[index]
+        if self._holds_results(message) and (found := self.text.find(_RESULT_MARKER, start)) >= 0:
+            return found + len(_RESULT_MARKER)
         if index == len(self._chat.messages) - 1:
             # Programs that know only the model's stop tokens need it to go on to one of those.
             ending = self._ending(self._stops, message, start, len(self.text))
@@ -81,6 +135,10 @@ class Answers:
             return ending.end()
         end = min(limit, self._written_with(index))
         return end if end > start else None
+
+    def _holds_results(self, message: Message) -> bool:
+        is_written = "tool_responses" in self._chat.template.source and not self._legacy
+        return is_written and bool(message.tool_responses)
 
     def _ending(
         self, pattern: re.Pattern[str], message: Message, start: int, limit: int
@@ -96,7 +154,8 @@ class Answers:
 
     def _written_with(self, index: int) -> int:
         """How much of the text is there once message `index` is."""
-        return len(shared_start(self._up_to(index + 1, prompt=False), self.text))
+        shared = shared_start if self._legacy else shared_whole_markers
+        return len(shared(self._up_to(index + 1, prompt=False), self.text))
 
     def _up_to(self, count: int, prompt: bool) -> str:
         self._partial_renderings += 1
@@ -110,16 +169,29 @@ class Answers:
     @functools.cached_property
     def _tagged(self) -> list[Message]:
         return [
-            message
-            if message.role == "assistant"
-            else with_text_around(message, tag(2 * i), tag(2 * i + 1), inside_spaces=True)
-            for i, message in enumerate(self._chat.messages)
+            message if message.role == "assistant" else _with_tags(message, index)
+            for index, message in enumerate(self._chat.messages)
         ]
 
     @functools.cached_property
     def _tags(self) -> dict[int, int]:
+        return self._offsets(self._tagged)
+
+    @functools.cached_property
+    def _callers_tags(self) -> dict[int, int]:
+        """`_tags`, with those of any text beside calls or results. Empty if there is none."""
+        callers = {
+            index: _with_tags(message, index)
+            for index, message in enumerate(self._chat.messages)
+            if message.text.strip() and (message.tool_calls or self._holds_results(message))
+        }
+        if not callers or self._legacy:
+            return {}
+        return self._offsets([callers.get(i, message) for i, message in enumerate(self._tagged)])
+
+    def _offsets(self, tagged: Sequence[Message]) -> dict[int, int]:
         """Message i starts at entry 2i and ends at 2i + 1. Empty if the tags change the text."""
-        parts = re.split(TAG_PATTERN, self._chat.text(self._prompt, self._tagged))
+        parts = re.split(TAG_PATTERN, self._chat.text(self._prompt, tagged))
         if "".join(parts[::2]) != self.text:
             return {}
         offsets, offset = {}, 0
@@ -127,6 +199,10 @@ class Answers:
             offset += len(before)
             offsets[int(number)] = offset
         return offsets
+
+
+def _with_tags(message: Message, index: int) -> Message:
+    return with_text_around(message, tag(2 * index), tag(2 * index + 1), inside_spaces=True)
 
 
 def _past(opening: str, text: str, position: int) -> int | None:
@@ -151,9 +227,18 @@ def _leading_spaces(text: str, start: int) -> int:
     return len(match[0]) if match else 0
 
 
+def encode_with_literal(tokenizer: Tokenizer, text: str, literal: int) -> list[int]:
+    """As `encode_prompt`, but control tokens' names stay text in the first `literal` characters."""
+    data, rest = text[:literal], text[literal:]
+    if not tokenizer.control_pattern.search(data):
+        return tokenizer.encode_prompt(text)
+    rendered = hidden(tokenizer, data) + hidden(tokenizer, rest, kept=True)
+    return tokenizer.encode_prompt("") + encode_rendered(tokenizer, rendered)
+
+
 def token_spans(
-    tokenizer: Tokenizer, text: str, ids: list[int], spans: Sequence[tuple[int, int]]
-) -> list[tuple[int, int]]:
+    tokenizer: Tokenizer, text: str, ids: list[int], spans: Sequence[Span]
+) -> list[Span]:
     """The `ids` of `text` that each span touches. The spans are in order.
 
     Each stretch is encoded after the one before it, as context, so the time is linear.

@@ -1,6 +1,7 @@
 """How a template ends the assistant's turn, read from its rendering of a short conversation."""
 
 import functools
+import itertools
 import re
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from gemma_jax.text.template import PROBE_TOOLS, Template, shared_start, tag
 from gemma_jax.text.tokenizer import Tokenizer
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_MARKER_OR_CHARACTER = re.compile(f"{_MARKER.pattern}|.", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -21,17 +23,25 @@ class TurnEnd:
     opens_next: bool = False  # Nothing closes an answer, so this is how the user's turn begins.
 
 
-def turn_end(tokenizer: Tokenizer, template: Template) -> TurnEnd:
+def turn_end(tokenizer: Tokenizer, template: Template, legacy: bool = False) -> TurnEnd:
+    """With `legacy`, as a training run that 0.2.0 stopped had it."""
     _, last, between = _around_an_answer(template)
     # Llama 2's has a space before its token. A few end the last turn with a token of its own.
     tokens = [_leading_token(tokenizer, after.lstrip()) for after in (last, between)]
-    closing = tokenizer.control_pattern.split(shared_start(last, between))[0].rstrip()
+    shared = shared_start(last, between) if legacy else shared_whole_markers(last, between)
+    closing = tokenizer.control_pattern.split(shared)[0].rstrip()
     if closing and tokens[0] is None:
         return TurnEnd(text=closing)
     ids = tuple(dict.fromkeys(token for token in tokens if token is not None))
     if tokens[1] is None and between.strip():
         return TurnEnd(ids, between.rstrip(), opens_next=True)
     return TurnEnd(ids)
+
+
+def shared_whole_markers(one: str, other: str) -> str:
+    """Their common prefix, which never ends inside a marker: <eos> and <|im_start|> share none."""
+    pairs = zip(*map(_MARKER_OR_CHARACTER.findall, (one, other)), strict=False)
+    return "".join(piece for piece, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
 
 
 def space_before_answer(template: Template) -> str:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemma_jax.api.model import Model
-from gemma_jax.data.fields import UnusedFields
+from gemma_jax.data import names
+from gemma_jax.data.fields import Fields, UnusedFields, decoded
 from gemma_jax.data.requests import opened
 from gemma_jax.data.rows import Continuation, Row, is_marked_bad, read_example
 from gemma_jax.data.sources import Data, placed_records
@@ -23,6 +24,12 @@ from gemma_jax.train.loss import PADDING, Batch
 from gemma_jax.train.options import TrainingOptions
 
 _SHOWN_PROBLEMS = 10
+_LEGACY_MAX_LENGTH = 1024
+# Beside a plain text, a field with one of these words in its name is what the model should say.
+_TARGET_WORDS = frozenset(
+    {"label", "labels", "target", "class", "category", "sentiment", "intent", "emotion", "spam"}
+    | {"summary", "translation", "reply", "answer", "answers", "response", "completion", "output"}
+)
 
 
 @dataclass(frozen=True)
@@ -38,8 +45,14 @@ class Dataset:
         return digest.hexdigest()
 
     @functools.cached_property
-    def longest(self) -> int:
-        return max(len(example.ids) for example in self.examples) - 1
+    def longest(self) -> Example:
+        return max(self.examples, key=lambda example: len(example.ids))
+
+    @property
+    def max_padded_length(self) -> int:
+        needed = len(self.longest.ids) - 1
+        unit = 128 if needed > 128 else 16
+        return math.ceil(needed / unit) * unit
 
     def batch_for(self, step: int, options: TrainingOptions) -> Batch:
         """[accumulate, batch, time]. It depends on the step alone, so a run can resume anywhere."""
@@ -55,9 +68,8 @@ class Dataset:
     def pad(self, examples: Sequence[Example], rows: int) -> Batch:
         """Lengths double from 128, so there are few programs to compile."""
         needed = max(len(example.ids) for example in examples) - 1
-        unit = 128 if self.longest > 128 else 16
         doubled = max(128, 1 << (needed - 1).bit_length())
-        time = min(doubled, math.ceil(self.longest / unit) * unit)
+        time = min(doubled, self.max_padded_length)
         tokens, labels = np.full((2, rows, time), PADDING, np.int32)
         for row, example in enumerate(examples):
             length = len(example.ids) - 1
@@ -72,10 +84,16 @@ def _order(seed: int, epoch: int, count: int) -> np.ndarray:
 
 
 def read_dataset(
-    model: Model, data: Data, options: TrainingOptions, held_out: bool = False
+    model: Model, data: Data, options: TrainingOptions, held_out: bool = False, legacy: bool = False
 ) -> Dataset:
-    """Only a held-out row may be a prompt with no answer."""
-    limit = options.max_length or min(1024, model.config.context_length)
+    """Only a held-out row may be a prompt with no answer.
+
+    With `legacy`, the rows are cut, encoded and accepted as in 0.1.0 and 0.2.0, so that a run that
+    they stopped goes on with the examples that it began with.
+    """
+    limit = options.max_length or model.config.context_length
+    if legacy and not options.max_length:
+        limit = min(limit, _LEGACY_MAX_LENGTH)
     if limit > model.config.context_length:
         raise GemmaJaxError(
             Option("max_length"),
@@ -88,9 +106,9 @@ def read_dataset(
         label = "eval_data" if held_out else "data"
     examples, cut = [], []
     dropped = 0
-    for where, example in _examples(model, data, label, options, held_out):
+    for example in _examples(model, data, label, options, held_out, legacy):
         if len(example.ids) > limit:
-            cut.append(where)
+            cut.append(example.where)
             ids, learned = example.ids[:limit], example.learned[:limit]
             if not learned.any():
                 dropped += 1
@@ -122,13 +140,13 @@ def _was(count: int) -> str:
 
 
 def _examples(
-    model: Model, data: Data, label: str, options: TrainingOptions, held_out: bool
-) -> Iterator[tuple[str, Example]]:
+    model: Model, data: Data, label: str, options: TrainingOptions, held_out: bool, legacy: bool
+) -> Iterator[Example]:
     problems: list[GemmaJaxError] = []
     unused = UnusedFields()
     unused_names: list[str] = []
     marked_bad: list[str] = []
-    for where, record in placed_records(data, label):
+    for where, record in placed_records(data, label, legacy):
         try:
             if record.fields is None:
                 raise GemmaJaxError(record.error)
@@ -137,11 +155,15 @@ def _examples(
             if _has_answer_to_judge(row) and is_marked_bad(fields):
                 marked_bad.append(where)
                 continue
-            example = to_example(model, row, options.control_tokens)
+            example = to_example(model, row, options.control_tokens, legacy)
             if not example.learned.any() and not (held_out and example.expected is None):
                 raise _no_answer(fields.unused())
+            if not legacy:
+                _check_unused(row, fields)
+            if not legacy and not options.max_length:
+                _check_length(example, model.config.context_length)
             unused_names += unused.new_in(fields)
-            yield where, example
+            yield dataclasses.replace(example, where=where)
         except GemmaJaxError as error:
             problems.append(GemmaJaxError(f"\n  {where}: ", error))
             if len(problems) == _SHOWN_PROBLEMS:
@@ -162,6 +184,47 @@ def _examples(
             f"marks a bad answer, {_was(len(marked_bad))} left out, the first at {marked_bad[0]}.",
             stacklevel=4,
         )
+
+
+def _check_length(example: Example, context: int) -> None:
+    if len(example.ids) > context:
+        raise GemmaJaxError(
+            f"It has {len(example.ids):,} tokens, and the model's context is {context:,}. Split "
+            "it, or cut every row's end with ",
+            Option("max_length", context),
+            ".",
+        )
+
+
+def _check_unused(row: Row, fields: Fields) -> None:
+    """Refuse a row that makes no sense without a field that training would leave out."""
+    unused = fields.unused()
+    if isinstance(row, Continuation) and row.prompt is None:
+        if {"finish_reason", "run"} <= set(unused):
+            raise GemmaJaxError(
+                "It is a batch file's result, whose text is an answer with no prompt. Name the "
+                "text completion, and add its prompt as prompt."
+            )
+        for name in unused:
+            if _is_target(name, fields):
+                raise GemmaJaxError(
+                    f"It has text and {name}, but only the text would be learned. Name them prompt "
+                    f"and completion, or remove {name} to learn the text alone."
+                )
+    # A field named prompt, or a conversation, has been laid out and may hold the choices already.
+    elif "prompt" not in fields and not fields.first_of(names.CONVERSATIONS):
+        for name in ("choices", "options"):
+            if name in unused and isinstance(decoded(fields.peek(name)), list | dict):
+                raise GemmaJaxError(
+                    f"The model would learn its answer without seeing its {name}. Write them into "
+                    "the question, and remove that field."
+                )
+
+
+def _is_target(name: str, fields: Fields) -> bool:
+    if name == "labels" and "input_ids" in fields:  # The same text, tokenised.
+        return False
+    return not _TARGET_WORDS.isdisjoint(name.split("_"))
 
 
 def _has_answer_to_judge(row: Row) -> bool:

@@ -1,6 +1,10 @@
 """The loss on held-out examples, and what the model generates from their prompts."""
 
+import hashlib
+import json
+import operator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +13,12 @@ from gemma_jax.api.many import generations, run_all
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, ListOptions
 from gemma_jax.api.scoring import score_pairs
+from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.train.data import Dataset
+from gemma_jax.train.learned import Example
 from gemma_jax.train.options import TrainingOptions
+
+Sample = dict[str, str | None]  # Its prompt, output and expected.
 
 
 @dataclass(frozen=True)
@@ -18,7 +26,7 @@ class Evaluation:
     step: int
     loss: float | None  # The mean over the answers' tokens; None if the rows have no answers.
     exact_match: float | None  # The share of outputs equal to the answer, but for outer spaces.
-    samples: list[dict[str, str | None]] = field(repr=False)  # prompt, output and expected.
+    samples: list[Sample] = field(repr=False)
 
     def __str__(self) -> str:
         lines = [f"Step {self.step:,}"]
@@ -31,6 +39,40 @@ class Evaluation:
         return "\n".join(lines)
 
 
+def scores_of(evaluation: Evaluation) -> dict[str, Any]:
+    """For a result's folder, which is made to be shared."""
+    return {"step": evaluation.step, "loss": evaluation.loss, "exact_match": evaluation.exact_match}
+
+
+def for_checkpoint(evaluation: Evaluation) -> dict[str, Any]:
+    """It has no held-out row either. Outputs may quote the rows, so those are their key."""
+    samples = evaluation.samples
+    outputs = json.dumps([sample["output"] for sample in samples]).encode()
+    return scores_of(evaluation) | {
+        "held_out": hashlib.sha256(_rows(samples)).hexdigest(),
+        "outputs": _ciphered(outputs, samples, evaluation.step).hex(),
+    }
+
+
+def from_checkpoint(fields: dict[str, Any], questions: list[Sample]) -> Evaluation:
+    """The samples come back only if `questions` are the held-out rows that they were made from."""
+    samples = fields.get("samples", [])  # 0.1.0 and 0.2.0 stored them whole.
+    if fields.get("held_out") == hashlib.sha256(_rows(questions)).hexdigest():
+        outputs = json.loads(_ciphered(bytes.fromhex(fields["outputs"]), questions, fields["step"]))
+        samples = [each | {"output": text} for each, text in zip(questions, outputs, strict=True)]
+    return Evaluation(fields["step"], fields["loss"], fields["exact_match"], samples)
+
+
+def _rows(samples: list[Sample]) -> bytes:
+    return json.dumps([(sample["prompt"], sample["expected"]) for sample in samples]).encode()
+
+
+def _ciphered(data: bytes, samples: list[Sample], step: int) -> bytes:
+    """A stream cipher, which is its own inverse."""
+    stream = hashlib.shake_256(str(step).encode() + _rows(samples)).digest(len(data))
+    return bytes(map(operator.xor, data, stream))
+
+
 class Evaluator:
     """Every evaluation uses the same shapes, so only the first compiles."""
 
@@ -41,17 +83,29 @@ class Evaluator:
         self._answered = [example for example in held_out.examples if example.learned.any()]
         self._asked = [example for example in held_out.examples if example.prompt_length and length]
         self._prompts = [example.prompt for example in self._asked]
+        for example in self._asked:
+            _check_room(example, length, model.config.context_length)
         model.check(self._prompts, max_new_tokens=length)
+        decode = tokenizer_of(model, "An evaluation").decode
+        self.questions: list[Sample] = [
+            {"prompt": decode(example.prompt), "output": None, "expected": example.expected}
+            for example in self._asked
+        ]
 
     def __call__(self, model: Model, step: int) -> Evaluation:
         samples = self._samples(model)
         matches = [
-            (sample["output"] or "").strip() == sample["expected"].strip()
-            for sample in samples
-            if sample["expected"] is not None
+            (sample["output"] or "").strip() == example.expected.strip()
+            for sample, example in zip(samples, self._asked, strict=True)
+            if example.expected is not None and self._can_be_matched(example)
         ]
         share = sum(matches) / len(matches) if matches else None
         return Evaluation(step, self._loss(model), share, samples)
+
+    def _can_be_matched(self, example: Example) -> bool:
+        """An answer that is longer than any output would count as wrong, whatever the model."""
+        without_ending = len(example.ids) - example.prompt_length - 1
+        return without_ending <= self._options.max_new_tokens
 
     def _loss(self, model: Model) -> float | None:
         if not self._answered:
@@ -68,15 +122,21 @@ class Evaluator:
         ]
         return -float(np.concatenate(learned).mean())
 
-    def _samples(self, model: Model) -> list[dict[str, str | None]]:
-        tokenizer = tokenizer_of(model, "An evaluation")
+    def _samples(self, model: Model) -> list[Sample]:
         jobs = generations(model, self._prompts, self._options)
         run_all(model, jobs, self._running, steady=True)
         return [
-            {
-                "prompt": tokenizer.decode(prompt),
-                "output": job.completions()[0].text,
-                "expected": example.expected,
-            }
-            for example, prompt, job in zip(self._asked, self._prompts, jobs, strict=True)
+            question | {"output": job.completions()[0].text}
+            for question, job in zip(self.questions, jobs, strict=True)
         ]
+
+
+def _check_room(example: Example, length: int, context: int) -> None:
+    if example.prompt_length + length > context:
+        raise GemmaJaxError(
+            f"The held-out prompt at {example.where} ({example.prompt_length:,} tokens) plus ",
+            Option("eval_max_new_tokens"),
+            f" ({length:,}) exceeds this model's context of {context:,}. Shorten it, or pass ",
+            Option("eval_max_new_tokens", context - example.prompt_length),
+            " or fewer.",
+        )

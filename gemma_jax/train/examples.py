@@ -9,12 +9,23 @@ from gemma_jax.data.rows import Continuation, Conversation, Row
 from gemma_jax.train.learned import Example, continuation_example, conversation_example
 
 
-def to_example(model: Model, row: Row, control_tokens: bool) -> Example:
+def to_example(model: Model, row: Row, control_tokens: bool, legacy: bool = False) -> Example:
     if isinstance(row, Continuation):
-        return continuation_example(model, row.prompt, row.completion)
+        return continuation_example(
+            model,
+            row.prompt,
+            row.completion,
+            literal=0 if legacy else row.literal,
+            control_tokens=control_tokens or legacy,
+        )
     if isinstance(row, Conversation):
         return conversation_example(
-            model, row.messages, tools=row.tools, first=row.first, control_tokens=control_tokens
+            model,
+            row.messages,
+            tools=row.tools,
+            first=row.first,
+            control_tokens=control_tokens,
+            legacy=legacy,
         )
     if isinstance(row, Segments):
         row = row.tokens(model.encode, tokenizer_of(model, "Training").encode_after)

@@ -23,7 +23,9 @@ from gemma_jax.train.metrics import METRICS
 from gemma_jax.train.step import State
 
 RECORD = "training.json"
-VERSION = 1
+# Of a run's record. A run keeps the version that it began with, which says how its rows are read.
+VERSION = 2
+LEGACY_VERSION = 1  # That of 0.1.0 and 0.2.0.
 
 _ITEMS = ("*/state", "*/record")  # A checkpoint has these, unlike a folder of the user's.
 # In `checkpoints`: one that was being written or deleted, or a result that was being written.

@@ -15,7 +15,7 @@ from gemma_jax.checkpoints import Remainder, first_few
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.sandbox import at_time
 from gemma_jax.train.data import Data, read_dataset
-from gemma_jax.train.folder import RunFolder
+from gemma_jax.train.folder import LEGACY_VERSION, RunFolder
 from gemma_jax.train.options import TrainingOptions
 from gemma_jax.train.run import Callback, Finetuned, Run
 from gemma_jax.train.stopping import Stop
@@ -51,11 +51,12 @@ def finetune(
         # A template may write the date, and must give a resumed run the rows that it began with.
         now = datetime.datetime.now().isoformat(timespec="seconds")
         began = earlier.get("began") or processes.from_leader(now)
+        legacy = earlier.get("version") == LEGACY_VERSION
         with at_time(datetime.datetime.fromisoformat(began)):
-            dataset = read_dataset(model, data, chosen)
+            dataset = read_dataset(model, data, chosen, legacy=legacy)
             held_out = None
             if eval_data is not None:
-                held_out = read_dataset(model, eval_data, chosen, held_out=True)
+                held_out = read_dataset(model, eval_data, chosen, held_out=True, legacy=legacy)
         run = Run(model, dataset, held_out, chosen, folder, began)
         run.start(earlier)
         with stop.listening():

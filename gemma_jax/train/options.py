@@ -29,7 +29,9 @@ class TrainingOptions(OptionTable):
     accumulate: int = option(
         1, int, "batches whose gradients make one step", low=1, high=_LARGEST_SIZE
     )
-    max_length: int | None = option(None, int, "tokens kept of an example (default: 1024)", low=1)
+    max_length: int | None = option(
+        None, int, "cut each example to so many tokens (default: none is cut)", low=1
+    )
     chat: bool = option(False, bool, "put prompts and completions into the chat template")
     control_tokens: bool = option(
         False, bool, "in an answer, learn a name such as <end_of_turn> as the token, not as text"

@@ -41,12 +41,26 @@ def run_settings(model: Model, dataset: Dataset, trainer: Trainer) -> Settings:
 
 
 def check_same_run(
-    folder: Path, step: int, saved: Settings, current: Settings, despite_changes: bool
+    folder: Path,
+    step: int,
+    saved: Settings,
+    current: Settings,
+    despite_changes: bool,
+    legacy_adapter: bool = False,
 ) -> None:
+    """`legacy_adapter`: an earlier release began the run, and the model has an adapter."""
     changed = _changed(saved, current)
     usable = step <= current["steps"] and not set(changed) & set(_FIXED)
     if not changed or (usable and despite_changes):
         return
+    advice: tuple[str | Option, ...] = ()
+    if legacy_adapter and not {"weights", "dtype", "quantize"}.isdisjoint(changed):
+        advice = (
+            " The release that began it put an adapter on its base as stored: to do that, load "
+            "with ",
+            Option("requantize_base", "none"),
+            ".",
+        )
     if changed == ["weights"]:
         raise GemmaJaxError(
             f"{folder} holds step {step:,} of a run that differs in the model's weights: "
@@ -54,6 +68,7 @@ def check_same_run(
             "Load those to finish it, or give ",
             Option("overwrite", True),
             " to start again.",
+            *advice,
         )
     cause = ""
     if "data" in changed and "weights" not in saved:
@@ -66,6 +81,7 @@ def check_same_run(
         ", or ",
         Option("overwrite", True),
         " to start again.",
+        *advice,
     )
 
 

@@ -9,17 +9,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 from tqdm.auto import tqdm
 
 from gemma_jax import processes
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints import Remainder, as_learned
+from gemma_jax.devices.placement import spare_memory
+from gemma_jax.devices.plan import gib
 from gemma_jax.errors import GemmaJaxError, Option, counted
 from gemma_jax.progress import progress_bar
 from gemma_jax.train.data import Dataset
-from gemma_jax.train.evaluation import Evaluation, Evaluator
-from gemma_jax.train.folder import VERSION, RunFolder
+from gemma_jax.train.evaluation import (
+    Evaluation,
+    Evaluator,
+    for_checkpoint,
+    from_checkpoint,
+    scores_of,
+)
+from gemma_jax.train.folder import LEGACY_VERSION, VERSION, RunFolder
+from gemma_jax.train.learned import Example
 from gemma_jax.train.loss import PADDING
 from gemma_jax.train.options import TrainingOptions
 from gemma_jax.train.preview import preview
@@ -68,22 +78,34 @@ class Run:
         self._losses: list[float] = []
         self._evaluations: list[Evaluation] = []
         self._saved = 0  # The step of the latest checkpoint.
+        self._version = VERSION
+        self._from_adapter = model.adapter is not None
 
     def start(self, earlier: dict[str, Any]) -> None:
         """From the checkpoint whose record is `earlier`, or afresh if that is empty."""
         folder = self._folder
         if earlier:
-            self._losses = earlier["losses"]
-            self._evaluations = [Evaluation(**fields) for fields in earlier["evaluations"]]
+            self._version, self._losses = earlier["version"], earlier["losses"]
+            questions = self._evaluate.questions if self._evaluate else []
+            self._evaluations = [from_checkpoint(e, questions) for e in earlier["evaluations"]]
             self._saved = len(self._losses)
+            legacy = self._version == LEGACY_VERSION
             check_same_run(
-                folder.path, self._saved, earlier["settings"], self._settings, self._options.resume
+                folder.path,
+                self._saved,
+                earlier["settings"],
+                self._settings,
+                self._options.resume,
+                legacy_adapter=legacy and self._from_adapter,
             )
+            if not legacy and self._saved < self._steps:
+                self._check_memory()
             self._state = folder.restore_state(self._trainer.abstract_state)
             self._say(f"Resuming after step {self._saved:,}.")
         else:
             tokenizer = tokenizer_of(self._model, "Training")
             self._say(preview(tokenizer, self._dataset.examples[0]))
+            self._check_memory()
             self._state = self._trainer.start()
             folder.keep_only(None)
         folder.begin(self._losses)
@@ -93,8 +115,7 @@ class Run:
         done = len(self._losses)
         # A run may have been stopped in the middle of an evaluation.
         if self._evaluate and self._reports_at(done) and not self._evaluated(done):
-            with stop.interruptible():
-                self._report(callback if done else None)
+            self._report_or_save(callback if done else None, stop)
         with progress_bar(
             total=self._steps, shown=self._shown, unit="step", description="Training", initial=done
         ) as bar:
@@ -104,15 +125,12 @@ class Run:
                 bar.set_postfix(loss=self._losses[-1], refresh=False)
                 bar.update()
                 if (self._evaluate or callback) and self._reports_at(step):
-                    with stop.interruptible():
-                        self._report(callback)
+                    self._report_or_save(callback, stop)
                 if step % self._options.save_every == 0:
                     self._save()
-        if len(self._losses) > self._saved:
-            self._save()
-        stopped = stop.asked()
-        if stopped and processes.is_leader():
-            print(self._stopped(), file=sys.stderr, flush=True)
+        self._save()
+        if stopped := stop.asked():
+            self._say_stopped()
         return not stopped
 
     def publish(self) -> Finetuned:
@@ -121,8 +139,15 @@ class Run:
         def write(folder: Path) -> None:
             result.model.save(folder / "model.gguf" if format == "gguf" else folder, format)
 
-        self._folder.publish(write, self._record())
+        self._folder.publish(write, self._shared_record())
         return result
+
+    def _check_memory(self) -> None:
+        """Or the run would fail only when it came to its longest row, perhaps hours later."""
+        needed = self._trainer.step_bytes(self._dataset.max_padded_length)
+        free = spare_memory(self._trainer.params)
+        if needed > free:
+            raise _too_large(self._dataset.longest, self._options, needed, free)
 
     def _take_step(self, step: int) -> None:
         started = time.perf_counter()
@@ -151,6 +176,19 @@ class Run:
     def _evaluated(self, step: int) -> bool:
         return any(evaluation.step == step for evaluation in self._evaluations)
 
+    def _report_or_save(self, callback: Callback | None, stop: Stop) -> None:
+        """If the evaluation or the callback fails, the steps so far are saved first."""
+        failure: BaseException | None = None
+        try:
+            with stop.interruptible():
+                self._report(callback)
+        except BaseException as error:  # A callback may end a run with sys.exit.
+            failure = error
+        if _in_any_process(failure is not None):  # All of them must take part in saving.
+            self._save()
+            self._say_stopped()
+            raise failure or GemmaJaxError("Another process failed. Its own error has the cause.")
+
     def _report(self, callback: Callback | None) -> None:
         so_far = self._so_far()
         if self._evaluate:
@@ -166,19 +204,31 @@ class Run:
         return Finetuned(model, list(self._losses), list(self._evaluations))
 
     def _save(self) -> None:
-        self._folder.save(len(self._losses), self._state, self._record())
-        self._saved = len(self._losses)
+        if len(self._losses) > self._saved:
+            self._folder.save(len(self._losses), self._state, self._record())
+            self._saved = len(self._losses)
 
     def _record(self) -> dict[str, Any]:
         return {
-            "version": VERSION,
+            "version": self._version,
             "settings": self._settings,
             "began": self._began,
             "examples": len(self._dataset.examples),
             "truncated": self._dataset.truncated,
             "losses": self._losses,
-            "evaluations": list(map(dataclasses.asdict, self._evaluations)),
+            "evaluations": list(map(for_checkpoint, self._evaluations)),
         }
+
+    def _shared_record(self) -> dict[str, Any]:
+        """A result is made to be shared, so its record has no sample and no local path."""
+        base = Path(self._settings["model"])
+        settings = self._settings | ({"model": base.name} if base.is_absolute() else {})
+        evaluations = list(map(scores_of, self._evaluations))
+        return self._record() | {"settings": settings, "evaluations": evaluations}
+
+    def _say_stopped(self) -> None:
+        if processes.is_leader():
+            print(self._stopped(), file=sys.stderr, flush=True)
 
     def _stopped(self) -> str:
         if not self._saved:
@@ -207,6 +257,30 @@ def _as_trained(model: Model, dataset: Dataset, options: TrainingOptions) -> Mod
         return dataclasses.replace(model, adapter=None, history=history)
     settings = adapter.settings | {"lora_dropout": options.dropout or 0.0}
     return dataclasses.replace(model, adapter=dataclasses.replace(adapter, settings=settings))
+
+
+def _in_any_process(flag: bool) -> bool:
+    return bool(processes.gather(jnp.array([flag])).any()) if processes.several() else flag
+
+
+def _too_large(row: Example, options: TrainingOptions, needed: float, free: float) -> GemmaJaxError:
+    remedies: list[str | Option] = []
+    if options.batch_size > 1:
+        remedies += ["a smaller ", Option("batch_size"), " and more ", Option("accumulate"), "; "]
+    if options.remat is False:
+        remedies += [Option("remat", True), "; "]
+    if options.full:
+        remedies += ["a LoRA adapter; "]
+    size = gib(needed) if math.isfinite(needed) else "more"
+    return GemmaJaxError(
+        f"The longest row of the data, at {row.where}, has {counted(len(row.ids), 'token')}. A "
+        f"batch of {options.batch_size:,} at that length doesn't fit: beside the weights the "
+        f"device has {gib(free)} free, and a step needs {size}. Try ",
+        *remedies,
+        "shorter rows; or ",
+        Option("max_length"),
+        ", which cuts their ends.",
+    )
 
 
 def _diverged(step: int, loss: float, folder: RunFolder) -> GemmaJaxError:

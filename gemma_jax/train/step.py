@@ -14,9 +14,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gemma_jax import sharding
 from gemma_jax.api.adapters import unmerged
 from gemma_jax.config import ModelConfig
+from gemma_jax.devices.plan import device_bytes
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.params import Params, named_tensors, tensor_specs
-from gemma_jax.ops.target import Program, Target
+from gemma_jax.ops.target import Program, Target, _out_of_memory
 from gemma_jax.ops.weights import is_weight
 from gemma_jax.train.lora import Trainable, all_trained, attach, narrowed, with_dropout
 from gemma_jax.train.loss import PADDING, Batch, data_shards, summed_loss_and_gradient
@@ -46,7 +47,7 @@ class Trainer:
                 "A full fine-tune needs plain float weights, and these are quantised or have an "
                 "unmerged adapter. Load the model without ",
                 Option("quantize"),
-                ", or train a LoRA.",
+                ", merge the adapter with convert and load the result, or train a LoRA.",
             )
         self.config = config
         self.params = params
@@ -103,6 +104,22 @@ class Trainer:
         shape = (self.options.accumulate, rows, length)
         ids = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self._sharding(None, "data"))
         return self._step.jitted.lower(self.abstract_state, self.params, Batch(ids, ids))
+
+    def step_bytes(self, length: int) -> float:
+        """What the step for rows of `length` tokens needs on a device, beside the model's weights.
+
+        The step itself reuses this compilation. It is infinite if the compiler finds no room.
+        """
+        state = device_bytes(self.abstract_state)
+        try:
+            memory = self.lower(length).compile().memory_analysis()
+        except Exception as error:  # Pallas and the kernels' compilers share no class of error.
+            # After any other failure, the step falls back to plain forms or raises it again.
+            return math.inf if _out_of_memory(error) else state
+        if memory is None:
+            return state
+        not_in_place = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return state + memory.temp_size_in_bytes + not_in_place
 
     def _update(self, state: State, params: Params, batches: Batch) -> tuple[State, Array, Array]:
         def add(sums: Any, inputs: tuple[Batch, Array | None]) -> tuple[Any, None]:

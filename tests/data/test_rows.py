@@ -24,8 +24,8 @@ NAN = float("nan")
         ({"messages": [U, A, U], "completion": "a"}, Conversation([U, A, U, A], first=3), []),
         ({"conversation": [U, A]}, Conversation([U, A]), []),
         ({"prompt": json.dumps([U]), "completion": str([A])}, Conversation([U, A], first=1), []),
-        ({"messages": [U, A], "tools": json.dumps([FUNCTION])}, Conversation([U, A], TOOLS), []),
-        ({"messages": [U, A], "functions": [FUNCTION]}, Conversation([U, A], TOOLS), []),
+        ({"messages": [U, A], "tools": json.dumps(TOOLS)}, Conversation([U, A], TOOLS), []),
+        ({"messages": [U, A], "functions": [FUNCTION]}, Conversation([U, A], [FUNCTION]), []),
         ({"messages": [U, A], "tools": "[]", "images": []}, Conversation([U, A]), []),
         (
             {"messages": [U, A], "chat_template_kwargs": {"a": 1}},

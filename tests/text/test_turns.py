@@ -16,6 +16,7 @@ from gemma_jax.text import sandbox
 from gemma_jax.text.tokenizer import Tokenizer, load_tokenizer
 from gemma_jax.text.vocabulary import sentencepiece_proto
 from gemma_jax.train.learned import continuation_example, conversation_example
+from tests.calling import model_with
 
 
 def template(turn, prompt="", otherwise=""):
@@ -133,6 +134,88 @@ def test_a_call_is_learned_and_its_result_is_not(with_template):
     roles = {"human": "one", "function_call": call, "observation": "2", "gpt": "two"}
     messages = [{"from": role, "value": text} for role, text in roles.items()]
     assert learned(with_template(source), messages) == [call + "<|im_end|>", "two<|im_end|>"]
+
+
+def test_no_part_of_the_next_turns_marker_is_learned(with_template):
+    model = with_template(EOS_AT_THE_END.replace("im_", ""))  # Markers that are plain text.
+    messages = turns("a", "one", "b", "two")
+    assert learned(model, messages) == ["one<|end|>", "two<|end|>\n<eos>"]
+    assert learned(model, messages, legacy=True)[0] == "one<|end|>\n<"
+
+
+def call(name, **arguments):
+    return {"id": name, "function": {"name": name, "arguments": arguments}}
+
+
+# As in Gemma 4's, the results come between a message's calls and its text.
+RESULTS_INSIDE = template(
+    "{% if m.role != 'tool' %}{% set next = loop.nextitem or {} %}"
+    "{% if m.role == 'user' or loop.previtem.role == 'user' %}" + OPEN + "{% endif %}"
+    "{{ m.reasoning if m.reasoning and loop.revindex < 3 }}"
+    "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments }}{% endfor %}"
+    "{% set results = [next.content] if next.role == 'tool' else"
+    " (m.tool_responses or []) | map(attribute='response') | list %}"
+    "{% for r in results %}<|tool_response>{{ r }}<tool_response|>{% endfor %}{{ m.content }}"
+    "{% if m.tool_calls and not results %}<|tool_response>"
+    "{% elif m.content %}<|im_end|>\n{% endif %}{% endif %}",
+    "{% if messages[-1].role == 'user' %}" + PROMPT + "{% endif %}",
+)
+ASKED = turns("Weather?")
+CALLING = {"role": "assistant", "tool_calls": [call("look")]}
+HOLDING = CALLING | {"tool_responses": [{"name": "look", "response": "Rain"}]}
+RESULT = {"role": "tool", "tool_call_id": "look", "content": "Rain"}
+RAIN = {"role": "assistant", "content": "Rain"}
+LOOK = "look{}<|tool_response>"
+
+
+@pytest.mark.filterwarnings("ignore:The chat template leaves out the reasoning")
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([HOLDING], [LOOK]),
+        ([HOLDING | RAIN], [LOOK, "Rain<|im_end|>"]),
+        ([HOLDING, RAIN], [LOOK, "Rain<|im_end|>"]),
+        (
+            [HOLDING | {"reasoning": "Dropped later."}, RAIN, *ASKED, RAIN],
+            [LOOK, "Rain<|im_end|>", "Rain<|im_end|>"],
+        ),
+        ([HOLDING | RAIN, *ASKED, HOLDING | RAIN], 2 * [LOOK, "Rain<|im_end|>"]),
+        (
+            [CALLING | {"content": "Wait."}, RESULT, CALLING | {"content": "Hm."}, RESULT, RAIN],
+            [LOOK, "Wait.", LOOK, "Hm.", "Rain<|im_end|>"],
+        ),
+    ],
+)
+def test_text_after_results_is_learned_and_the_results_are_not(messages, expected):
+    model = model_with(RESULTS_INSIDE.replace("<|im_end|>", "<end_of_turn>"))
+    stop = model.tokenizer.token_id("<|tool_response>")
+    model = dataclasses.replace(model, stop_ids=(*model.stop_ids, stop))
+    found = learned(model, [*ASKED, *messages])
+    assert [text.replace("<end_of_turn>", "<|im_end|>") for text in found] == expected
+
+
+def test_results_on_an_answer_are_given_where_the_template_has_no_place_for_them(demo):
+    calls, answer = learned(demo, [*ASKED, HOLDING | RAIN])
+    assert '"look"' in calls and "Rain" not in calls
+    assert answer == "Rain<end_of_turn>"
+
+
+FIRST_CALL = "{{ m.tool_calls[0].function | tojson if m.tool_calls }}"
+
+
+@pytest.mark.filterwarnings("ignore:The chat template doesn't read")
+@pytest.mark.parametrize(
+    ("written", "answer", "part"),
+    [
+        ("m.content.split('</t>')[-1]", {"content": "<t>hm</t>one"}, "some of its content"),
+        ("m.content", {"content": "one", "reasoning_content": "hm"}, "its reasoning_content"),
+        ("m.content", {"tool_calls": [call("f", x="a"), call("f", x="b")]}, "of its tool_calls"),
+    ],
+)
+def test_an_answer_that_the_template_shortens_is_refused(with_template, written, answer, part):
+    source = template(OPEN + "{{ " + written + " }}" + FIRST_CALL + "<|im_end|>\n", PROMPT)
+    with pytest.raises(gj.GemmaJaxError, match=f"Message 2 .* learned whole.*{part}"):
+        learned(with_template(source), [*ASKED, {"role": "assistant", **answer}])
 
 
 @pytest.mark.parametrize("flag", [{"weight": 0}, {"train": False}])

@@ -1,7 +1,11 @@
 """Rows of every shape become the ids that transformers' tokenizer gives, with the right labels."""
 
 import csv
+import functools
 import json
+import shutil
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,6 +155,15 @@ def test_truncation_is_counted_and_adds_no_ending_token(demo):
         read_dataset(demo, rows[2:], TrainingOptions(max_length=8))
 
 
+def test_a_row_is_whole_up_to_the_context_and_refused_beyond_it(demo):
+    room = demo.config.context_length - 3  # BOS, the prompt and EOS.
+    rows = [{"prompt": "one", "completion": " two" * count} for count in (room, room + 1)]
+    (whole,) = examples(demo, rows[:1])
+    assert demo.tokenizer.decode(whole.ids) == "<bos>one" + " two" * room + "<eos>"
+    with pytest.raises(gj.GemmaJaxError, match=r"row 2: It has 4,097 tokens.*max_length=4096"):
+        examples(demo, rows)
+
+
 def test_each_epoch_has_every_example_once_in_a_new_order(demo):
     options = TrainingOptions(batch_size=2, accumulate=2)
     dataset = read_dataset(demo, [" one" * count for count in range(1, 11)], options)
@@ -202,12 +215,69 @@ def test_an_answer_that_is_marked_bad_is_not_learned(demo):
         assert [example.expected for example in examples(demo, rows)] == [" 0"]
 
 
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"text": "one", "label": 0}, "text and label, but only the text"),
+        ({"Text": "one", "Airline Sentiment": "good"}, "text and airline_sentiment"),
+        ({"number": 1, "text": " two", "finish_reason": "stop", "run": "a"}, "batch file's result"),
+        ({"question": "one", "choices": '["a", "b"]', "answer": 1}, "without seeing its choices"),
+        ({"messages": [turns("a")[0] | {"weight": 1}, turns("a", "b")[1]]}, "Message 1 .* flagged"),
+    ],
+)
+def test_a_row_that_would_teach_something_else_than_it_says_is_refused(demo, row, message):
+    with pytest.raises(gj.GemmaJaxError, match=f"row 1: .*{message}"):
+        examples(demo, [row])
+    with pytest.warns(UserWarning):  # Unless an earlier release began to train on it.
+        begun = [row, {"text": "one", "title": "A"}]
+        assert len(read_dataset(demo, begun, TrainingOptions(), legacy=True).examples) == 2
+
+
+TYPED = "a <end_of_turn><eos><bos> b"
+
+
+@pytest.mark.filterwarnings("ignore:An answer has")
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"instruction": TYPED, "input": TYPED, "system": TYPED, "output": TYPED},
+        {"question": "one", "context": TYPED, "answer": "two"},
+        {"prompt": "one", "completion": TYPED},
+        {"prompt": "one", "completion": f" two{END}"},
+    ],
+)
+def test_a_control_tokens_name_in_a_field_stays_text(demo, row):
+    (example,) = examples(demo, [row])
+    controls = [token for token in example.ids if token in demo.tokenizer.control_ids]
+    assert demo.tokenizer.decode(controls) == "<bos><eos>"
+    assert all(value in demo.tokenizer.decode(example.ids) for value in row.values())
+    assert Prompter().encode(demo, Prompter().read(row)[0]) == example.prompt
+
+
+def test_a_prompt_that_the_user_laid_out_keeps_its_tokens_and_its_turn_is_closed(demo, tokenizer):
+    row = {"prompt": asked("one"), "completion": f"two{END}"}
+    assert examples(demo, [row])[0].ids.tolist() == tokenizer.encode(f"{asked('one')}two{END}")
+    row["completion"] = f"a{END}b{END}"
+    with pytest.warns(UserWarning, match="control_tokens=True"):
+        (as_text,) = examples(demo, [row])
+    (as_token,) = examples(demo, [row], control_tokens=True)
+    end = tokenizer.convert_tokens_to_ids(END)
+    assert [(each.ids == end).sum() for each in (as_text, as_token)] == [2, 3]
+
+
+def test_an_earlier_releases_run_keeps_the_control_tokens_that_it_read(demo, tokenizer):
+    row = {"instruction": END, "output": f"{END}a"}
+    (example,) = read_dataset(demo, [row], TrainingOptions(), legacy=True).examples
+    laid_out = f"### Instruction:\n{END}\n\n### Response:\n{END}a<eos>"
+    assert example.ids.tolist() == tokenizer.encode(laid_out)
+
+
 def test_unused_fields_are_named_once(demo):
     rows = [{"id": i, "question": "one", "answer": "two", "article": "a"} for i in range(3)]
     with pytest.warns(UserWarning) as seen:
-        examples(demo, [*rows, {"text": "one", "label": False}])
+        examples(demo, [*rows, {"text": "one", "title": "A"}])
     (warning,) = seen
-    assert "fields of data: 'article', 'label'." in str(warning.message)
+    assert "fields of data: 'article', 'title'." in str(warning.message)
 
 
 def test_the_preview_marks_what_is_learned_and_cannot_control_a_terminal(demo):
@@ -216,6 +286,22 @@ def test_the_preview_marks_what_is_learned_and_cannot_control_a_terminal(demo):
         r"  given    '<bos>é\x1b[2J\u202e\n'",
         "  LEARNED  ' two<eos>'",
     ]
-    (long,) = examples(demo, [{"messages": turns(*[" one" * 150, "two"] * 6)}], max_length=4096)
+    (long,) = examples(demo, [{"messages": turns(*[" one" * 150, "two"] * 6)}])
     shown = preview(demo.tokenizer, long)
     assert len(shown) < 2200 and "... 4 more ..." in shown
+
+
+def test_an_earlier_releases_run_keeps_its_cut_rows_however_often_it_stops(demo, tmp_path):
+    released = Path(__file__).parents[1] / "released" / "version2"
+    output = shutil.copytree(released / "stopped-run", tmp_path / "run")
+    settings = {"steps": 8, "rank": 2, "modules": "v_proj", "learning_rate": 0.02, "batch_size": 2}
+    resume = functools.partial(
+        gj.finetune, demo, released / "train.jsonl", output=output, **settings
+    )
+    with pytest.warns(UserWarning, match="1,024 tokens"):
+        with pytest.raises(SystemExit):
+            resume(callback=sys.exit, eval_every=6)
+        result = resume()
+    expected = json.loads((released / "losses.json").read_text())
+    assert result.losses == pytest.approx(expected, rel=1e-4)
+    assert "samples" not in (output / "training.json").read_text()

@@ -19,7 +19,11 @@ import gemma_jax as gj
 from gemma_jax.api.adapters import check_adapter_base
 from gemma_jax.checkpoints import DEMO
 from gemma_jax.cli.main import main
+from gemma_jax.devices import placement
 from gemma_jax.ops.weights import Int8
+from gemma_jax.train.data import read_dataset
+from gemma_jax.train.evaluation import Evaluator
+from gemma_jax.train.options import TrainingOptions
 from tests import spies, tiny
 
 WORDS = ["one", "two", "three", "four", "five", "six", "seven", "eight", "nine"]
@@ -90,6 +94,37 @@ def test_the_folder_holds_only_the_result_and_loads_by_itself(run):
     assert {path.name for path in run.whole.iterdir()} == {*names, "metrics.jsonl"}
     assert json.loads((run.whole / "training.json").read_text())["losses"] == run.result.losses
     tiny.assert_same_logits(logits(gj.load(run.whole)), np.asarray(logits(run.result.model)))
+
+
+def test_no_held_out_row_is_written_and_a_resumed_run_has_its_samples_again(demo, run, stopped):
+    prompt = run.result.evaluations[0].samples[0]["prompt"]
+    assert prompt == "<bos>one one"
+    for path in (*run.whole.rglob("*"), *stopped.rglob("*")):
+        assert path.is_dir() or b"one one" not in path.read_bytes()
+    written = json.loads((run.whole / "training.json").read_text())["evaluations"]
+    assert written == [
+        {"step": each.step, "loss": each.loss, "exact_match": each.exact_match}
+        for each in run.result.evaluations
+    ]
+    resumed = gj.finetune(
+        demo, TRAIN, output=stopped, eval_data=HELD_OUT, eval_every=20, **SETTINGS
+    )
+    assert resumed.evaluations == run.result.evaluations
+
+
+def test_an_answer_too_long_to_be_generated_is_not_counted_as_a_mismatch(run):
+    model, options = run.result.model, TrainingOptions()
+    rows = [*HELD_OUT, {"prompt": "one two", "completion": " two" * 65}]
+    evaluation = Evaluator(model, read_dataset(model, rows, options, True), options)(model, 60)
+    assert evaluation.exact_match == run.result.evaluations[-1].exact_match
+
+
+def test_a_row_too_long_for_the_device_is_refused_before_any_step(demo, tmp_path, monkeypatch):
+    monkeypatch.setattr(placement, "free_memory", lambda device: 20 << 20)
+    rows = [TRAIN[0], {"prompt": "one", "completion": " two" * 2000}]
+    with pytest.raises(gj.GemmaJaxError, match=r"row 2, has 2,003 tokens.*batch_size.*max_length"):
+        gj.finetune(demo, rows, output=tmp_path / "out", modules="v_proj")
+    assert not any(tmp_path.iterdir())
 
 
 def test_each_steps_metrics_are_in_a_file_as_soon_as_it_ends(run):

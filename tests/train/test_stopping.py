@@ -101,6 +101,7 @@ def test_after_ctrl_c_a_run_resumes_exactly_with_its_base_moved_and_a_day_later(
     assert [line["loss"] for line in lines] == result.losses
     written = json.loads((stopped / "adapter_config.json").read_text())
     assert (written["base_model_name_or_path"], written["lora_dropout"]) == (str(moved), 0.3)
+    assert json.loads((stopped / "training.json").read_text())["settings"]["model"] == "moved"
 
 
 def test_dropout_differs_from_step_to_step_and_is_off_afterwards(runs):
@@ -143,6 +144,17 @@ def test_ctrl_c_ends_a_callback_at_once_and_keeps_its_step(runs, tmp_path):
             runs.model, ROWS, output=tmp_path, callback=interrupted, eval_every=4, **SETTINGS
         )
     assert RunFolder(tmp_path).steps() == [4]
+
+
+@pytest.mark.parametrize("failure", [ZeroDivisionError, SystemExit])
+def test_a_callback_that_raises_loses_no_step(runs, tmp_path, failure):
+    def fail(so_far):
+        raise failure
+
+    with pytest.raises(failure):
+        gj.finetune(runs.model, ROWS, output=tmp_path, callback=fail, eval_every=4, **SETTINGS)
+    assert RunFolder(tmp_path).steps() == [4]
+    assert gj.finetune(runs.model, ROWS, output=tmp_path, **SETTINGS).losses == runs.whole.losses
 
 
 def test_a_second_run_into_the_folder_is_refused(runs, tmp_path):
