@@ -9,8 +9,10 @@ import pydantic
 import pytest
 
 import gemma_jax as gj
+from gemma_jax.api.options import GenerationOptions
 from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.text.vocabulary import sentencepiece_proto
+from tests.calling import model_with, written
 
 PERSON = {
     "type": "object",
@@ -118,6 +120,8 @@ def chained(count):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, '"not"'),
         ({"json_schema": {"$ref": "other.json"}}, "other.json"),
+        ({"json_schema": {"oneOf": [{"const": 1}, {"const": 1.0}]}}, "oneOf may overlap"),
+        ({"json_schema": {"type": "json_schema", "json_schema": {"type": "null"}}}, "must be"),
         ({"json_schema": "{type"}, "isn't valid JSON"),
         ({"json_schema": {"const": {1}}}, "plain JSON"),
         ({"json_schema": nested(101)}, "nested over 100"),
@@ -142,3 +146,30 @@ def test_what_cant_be_enforced_is_refused_by_name(demo, options, message):
 def test_a_schema_as_deep_as_the_limit_is_taken(demo):
     demo.check("Who?", json_schema=nested(99))
     demo.check("Who?", json_schema=chained(330))
+
+
+def test_a_one_of_whose_branches_exclude_each_other_is_enforced(demo):
+    schema = {"oneOf": [{"const": 1}, {"enum": [2, 3]}, {"type": "null"}]}
+    outs = demo.generate("Who?", json_schema=schema, **HOT)
+    assert {json.loads(out.text) for out in outs} <= {1, 2, 3, None}
+
+
+def test_an_object_of_many_optional_properties_can_be_written():
+    schema = {"type": "object", "properties": {f"p{i}": {"type": "integer"} for i in range(700)}}
+    text = '{"p3": 1, "p699": 2}'
+    assert written(model_with(None), text, tools=None, json_schema=schema)[0].text == text
+
+
+@pytest.mark.parametrize(
+    ("response_format", "schema"),
+    [
+        ({"type": "json_object", "schema": PERSON}, PERSON),
+        ({"type": "json_schema", "schema": PERSON, "name": "person"}, PERSON),
+        ({"type": "json_schema", "json_schema": {"name": "person", "schema": PERSON}}, PERSON),
+        ({"format": {"type": "json_schema", "name": "person", "schema": PERSON}}, PERSON),
+        ({"type": "json_schema", "json_schema": {"name": "anything"}}, {"type": "object"}),
+        ({"type": "json_object"}, {"type": "object"}),
+    ],
+)
+def test_each_spelling_of_a_response_format_gives_its_schema(response_format, schema):
+    assert json.loads(GenerationOptions(json_schema=response_format).json_schema) == schema

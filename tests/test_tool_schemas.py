@@ -202,7 +202,8 @@ def test_a_template_that_reads_no_references_is_shown_what_they_hold():
         "{% macro show(s) %}({{ s.type }}{{ '?' if s.nullable }}{{ s.description }}"
         "{{ s.enum if s.type == 'string' }}{% for k, y in (s.properties or {}).items() %}"
         " {{ k }}{{ show(y) }}{% endfor %}){% endmacro %}"
-        "{% for t in tools or [] %}{{ t.function.name }}{{ show(t.function.parameters) }}{% endfor %}"
+        "{% for t in tools or [] %}{{ t.function.name }}"
+        "{{ show(t.function.parameters) }}{% endfor %}"
     )
     tools = [{"name": "send", "parameters": Parcel.model_json_schema()}]
     model = model_with(TEMPLATES["gemma"].replace("{{ tools | tojson }}", shown))

@@ -38,6 +38,7 @@ REPLIES = {
     "gemma as text": f"<go>call:weather{{city:<q>{_CITY}<q>,days:3}}<done>"
     "<go>call:weather2{}<done>",
 }
+_STOP = {"type": "object", "properties": {"next": {"$ref": "#/$defs/stop"}}}
 AWKWARD = function(
     "plan.trip",
     {
@@ -51,7 +52,7 @@ AWKWARD = function(
         "other": {"description": "Anything."},
     },
     ["stops", "mode"],
-    **{"$defs": {"stop": {"type": "object", "properties": {"next": {"$ref": "#/$defs/stop"}}}}},
+    **{"$defs": {"stop": _STOP | {"additionalProperties": False}}},
 )
 each_format = pytest.mark.parametrize("kind", TEMPLATES)
 
@@ -107,7 +108,7 @@ def test_a_call_that_the_limit_cuts_is_neither_a_call_nor_text(kind):
 def test_any_path_through_the_grammar_is_a_call_that_fits(kind):
     model, rng = model_with(TEMPLATES[kind]), random.Random(0)
     options = {"tools": [*TOOLS, AWKWARD], "tool_choice": "plan.trip"}
-    closers = '"}]' if kind != "gemma as text" else "<q>}]"
+    closers = '"}]:' if kind != "gemma as text" else "<q>}]:"
     keys = set()
     for _ in range(40):
         out, _ = steered(model, at_random(model, rng, closers), **options)
@@ -255,7 +256,8 @@ def test_an_order_with_tools_survives_json(demo):
 
 
 def _taking(schema):
-    return {"tools": [*TOOLS, function("f", {"x": schema})]}
+    strict = function("f", {"x": schema})["function"] | {"strict": True}
+    return {"tools": [*TOOLS, strict]}
 
 
 @pytest.mark.parametrize(
@@ -276,8 +278,8 @@ def _taking(schema):
         ("gemma", _taking({"type": "array", "uniqueItems": True}), "function f,.*uniqueItems"),
         ("gemma", _taking({"$ref": "other.json"}), "other.json"),
         ("gemma", _taking({"enum": ["a"], "maxLength": 0}), "maxLength beside enum"),
-        ("gemma", _taking({"properties": {"a:b": {}}}), "'a:b'"),
-        ("gemma", _taking({"properties": 3}), "function f,.*isn't valid"),
+        ("none", _taking({"oneOf": [{"minimum": 1}, {"maximum": 2}]}), "oneOf may overlap"),
+        ("gemma", _taking({"properties": 3}), "function f,.*3 for properties.*strict"),
         ("gemma", _taking({"type": "array", "minItems": 2, "maxItems": 1}), "function f,"),
     ],
 )

@@ -61,8 +61,6 @@ _FORMATS = {
 _SPACE = r"/( |\n {0,8})?/"  # Enough to indent, but no way to run on.
 _ESCAPE = r'\\["\\bfnrt]|\\u([0-9a-cA-Ce-fE-F][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2}'  # No surrogate.
 _JSON_KEY = rf'/"([^"\\\x00-\x1f]|{_ESCAPE})*"/'
-    r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u([0-9a-cA-Ce-fE-F][0-9a-fA-F]|[dD][0-7])[0-9a-fA-F]{2})*"/'  # noqa: E501
-)
 # With a space or a " in front, it is more likely a slip into JSON than a key.
 _BARE_KEY_START = r'/[^:,{}\s"][^:,{}]*:/'
 _AFTER_A_COLON = r'/([^:,{}\s"\[][^:,{}]*)?:/'  # As in "og:title".

@@ -192,3 +192,74 @@ def test_a_template_can_be_given_the_date(ours):
     tokenizer = ours("{{ strftime_now('%Y') }}" + PLAIN)
     with at_time(datetime(1999, 1, 1)):
         assert tokenizer.decode(render_chat(tokenizer, [USER])).startswith("1999")
+
+
+def said(role, text):
+    return {"role": role, "content": text}
+
+
+IN_TURN = template(
+    "{{ raise_exception('In turn') if m.role != ['user', 'assistant'][loop.index0 % 2] }}"
+    "{{ m.content | trim }}"
+)
+SYSTEM = said("system", "end")
+
+
+@pytest.mark.parametrize(
+    ("messages", "texts"),
+    [
+        ([USER, USER], ["fox\n\nfox"]),
+        ([USER, ANSWER, ANSWER, USER], ["fox", "dog\n\ndog", "fox"]),
+        ([ANSWER, USER], ["", "dog", "fox"]),
+        ([SYSTEM, ANSWER, USER], ["end", "dog", "fox"]),
+        ([USER, SYSTEM], ["fox\n\nend"]),
+        ([SYSTEM, USER, ANSWER, said("developer", "a"), USER], ["end\n\nfox", "dog", "a\n\nfox"]),
+    ],
+)
+def test_roles_in_any_order_are_joined_for_a_template_that_needs_turns(
+    ours, theirs, messages, texts
+):
+    turns = [said(("user", "assistant")[i % 2], text) for i, text in enumerate(texts)]
+    assert render_prompt(ours(IN_TURN), messages) == theirs(IN_TURN, turns)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [{"content": None, "refusal": "dog"}, {"content": [{"type": "refusal", "refusal": "dog"}]}],
+)
+def test_a_refusal_is_the_assistants_text(ours, theirs, refusal):
+    messages = [USER, ANSWER | refusal, USER]
+    assert render_chat(ours(PLAIN), messages) == theirs(PLAIN, [USER, ANSWER, USER])
+
+
+WITH_RESULTS = WITH_TOOLS.replace(
+    "{{ m.content }}", "{{ m.tool_responses | default('') }}{{ m.content }}"
+)
+LOOKED = calling({}) | {"content": "", "tool_responses": [{"name": "add", "response": "42"}]}
+
+
+def test_results_on_the_assistants_message_are_answered_or_continued(ours, theirs):
+    tokenizer = ours(WITH_RESULTS)
+    expected = theirs(WITH_RESULTS, [USER, LOOKED], tools=TOOLS)
+    assert render_prompt(tokenizer, [USER, LOOKED], TOOLS) == expected
+    begun = [USER, LOOKED | {"content": "the"}]
+    expected = theirs(WITH_RESULTS, begun, tools=TOOLS, continue_final_message=True)
+    assert render_prompt(tokenizer, begun, TOOLS) == expected
+
+
+@pytest.mark.parametrize("source", [WITH_TOOLS, IN_TURN])
+@pytest.mark.parametrize("answer", ["", "dog"])
+def test_such_results_become_messages_for_any_other_template(ours, source, answer):
+    apart = [USER, calling({}), RESULT, *([ANSWER] if answer else [])]
+    together = [USER, LOOKED | {"content": answer}]
+    assert render_prompt(ours(source), together, TOOLS) == render_prompt(ours(source), apart, TOOLS)
+
+
+def test_text_beside_a_call_is_kept_where_the_template_has_no_place_for_it(ours, theirs):
+    source = WITH_TOOLS.replace("{{ m.content }}", "{{ m.content if not m.tool_calls }}")
+    silent, talking = (calling({}) | {"content": text} for text in ("", "the"))
+    pending = theirs(source, [USER, said("assistant", "the"), silent, RESULT], tools=TOOLS)
+    assert render_prompt(ours(source), [USER, talking, RESULT], TOOLS) == pending
+    answered = [USER, silent, RESULT, said("assistant", "the\n\ndog"), USER]
+    ids = render_prompt(ours(source), [USER, talking, RESULT, ANSWER, USER], TOOLS)
+    assert ids == theirs(source, answered, tools=TOOLS)
