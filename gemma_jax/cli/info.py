@@ -15,6 +15,7 @@ from gemma_jax.cli import compile_cache, flags
 from gemma_jax.cli.console import note
 from gemma_jax.cli.loading import DEMO_NOTICE
 from gemma_jax.config import ModelConfig, preset_names
+from gemma_jax.devices.placement import kernels_in_use
 from gemma_jax.devices.unseen import unseen_accelerator
 from gemma_jax.model.params import parameter_count
 
@@ -48,6 +49,7 @@ def installation() -> dict[str, object]:
         "jax": jax.__version__,
         "python": platform.python_version(),
         "devices": _devices(),
+        "kernels": _kernels(),
         **({"warning": unseen} if unseen else {}),
         "compiled_programs": compile_cache.folder() or "not kept",
     }
@@ -68,6 +70,13 @@ def _devices() -> str:
     except RuntimeError as error:
         return f"none: {error}"
     return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+
+
+def _kernels() -> str:
+    try:
+        return kernels_in_use(jax.local_devices()[0])
+    except RuntimeError:  # JAX can't start, which the line on devices tells.
+        return "none"
 
 
 def _read_model(source: str, **options: Any) -> tuple[ModelConfig, dict[str, Any]]:

@@ -138,17 +138,17 @@ def test_every_setting_that_transformers_writes_for_gptq_is_known(gptq):
 
 def test_a_models_config_is_held_to_the_same_rule(folder):
     edit_json(folder / "config.json", auto_map={"AutoModelForCausalLM": "mine.Model"})
-    with pytest.warns(UserWarning, match="auto_map"):
+    with pytest.raises(gj.GemmaJaxError, match="auto_map"):
         open_checkpoint(folder)
     edit_json(folder / "config.json", auto_map=..., tie_word_embeddings="false")
     with pytest.raises(gj.GemmaJaxError, match="tie_word_embeddings"):
         open_checkpoint(folder)
 
 
-def test_a_gguf_key_that_is_not_applied_is_named(tmp_path):
+def test_a_gguf_key_that_is_not_applied_is_refused(tmp_path):
     model = tiny.reference("gemma")
     path = producers.write_gguf(model, tmp_path / "m.gguf", {"rope.scaling.attn_factor": 1.2})
-    with pytest.warns(UserWarning, match="attn_factor"):
+    with pytest.raises(gj.GemmaJaxError, match="attn_factor"):
         open_checkpoint(path)
     with pytest.raises(gj.GemmaJaxError, match="isn't causal"):
         open_checkpoint(producers.write_gguf(model, path, {"attention.causal": False}))

@@ -1,5 +1,6 @@
 """An adapter gives the model that was trained, however its base was held."""
 
+import argparse
 import json
 import shutil
 import warnings
@@ -11,6 +12,7 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import as_checkpoint
+from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.cli.main import main
 from gemma_jax.ops.weights import Int4
 from tests import embedders, producers, tiny
@@ -103,6 +105,14 @@ def test_a_base_that_is_held_in_another_way_is_refused(demo):
     ):
         with pytest.raises(gj.GemmaJaxError, match=r"trained on an int4 base.*quantize='int4'"):
             attempt()
+
+
+def test_a_server_holds_its_base_as_its_named_adapters_were_trained(capsys):
+    parser = argparse.ArgumentParser()
+    add_model_flags(parser)
+    base = load_model(parser.parse_args([]), loras=[str(OLD_ADAPTER)])
+    assert "held in int4" in capsys.readouterr().err
+    assert_has_the_recorded_logits(base.with_adapter(OLD_ADAPTER))
 
 
 def test_the_base_as_stored_is_there_for_those_who_ask(tmp_path):
