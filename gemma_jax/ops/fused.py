@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from gemma_jax.ops import portable
@@ -54,7 +54,19 @@ class FusedBackend(Backend):
 
     def _decodes(self, queries: Queries, held: KeyValues) -> bool:
         fewer, more = sorted((held.keys.shape[1], self._shards))
-        return queries.time == 1 and held.slots % 128 == 0 and more % fewer == 0
+        suits = queries.time == 1 and held.slots % 128 == 0 and more % fewer == 0
+        return suits and not self._offsets_overflow(held)
+
+    def _offsets_overflow(self, held: KeyValues) -> bool:
+        """Pallas gives Triton signed 32-bit offsets into up to 4 GiB, too few if those are int8."""
+        if self.target.platform != "gpu" or not isinstance(held.keys, Int8):
+            return False
+        shape = held.keys.shape
+        if mesh := self.target.mesh:
+            by_rows, by_heads = self._splits(shape[0])
+            split = by_rows if shape[1] < self._shards else by_heads
+            shape = NamedSharding(mesh, split).shard_shape(shape)
+        return 2**31 < math.prod(shape) <= 2**32
 
     def _decode(self, queries: Queries, held: KeyValues) -> Array:
         run: Kernel = functools.partial(

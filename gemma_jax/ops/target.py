@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -10,6 +11,9 @@ from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, Mesh
+
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.ops import mmap_limit
 
 AnyMesh = Mesh | AbstractMesh
 
@@ -34,7 +38,8 @@ class Target:
     tuned: bool = False  # Whether the compiler has the CPU's options, which only `Program` can set.
 
 
-_refused: set[Target] = set()  # Those whose fast forms have failed to compile.
+_TUNING, _ATTENTION, _PRODUCTS = "CPU tuning", "attention kernels", "product kernels"
+_refused: dict[Target, set[str]] = {}  # The fast forms that have failed to compile for each.
 _active = jax.make_user_context(None)
 
 
@@ -60,34 +65,50 @@ class Program:
         self.jitted = self._jit(self._compiled_for)
 
     def __call__(self, *args: Any) -> Any:
+        mmap_limit.make_room()
         try:
             return self.jitted(*args)
         except Exception as error:  # Pallas and the kernels' compilers share no class of error.
-            plain = _plain(self._target)
-            if self._target.platform == "cpu":
-                curable = any(option in str(error) for option in _CPU_OPTIONS)
-            else:
-                curable = not self._target.kernels_required and not _any_donated(args)
-            if not curable or self._compiled_for == plain:
+            if not self._may_be_a_refusal(error, args):
                 raise
-            return self._fall_back(plain, error, args)
+            return self._fall_back(error, args)
 
     def _first_choice(self) -> Target:
-        if self._target in _refused:
-            return _plain(self._target)
-        return dataclasses.replace(self._target, tuned=self._target.platform == "cpu")
+        fastest = dataclasses.replace(self._target, tuned=self._target.platform == "cpu")
+        return _without(fastest, _refused.get(self._target, set()))
 
-    def _fall_back(self, plain: Target, error: Exception, args: Sequence[Any]) -> Any:
-        """If this fails too, the fault was not the fast form's, and that error is raised."""
-        jitted = self._jit(plain)
-        result = jitted(*args)
-        self.jitted, self._compiled_for = jitted, plain
-        if self._target not in _refused:
-            fast = "our CPU tuning" if plain.platform == "cpu" else "one of our kernels"
-            message = f"This JAX refuses {fast}, so it runs slower: {error!s:.300}"
-            warnings.warn(message, stacklevel=3)
-        _refused.add(self._target)
-        return result
+    def _may_be_a_refusal(self, error: Exception, args: Sequence[Any]) -> bool:
+        if self._target.platform == "cpu":
+            return any(option in str(error) for option in _CPU_OPTIONS)
+        if self._target.kernels_required or isinstance(error, GemmaJaxError):
+            return False
+        return not is_out_of_memory(error) and not _any_donated(args)
+
+    def _fall_back(self, refusal: Exception, args: Sequence[Any]) -> Any:
+        """Give up as little as makes it run. If nothing does, the last error is raised."""
+        last_error = refusal
+        for forms in _fallbacks(self._compiled_for):
+            slower = _without(self._compiled_for, forms)
+            jitted = self._jit(slower)
+            try:
+                result = jitted(*args)
+            except Exception as error:
+                if not self._may_be_a_refusal(error, args):
+                    raise
+                last_error = error
+                continue
+            self.jitted, self._compiled_for = jitted, slower
+            self._remember(forms, refusal)
+            return result
+        raise last_error
+
+    def _remember(self, forms: set[str], refusal: Exception) -> None:
+        known = _refused.setdefault(self._target, set())
+        new = sorted(forms - known)
+        known.update(forms)
+        if new:
+            message = f"This JAX refuses our {' and '.join(new)}, so it runs slower"
+            warnings.warn(f"{message}: {refusal!s:.300}", stacklevel=4)
 
     def _jit(self, target: Target) -> Any:
         @functools.wraps(self._function)
@@ -99,8 +120,34 @@ class Program:
         return jax.jit(traced, compiler_options=options, **self._options)
 
 
-def _plain(target: Target) -> Target:
-    return dataclasses.replace(target, attention="xla", product_kernels=False)
+def _fallbacks(target: Target) -> list[set[str]]:
+    """The fast forms to do without, in turn. Attention goes first: int4 in XLA may not fit."""
+    if target.platform == "cpu":
+        return [{_TUNING}] if target.tuned else []
+    choices = []
+    if target.attention == "fused":
+        choices.append({_ATTENTION})
+    if target.product_kernels and target.native_bfloat16:
+        choices.append({_PRODUCTS})
+    if len(choices) == 2:
+        choices.append({_ATTENTION, _PRODUCTS})
+    return choices
+
+
+def _without(target: Target, forms: set[str]) -> Target:
+    return dataclasses.replace(
+        target,
+        attention="xla" if _ATTENTION in forms else target.attention,
+        product_kernels=target.product_kernels and _PRODUCTS not in forms,
+        tuned=target.tuned and _TUNING not in forms,
+    )
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Of main memory. A kernel too large for the memory on the chip has the same status."""
+    # What follows the headline may list the allocations in every kind of memory.
+    on_chip = re.search("vmem|smem|shared memory|register", str(error)[:300], re.IGNORECASE)
+    return isinstance(error, MemoryError) or ("RESOURCE_EXHAUSTED" in str(error) and not on_chip)
 
 
 def _any_donated(args: Sequence[Any]) -> bool:

@@ -17,7 +17,7 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.devices.plan import device_bytes
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.params import Params, named_tensors, tensor_specs
-from gemma_jax.ops.target import Program, Target, _out_of_memory
+from gemma_jax.ops.target import Program, Target, is_out_of_memory
 from gemma_jax.ops.weights import is_weight
 from gemma_jax.train.lora import Trainable, all_trained, attach, narrowed, with_dropout
 from gemma_jax.train.loss import PADDING, Batch, data_shards, summed_loss_and_gradient
@@ -115,7 +115,7 @@ class Trainer:
             memory = self.lower(length).compile().memory_analysis()
         except Exception as error:  # Pallas and the kernels' compilers share no class of error.
             # After any other failure, the step falls back to plain forms or raises it again.
-            return math.inf if _out_of_memory(error) else state
+            return math.inf if is_out_of_memory(error) else state
         if memory is None:
             return state
         not_in_place = memory.output_size_in_bytes - memory.alias_size_in_bytes

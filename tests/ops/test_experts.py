@@ -1,6 +1,5 @@
 """Each backend's form of the experts, against every expert run on every token."""
 
-import functools
 import operator
 from unittest import mock
 
@@ -14,17 +13,16 @@ from jax.sharding import Mesh
 from gemma_jax import ops
 from gemma_jax.devices import selfcheck
 from gemma_jax.ops.experts import Routed
-from gemma_jax.ops.gpu import grouped
 from gemma_jax.ops.target import Program, Target
+from tests.ops.kernels import interpreted
 
 COUNT, WIDTH = 6, 64
 
 
 @pytest.fixture
-def kernel(monkeypatch):
-    spy = mock.Mock(wraps=functools.partial(grouped.product, interpret=True))
-    monkeypatch.setattr(grouped, "product", spy)
-    return spy
+def kernel(monkeypatch, platform):
+    """Only a GPU has one."""
+    return interpreted(monkeypatch, "gpu.grouped") if platform == "gpu" else mock.Mock()
 
 
 def mesh_of(shape):

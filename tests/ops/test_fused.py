@@ -1,8 +1,6 @@
 """The kernels' numbers, in Pallas's interpreter. tests/devices compiles them for real."""
 
 import dataclasses
-import functools
-from unittest import mock
 
 import jax
 import numpy as np
@@ -14,16 +12,14 @@ from gemma_jax import ops
 from gemma_jax.engine.speculation import PromptLookup
 from gemma_jax.ops import backend
 from gemma_jax.ops.attention import NOWHERE, KeyValues, PoolRows, Queries
-from gemma_jax.ops.gpu import decode as gpu_decode
-from gemma_jax.ops.gpu import flash
 from gemma_jax.ops.target import Program, Target
-from gemma_jax.ops.tpu import decode as tpu_decode
-from gemma_jax.ops.tpu import splash
 from gemma_jax.ops.weights import Int8
 from tests import tiny
+from tests.ops.kernels import interpreted, needs_triton
 
 HEADS, KV_HEADS, TIME, SLOTS = 4, 2, 130, 600
-DECODE_KERNELS = [("tpu", tpu_decode), ("gpu", gpu_decode)]
+DECODE_KERNELS = [("tpu", "tpu.decode"), ("gpu", "gpu.decode")]
+BOTH_KERNELS = [("tpu", ("tpu.splash", "tpu.decode")), ("gpu", ("gpu.flash", "gpu.decode"))]
 
 
 def inputs(head_dim):
@@ -52,11 +48,11 @@ def reference(queries, positions, seen, window, cap):
     ("window", "cap", "head_dim", "devices"),
     [(200, 50.0, 512, 1), (None, None, 256, 1), (200, 50.0, 256, 8)],
 )
-@pytest.mark.parametrize(("platform", "kernel"), [("tpu", splash), ("gpu", flash)])
+@pytest.mark.parametrize(("platform", "kernel"), [("tpu", "tpu.splash"), ("gpu", "gpu.flash")])
 def test_a_kernel_equals_dense_attention(
     monkeypatch, platform, kernel, window, cap, head_dim, devices
 ):
-    monkeypatch.setattr(kernel, "attend", functools.partial(kernel.attend, interpret=True))
+    interpreted(monkeypatch, kernel)
     mesh = Mesh(np.reshape(jax.devices(), (2, 4)), ("data", "model")) if devices > 1 else None
     queries, positions, seen = inputs(head_dim)
     run = Program(
@@ -79,7 +75,7 @@ def test_a_kernel_equals_dense_attention(
 def test_a_decode_kernel_equals_dense_attention_and_reads_no_empty_block(
     monkeypatch, platform, kernel, slots, window, head_dim, int8, shape
 ):
-    monkeypatch.setattr(kernel, "attend", functools.partial(kernel.attend, interpret=True))
+    interpreted(monkeypatch, kernel)
     mesh = shape and Mesh(np.reshape(jax.devices()[: np.prod(shape)], shape), ("data", "model"))
     target = Target(platform, mesh, "fused", kernels_required=True)
     assert_decodes(target, slots, window, head_dim, int8)
@@ -113,6 +109,28 @@ def assert_decodes(target, slots, window, head_dim, int8):
     assert target.attention == "xla" or not ours[3].any()
 
 
+@pytest.mark.parametrize(
+    ("rows", "devices", "has_kernel"),
+    [(32, 1, True), (33, 1, False), (65, 1, True), (128, 2, False)],
+)
+def test_the_gpus_kernel_gets_no_int8_keys_that_its_offsets_cannot_reach(
+    monkeypatch, rows, devices, has_kernel
+):
+    """Gemma 4 E2B's global layers, where a row of 131,072 tokens is 64 MiB."""
+    kernel = interpreted(monkeypatch, "gpu.decode")
+    mesh = Mesh(np.reshape(jax.devices()[:devices], (devices, 1)), ("data", "model"))
+    shaped, slots, dtype = jax.ShapeDtypeStruct, 131072, jax.numpy.dtype("bfloat16")
+    codes, scales = shaped((rows, 1, slots, 512), "int8"), shaped((rows, 1, slots, 1), "float32")
+    keys = Int8(codes, scales, dtype)
+    held = KeyValues(keys, keys, shaped((rows, slots), "int32"))
+    vectors, positions = shaped((rows, 1, 8, 512), "float32"), shaped((rows, 1), "int32")
+    run = Program(
+        lambda *args: ops.current().attend_cache(*args, None), Target("gpu", mesh, "fused")
+    )
+    run.jitted.eval_shape(Queries(vectors, positions, None, None, dtype), held)
+    assert kernel.called == has_kernel
+
+
 def test_rows_of_a_pool_give_the_same_result_a_few_at_a_time(monkeypatch):
     monkeypatch.setattr(backend, "COPIED_SLOTS", 2 * SLOTS)
     queries, positions, seen = inputs(256)
@@ -128,13 +146,9 @@ def on_accelerator(platform, **fields):
     return theirs, dataclasses.replace(ours, target=Target(platform, attention="fused", **fields))
 
 
-@pytest.mark.parametrize(
-    ("platform", "kernels"), [("tpu", (splash, tpu_decode)), ("gpu", (flash, gpu_decode))]
-)
+@pytest.mark.parametrize(("platform", "kernels"), BOTH_KERNELS)
 def test_generating_through_the_kernels_gives_the_reference_tokens(monkeypatch, platform, kernels):
-    spies = [mock.Mock(wraps=functools.partial(k.attend, interpret=True)) for k in kernels]
-    for kernel, spy in zip(kernels, spies, strict=True):
-        monkeypatch.setattr(kernel, "attend", spy)
+    spies = [interpreted(monkeypatch, kernel) for kernel in kernels]
     theirs, ours = on_accelerator(platform, kernels_required=True)
     prompts = [tiny.random_ids(200), tiny.random_ids(5)]
     outs = ours.generate(prompts, max_new_tokens=11, ignore_eos=True)
@@ -143,13 +157,9 @@ def test_generating_through_the_kernels_gives_the_reference_tokens(monkeypatch, 
     assert spies[1].called
 
 
-@pytest.mark.parametrize(
-    ("platform", "kernels"), [("tpu", (splash, tpu_decode)), ("gpu", (flash, gpu_decode))]
-)
+@pytest.mark.parametrize(("platform", "kernels"), BOTH_KERNELS)
 def test_layers_that_share_keys_use_the_kernels_at_both_head_sizes(monkeypatch, platform, kernels):
-    spies = [mock.Mock(wraps=functools.partial(k.attend, interpret=True)) for k in kernels]
-    for kernel, spy in zip(kernels, spies, strict=True):
-        monkeypatch.setattr(kernel, "attend", spy)
+    spies = [interpreted(monkeypatch, kernel) for kernel in kernels]
     sizes = {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2}
     theirs, ours = tiny.pair("gemma4", sliding_window=112, **sizes)  # A ring of 128 slots.
     ours = dataclasses.replace(ours, target=Target(platform, None, "fused", kernels_required=True))
@@ -160,11 +170,12 @@ def test_layers_that_share_keys_use_the_kernels_at_both_head_sizes(monkeypatch, 
         assert {call.args[0].shape[-1] for call in spy.call_args_list} == {256, 512}
 
 
+@needs_triton
 def test_a_kernel_that_will_not_compile_gives_way_to_xla_with_one_warning_unless_asked_for():
     """No CPU can compile the GPU's kernels, so here they really fail."""
     theirs, ours = on_accelerator("gpu")
     ids = tiny.random_ids(40)
-    with pytest.warns(UserWarning, match="refuses one of our kernels") as caught:
+    with pytest.warns(UserWarning, match="refuses our attention kernels") as caught:
         out = ours.generate(ids, max_new_tokens=4, ignore_eos=True)
     assert (out.tokens, len(caught)) == (tiny.reference_greedy(theirs, ids, 4), 1)
     with pytest.raises(ValueError, match="interpret"):

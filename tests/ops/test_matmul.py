@@ -1,5 +1,4 @@
 import functools
-from unittest import mock
 
 import gguf
 import jax
@@ -12,10 +11,9 @@ import gemma_jax as gj
 from gemma_jax import ops
 from gemma_jax.ops import quantize, target
 from gemma_jax.ops.cpu import matmul as cpu
-from gemma_jax.ops.gpu import int4 as gpu_int4
 from gemma_jax.ops.target import Program, Target
-from gemma_jax.ops.tpu import int4 as tpu_int4
 from gemma_jax.ops.weights import Int4, Int8, LowRank
+from tests.ops.kernels import interpreted
 
 pytestmark = pytest.mark.optimized
 
@@ -119,7 +117,7 @@ def test_the_gradient_through_a_narrow_weight_equals_numpy(kind, monkeypatch):
     [(6, 1, True, 1), (288, 260, False, 1), (256, 4, True, 8)],
 )
 def test_the_tpus_int4_kernel_equals_numpy(monkeypatch, groups, rows, zeros, devices):
-    monkeypatch.setattr(tpu_int4, "product", functools.partial(tpu_int4.product, interpret=True))
+    interpreted(monkeypatch, "tpu.int4")
     rng = np.random.default_rng(0)
     codes = rng.integers(-8, 8, (300, groups, 32))
     scales = rng.choice([-0.5, 1, 3], (300, groups)).astype(BF16)  # Products are exact in bfloat16.
@@ -140,8 +138,7 @@ def test_the_tpus_int4_kernel_equals_numpy(monkeypatch, groups, rows, zeros, dev
 
 @pytest.mark.parametrize(("group", "rows", "zeros"), [(32, 3, False), (128, 20, True)])
 def test_the_gpus_int4_kernel_equals_numpy(monkeypatch, group, rows, zeros):
-    spy = mock.Mock(wraps=functools.partial(gpu_int4.product, interpret=True))
-    monkeypatch.setattr(gpu_int4, "product", spy)
+    spy = interpreted(monkeypatch, "gpu.int4")
     rng = np.random.default_rng(0)
     codes = rng.integers(-8, 8, (96, 384 // group, group))
     scales = rng.choice([-0.5, 1, 3], codes.shape[:2]).astype(BF16)
@@ -173,7 +170,7 @@ def test_a_quantised_model_is_small_and_still_counts(mode):
 
 
 def test_a_jax_that_refuses_our_options_warns_and_is_still_right(monkeypatch):
-    monkeypatch.setattr(target, "_refused", set())  # Or later tests would run untuned.
+    monkeypatch.setattr(target, "_refused", {})  # Or later tests would run untuned.
     monkeypatch.setattr(target, "_CPU_OPTIONS", {"xla_cpu_renamed_option": True})
     weight, matrix = weight_and_matrix("bfloat16")
     with pytest.warns(UserWarning, match="runs slower"):
