@@ -128,6 +128,7 @@ def chained(count):
         ({"json_schema": "[" * 100_000}, "nested over 100"),
         ({"json_schema": {"title": "x" * 300_000}}, "the limit is 256,000"),
         ({"json_schema": chained(7_000)}, r"7,001 different \$refs"),
+        ({"json_schema": {"properties": dict.fromkeys(range(2_001), True)}}, "2,001 optional"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"regex": r"[^\s\S]"}, "no text"),
         ({"choices": "yes"}, "must be a list"),

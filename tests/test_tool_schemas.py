@@ -12,6 +12,7 @@ import pytest
 import gemma_jax as gj
 from gemma_jax.data.fields import Fields
 from gemma_jax.data.rows import read_example
+from gemma_jax.text import sandbox
 from gemma_jax.train.learned import conversation_example
 from tests.calling import TEMPLATES, NotAllowedError, function, model_with, written
 
@@ -156,7 +157,7 @@ def test_an_object_of_hundreds_of_properties_takes_them_in_any_order(kind):
         ({"type": "string", "nullable": True}, None),
         ({"type": "number", "multipleOf": 0.01}, 19.99),
         ({"type": "number", "minimum": 0}, 1e-05),
-        ({"type": "integer", "maximum": 1.8e308}, 7),
+        ({"type": "integer", "maximum": 1.7e308}, 7),
     ],
 )
 def test_what_tools_expect_is_allowed(kind, schema, value):
@@ -178,6 +179,18 @@ def test_a_call_that_breaks_its_schema_says_how():
 def test_a_schema_that_isnt_valid_doesnt_fail_the_request(schema):
     with pytest.warns(UserWarning, match="checked only by the grammar"):
         assert "error" not in called("gemma", taking(schema), {"x": {"a": 1}})
+
+
+def test_the_check_opens_no_url(tmp_path):
+    other = tmp_path / "other.json"
+    other.write_text('{"type": "string"}')
+    with pytest.warns(UserWarning, match="checked only by the grammar"):
+        assert "error" not in called("none", taking({"$ref": other.as_uri()}), {"x": 1})
+
+
+def test_a_pattern_that_never_finishes_doesnt_hang_the_check(monkeypatch):
+    monkeypatch.setattr(sandbox, "SECONDS", 0.5)
+    assert sandbox.schema_violation({"pattern": "^(a+)+$"}, "a" * 60 + "!") is None
 
 
 def test_a_schema_too_large_for_a_grammar_is_only_checked():

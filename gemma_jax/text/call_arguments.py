@@ -30,7 +30,7 @@ from gemma_jax.text.schemas import (
 ANY_TEXT = "/(?s:.*)/"
 
 _MAX_TRACKED_KEYS = 64  # A rule's parameter has a bit for each key that has been written.
-_MAX_TUPLE_LENGTH = 64
+_MAX_TUPLE_LENGTH = 16  # Each place nests a rule, on a stack in llguidance that can overflow.
 _MAX_COUNT = 10**7  # No reply has this many items or characters, so a larger bound is none.
 # Objects and arrays that must fit several schemas at once. Their number can grow exponentially.
 _MAX_INTERSECTIONS = 300

@@ -12,8 +12,12 @@ import llguidance
 import numpy as np
 
 from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.text.messages import Json
 from gemma_jax.text.schemas import has_exclusive_branches, nodes_of
 from gemma_jax.text.tokenizer import Tokenizer
+
+# In one object. The time grows with their square: 0.9 s to compile 3,000, and 17 s for 9,000.
+MAX_OPTIONAL_PROPERTIES = 2_000
 
 # As the "x-guidance" of a schema. They overrule its own, which could loosen it.
 _JSON_RULES: Any = {
@@ -23,10 +27,10 @@ _JSON_RULES: Any = {
     "key_separator": ":",
     "lenient": False,
 }
-# The defaults are met only once a reply is under way, as by an object of 500 optional properties.
+# The defaults are met only once a reply is under way, as by an object of 600 optional properties.
 _LIMITS = llguidance.LLParserLimits(
-    max_items_in_row=500_000,
-    step_max_items=20_000_000,
+    max_items_in_row=50_000,
+    step_max_items=10_000_000,
     step_lexer_fuel=20_000_000,
     verbose_errors=False,
 )
@@ -48,11 +52,24 @@ _vocabularies = weakref.WeakKeyDictionary()
 
 def schema_grammar(schema: str) -> str:
     root = json.loads(schema)
+    if (count := max(map(_optional_properties, nodes_of(root)))) > MAX_OPTIONAL_PROPERTIES:
+        raise GemmaJaxError(
+            Option("json_schema"),
+            f" has an object of {count:,} optional properties; the limit is "
+            f"{MAX_OPTIONAL_PROPERTIES:,}. Use additionalProperties, or split the object.",
+        )
     # llguidance can't tell that some branches exclude each other, such as different numbers.
     unions = (node for node in nodes_of(root) if isinstance(node.get("oneOf"), list))
     exclusive = all(has_exclusive_branches(root, union) for union in unions)
     rules = _JSON_RULES | {"coerce_one_of": exclusive}
     return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=rules)
+
+
+def _optional_properties(node: Json) -> int:
+    listed, required = node.get("properties"), node.get("required")
+    if not isinstance(listed, dict):
+        return 0
+    return len(listed) - (len(required) if isinstance(required, list) else 0)
 
 
 def regex_grammar(regex: str) -> str:

@@ -125,6 +125,8 @@ class _Flattener:
             flat = _merged(flat, part)
         for branches in filter(None, (listed("anyOf"), listed("oneOf"))):
             flat = _merged(flat, _union(branches))
+        if flat.get("type") == "object" and schema.get("type") != "object":
+            flat.setdefault("properties", {})  # Or the template lists its keywords as properties.
         return flat
 
 

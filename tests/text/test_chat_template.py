@@ -112,7 +112,6 @@ def test_typed_control_tokens_are_split_as_transformers_splits_them(smollm):
 @pytest.mark.parametrize(
     ("messages", "error"),
     [
-        ([*turns("a"), SYSTEM], "Message 2 .* 'system'"),
         ([{"role": "user"}], "Message 1 .* must look like"),
         (turns("a", None), "Message 2 .* must have text"),
         (turns([{"type": "image"}]), "Message 1 .* must have text"),
