@@ -13,44 +13,47 @@ from jax.stages import Lowered
 
 import gemma_jax as gj
 from gemma_jax.devices.catalog import GIB, parse_devices
-from gemma_jax.devices.lowering import lower_decode, lower_prefills
-from gemma_jax.devices.placement import target_for
+from gemma_jax.devices.lowering import lower_decode, lower_prefills, lower_scorings
+from gemma_jax.devices.placement import settle, target_for
 from gemma_jax.devices.plan import Plan, device_bytes
+from gemma_jax.engine.runner import Weights
 from gemma_jax.model.params import named_tensors, tensor_specs
+from gemma_jax.ops.target import Target
 
 CONTEXT = 8192
 _INSTRUCTION = r"(%[\w.-]+) = (?:\w+\[([\d,]*)\]\S*|\(.*?\)) ([\w-]+)\(([^)]*)\)"
+_EXCHANGES = "all-gather|all-to-all|collective-permute"
 _HANDS_ON = {"bitcast", "call", "conditional", "fusion", "tuple", "while"}
 
 
-def compile_case(case: str, mesh: Mesh, layers: int | None, prefill: bool) -> dict[str, Any]:
-    """`case` is preset,weights,cache,devices,batch. Shares are those of the whole model."""
-    preset, weights, cache_dtype, devices, rows = case.split(",")
-    chip, config = parse_devices(devices)[0], gj.ModelConfig.preset(preset)
-    quantize = weights if weights.startswith("int") else None
-    shape = mesh.devices.shape
-    plan = Plan(config, chip.platform, "bfloat16", quantize, cache_dtype, CONTEXT, int(rows), shape)
+def compile_case(
+    case: str, mesh: Mesh, layers: int | None, prefill: bool, scoring: bool = False
+) -> dict[str, Any]:
+    """Shares are those of the whole model, and `planned` is for the programs that were compiled."""
+    plan = plan_of(case, mesh)
     whole = device_bytes((plan.params(mesh), plan.cache(mesh)))
-    config = shortened(config, layers) if layers else config
-    plan = dataclasses.replace(plan, config=config, native_bfloat16=chip.bfloat16)
-    target = target_for(plan, mesh if mesh.size > 1 else None, "auto")
+    if layers:
+        plan = dataclasses.replace(plan, config=shortened(plan.config, layers))
+    target = target_of(plan, mesh)
 
     decode, decode_seconds = timed_compile(lambda: lower_decode(plan, mesh, target))
     text, memory = decode.as_text(), decode.memory_analysis()
     row = {
-        "model": preset,
-        "weights": weights,
-        "devices": devices,
+        "model": case.split(",")[0],
+        "weights": plan.quantize or plan.dtype,
+        "devices": case.split(",")[3],
         "batch": plan.batch,
-        "layers": config.num_layers,
+        "context": plan.context,
+        "layers": plan.config.num_layers,
         "temporary_bytes": memory.temp_size_in_bytes,
         "temporary_share": memory.temp_size_in_bytes / whole,
         "cache_in_place": memory.alias_size_in_bytes >= device_bytes(plan.cache(mesh)),
         "cache_copies": cache_copies(text, {layer.keys.shape for layer in plan.cache(mesh)}),
-        "host_waits": host_waits(text) if chip.platform == "gpu" else 0,
+        "table_copies": table_copies(text, plan, mesh),
+        "host_waits": host_waits(text) if plan.platform == "gpu" else 0,
         "kernels": kernels(text),
         "all_reduces": len(re.findall(r" all-reduce(?:-start)?\(", text)),
-        "largest_gather": max(results(text, "all-gather|all-to-all|collective-permute"), default=0),
+        "largest_gather": largest_gather(text),
         "readers": readers(text, partly_read_sizes(plan, mesh)),
         "compile_seconds": decode_seconds,
     }
@@ -59,16 +62,53 @@ def compile_case(case: str, mesh: Mesh, layers: int | None, prefill: bool) -> di
     lowered = lower_prefills(plan, mesh, target)
     long, long_seconds = timed_compile(lambda: next(lowered))
     prefills: list[Any] = [long, *(packed.compile() for packed in lowered)]
+    scorings = [each.compile() for each in lower_scorings(plan, mesh, target)] if scoring else []
     # Prefill never reads the last layer's output weights, but they are on the device all the same.
-    temporaries = [compiled.memory_analysis().temp_size_in_bytes for compiled in prefills]
+    largest = max(map(temporary_bytes, prefills + scorings))
+    estimates = [plan.temporaries.decode(plan.pool), plan.temporaries.prefill(plan.pool)]
+    estimates += [plan.temporaries.scoring(plan.pool)] if scoring else []
+    copies = [table_copies(each.as_text(), plan, mesh) for each in prefills + scorings]
     return row | {
-        "peak": max(peak_bytes(decode), memory.argument_size_in_bytes + max(temporaries)),
-        "planned": plan.total,
-        "prefill_temporary_bytes": temporaries,
+        "peak": max(peak_bytes(decode), memory.argument_size_in_bytes + largest),
+        "planned": plan.memory["weights"] + plan.memory["cache"] + max(estimates),
+        "planned_temporary_bytes": estimates,
+        "prefill_temporary_bytes": list(map(temporary_bytes, prefills)),
+        "scoring_temporary_bytes": list(map(temporary_bytes, scorings)),
+        "table_copies": row["table_copies"] + sum(copies),
         "prefill_kernels": kernels(long.as_text()),
         "prefill_layers": len(layers_given(long.as_text())),
         "compile_seconds": decode_seconds + long_seconds,
     }
+
+
+def plan_of(case: str, mesh: Mesh) -> Plan:
+    """`case` is preset,weights,cache,devices,rows, and then maybe tokens, and then maybe "xla".
+
+    With "auto", the weights and the cache are as `load` chooses, and the rows are the most that
+    the engine would run.
+    """
+    preset, weights, cache_dtype, devices, rows, *rest = case.split(",")
+    chip, config = parse_devices(devices)[0], gj.ModelConfig.preset(preset)
+    quantize = weights if weights.startswith("int") else None
+    dtype = weights
+    if quantize:
+        dtype = "bfloat16" if cache_dtype == "int8" else cache_dtype
+    plan = Plan(config, chip.platform, dtype, quantize, cache_dtype, CONTEXT)
+    attention = "xla" if rest[1:] == ["xla"] else "auto"
+    plan = dataclasses.replace(plan, mesh_shape=mesh.devices.shape, attention=attention)
+    plan = settle(plan, chip.memory, chip.bfloat16, "bfloat16")
+    plan = dataclasses.replace(plan, context=int(rest[0]) if rest else CONTEXT)
+    if rows != "auto":
+        return dataclasses.replace(plan, batch=int(rows))
+    free = chip.memory - plan.memory["weights"]
+    loaded = Weights(config, plan.params(mesh), target_of(plan, mesh), plan.cache_dtype, free)
+    return dataclasses.replace(plan, batch=loaded.limits().running_rows(plan.context))
+
+
+def target_of(plan: Plan, mesh: Mesh) -> Target:
+    """With "xla" it has no kernel of any kind, as on a JAX that has no Triton."""
+    target = target_for(plan, mesh if mesh.size > 1 else None, plan.attention)
+    return dataclasses.replace(target, product_kernels=plan.attention != "xla")
 
 
 def shortened(config: gj.ModelConfig, layers: int) -> gj.ModelConfig:
@@ -85,6 +125,10 @@ def timed_compile(lower: Callable[[], Lowered]) -> tuple[Any, float]:
     return lower().compile(), sum(os.times()[:4]) - start
 
 
+def temporary_bytes(compiled: Any) -> int:
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
 def peak_bytes(compiled: Any) -> int:
     memory = compiled.memory_analysis()
     fresh_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
@@ -96,6 +140,26 @@ def results(text: str, operations: str) -> list[int]:
     found = re.findall(rf"= (.*?) (?:{operations})(?:-start)?\(", text)
     shapes = [shape for result in found for shape in re.findall(r"\w\[([\d,]+)\]", result)]
     return [math.prod(map(int, shape.split(","))) for shape in shapes]
+
+
+def largest_gather(text: str) -> int:
+    return max(results(text, _EXCHANGES), default=0)
+
+
+def table_copies(text: str, plan: Plan, mesh: Mesh) -> int:
+    """Arrays that are written to memory with as many values as a table, or a device's part."""
+    weights = named_tensors(plan.params(mesh))
+    names = [name for name, spec in tensor_specs(plan.config).items() if spec.role == "table"]
+    sizes = {math.prod(weights[name].shape) // parts for name in names for parts in (1, mesh.size)}
+    fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", text))
+    unfused = "".join(body for name, body in computations(text).items() if name not in fused)
+    written = results(unfused, f"fusion|convert|copy|transpose|{_EXCHANGES}")
+    return sum(size in sizes for size in written)
+
+
+def computations(text: str) -> dict[str, str]:
+    """The body of each, by its name. That of the outermost starts with "ENTRY"."""
+    return dict(re.findall(r"^((?:ENTRY )?%[\w.-]+) .*?\{\n(.*?)^\}", text, re.M | re.S))
 
 
 def cache_copies(text: str, shapes: set[tuple[int, ...]]) -> int:
@@ -150,10 +214,12 @@ def table(rows: list[dict[str, Any]]) -> str:
         "Weights": lambda row: row["weights"],
         "Devices": lambda row: row["devices"],
         "Rows": lambda row: row["batch"],
+        "Tokens": lambda row: f"{row['context']:,}",
         "Compiler": lambda row: f"{row['peak'] / GIB:.2f}" if "peak" in row else "",
         "`plan`": lambda row: f"{row['planned'] / GIB:.2f}" if "peak" in row else "",
         "Decode temporaries": lambda row: f"{row['temporary_share']:.2%}",
         "Cache copies": lambda row: row["cache_copies"] if row["cache_in_place"] else "all",
+        "Table copies": lambda row: row["table_copies"],
         "Host waits": lambda row: row["host_waits"],
         "All-reduces": lambda row: row["all_reduces"],
         "Compile, CPU s": lambda row: f"{row['compile_seconds']:.0f}",

@@ -1,4 +1,7 @@
-"""Compile prefill and decode with XLA's GPU compiler, with no GPU, and report what it made of them.
+"""Compile the engine's programs with XLA's GPU compiler, with no GPU, and report on them.
+
+A case is preset,weights,cache,devices,rows, and then maybe tokens, and then maybe "xla" for no
+kernels. The weights, cache and rows may be "auto". A count after the card makes a mesh: "l4-2".
 
 The first run installs the compiler beside the environment, about 220 MB. Nothing is run and nothing
 is autotuned, so this shows memory and waits, not speed, and a real card may choose other kernels.
@@ -30,9 +33,19 @@ CARDS = {
     "a100-80gb": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 2048, 164, 40),
     "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 2048, 228, 50),
 }
+# The models in the README and the notebooks, at the most rows that the engine runs, and at one.
 CASES = [
-    f"gemma2-9b,{weights},bfloat16,{card},{rows}"
-    for card, weights, rows in itertools.product(CARDS, ("bfloat16", "int8", "int4"), (1, 16))
+    f"{model},auto,{devices},{shape}"
+    for model, cards in {
+        "gemma2-2b,auto": ("t4", "t4-2", "l4", "h100"),
+        "gemma4-e2b,auto": ("t4", "t4-2", "l4", "h100"),
+        "gemma4-e4b,int8": ("t4", "l4"),
+        "gemma2-9b,int8": ("t4",),
+        "gemma2-9b,auto": ("t4-2", "h100"),
+        "gemma3-12b,int4": ("t4", "t4-2", "l4"),
+        "gemma3-270m,auto": ("t4",),
+    }.items()
+    for devices, shape in itertools.product(cards, ("auto,512", "1,8192"))
 ]
 
 
@@ -74,7 +87,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help=f"such as {CASES[0]}")
     parser.add_argument("--layers", type=int, help="compile only the first layers")
-    parser.add_argument("--decode-only", action="store_true", help="leave out prefill and `plan`")
+    parser.add_argument("--decode-only", action="store_true", help="compile no other program")
+    parser.add_argument("--no-scoring", action="store_true", help="only decode and prefill")
     parser.add_argument("--json", action="store_true", help="print a list of rows")
     return parser.parse_intermixed_args()
 
@@ -90,16 +104,18 @@ def main() -> None:
     import numpy as np
     from jax.experimental import topologies
 
-    from benchmarks.compiled import CONTEXT, compile_case, table
+    from benchmarks.compiled import compile_case, table
     from benchmarks.parts import PARTS
-    from gemma_jax.devices.catalog import CHIPS
+    from gemma_jax.devices.catalog import CHIPS, parse_devices
     from gemma_jax.sharding import AXES
 
     rows = []
     for case in args.cases:
-        card = case.split(",")[3]
-        text = description(CARDS[card], CHIPS[card].capacity, CHIPS[card].bandwidth)
-        found = topologies.get_topology_desc(card, "cuda", topology="1x1x1", target_config=text)
+        chip, count = parse_devices(case.split(",")[3])
+        card = next(name for name in CARDS if CHIPS[name] == chip)
+        text = description(CARDS[card], chip.capacity, chip.bandwidth)
+        topology = f"1x1x{count}"
+        found = topologies.get_topology_desc(card, "cuda", topology=topology, target_config=text)
         mesh = jax.sharding.Mesh(np.array(found.devices)[None], AXES)
         # From JAX 0.12, Pallas compiles a kernel itself, for the card that it finds named here.
         device = jax.sharding.AbstractDevice(CARDS[card].name, None, "cuda")
@@ -109,9 +125,10 @@ def main() -> None:
             if part := PARTS.get(case.split(",")[0]):
                 rows.append(part(case, mesh))
             else:
-                rows.append(compile_case(case, mesh, args.layers, prefill=not args.decode_only))
+                prefill, scoring = not args.decode_only, not args.no_scoring
+                rows.append(compile_case(case, mesh, args.layers, prefill, scoring))
         print(rows[-1], file=sys.stderr)
-    heading = f"JAX {jax.__version__}, {CONTEXT:,} tokens\n\n"
+    heading = f"JAX {jax.__version__}\n\n"
     print(json.dumps(rows) if args.json else heading + table(rows))
 
 

@@ -1,5 +1,6 @@
-"""Attention alone and sampling alone, for a device that isn't there. Each compiles in seconds."""
+"""Attention alone, sampling alone and a training step, for a device that isn't there."""
 
+import dataclasses
 import functools
 import math
 import re
@@ -10,7 +11,19 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import gemma_jax as gj
-from benchmarks.compiled import CONTEXT, cache_copies, kernels
+from benchmarks.compiled import (
+    CONTEXT,
+    cache_copies,
+    computations,
+    kernels,
+    largest_gather,
+    peak_bytes,
+    plan_of,
+    shortened,
+    table_copies,
+    target_of,
+    temporary_bytes,
+)
 from gemma_jax import ops, sharding
 from gemma_jax.devices.catalog import parse_devices
 from gemma_jax.devices.plan import Plan, device_bytes
@@ -18,6 +31,8 @@ from gemma_jax.engine.sampling import Needs, choose, stack_sampling
 from gemma_jax.ops.attention import KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8
+from gemma_jax.train.options import TrainingOptions
+from gemma_jax.train.step import Trainer
 
 _HEADS, _KV_HEADS = 16, 4
 
@@ -71,12 +86,29 @@ def sampling(case: str, mesh: Mesh) -> dict[str, Any]:
     return {"case": case, "launches": launches, "bytes": moved, "share": moved / weights}
 
 
+def training(case: str, mesh: Mesh) -> dict[str, Any]:
+    """`case` is training,preset,weights,devices,batch,tokens: the default LoRA, on two layers."""
+    _, preset, weights, devices, batch, tokens = case.split(",")
+    plan = plan_of(f"{preset},{weights},auto,{devices},1", mesh)
+    plan = dataclasses.replace(plan, config=shortened(plan.config, 2))
+    options = TrainingOptions(batch_size=int(batch))
+    trainer = Trainer(plan.config, plan.params(mesh), target_of(plan, mesh), options, steps=100)
+    step = trainer.lower(int(tokens)).compile()
+    return {
+        "case": case,
+        "peak": peak_bytes(step),
+        "temporary_bytes": temporary_bytes(step),
+        "table_copies": table_copies(step.as_text(), plan, mesh),
+        "largest_gather": largest_gather(step.as_text()),
+    }
+
+
 def traffic(text: str) -> tuple[int, int]:
     """The fusions that a program runs, and the bytes of their operands and results.
 
     XLA's own count takes a loop's body once. This takes it as often as it runs.
     """
-    bodies = dict(re.findall(r"^((?:ENTRY )?%[\w.-]+) .*?\{\n(.*?)^\}", text, re.M | re.S))
+    bodies = computations(text)
 
     def of(body: str) -> tuple[int, int]:
         lines = re.findall(r"(%[\w.-]+) = (.*?) ([a-z-]+)\((.*?)\)(.*)", body)
@@ -136,4 +168,4 @@ def _copied(shapes: Any, mesh: Mesh) -> Any:
     return jax.tree.map(lambda leaf: leaf.update(sharding=everywhere), shapes)
 
 
-PARTS = {"attention": attention, "sampling": sampling}
+PARTS = {"attention": attention, "sampling": sampling, "training": training}

@@ -28,7 +28,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 import gemma_jax as gj
-from benchmarks.compiled import CONTEXT, compile_case, peak_bytes, table
+from benchmarks.compiled import compile_case, peak_bytes, table
 from benchmarks.parts import PARTS
 from gemma_jax import sharding
 from gemma_jax.devices.catalog import GIB
@@ -86,7 +86,7 @@ def main() -> None:
         else:
             rows.append(compile_case(case, mesh, args.layers, prefill=not args.decode_only))
         print(rows[-1], file=sys.stderr)
-    heading = f"JAX {jax.__version__}, {CONTEXT:,} tokens\n\n"
+    heading = f"JAX {jax.__version__}\n\n"
     print(json.dumps(rows) if args.json else heading + table(rows))
 
 

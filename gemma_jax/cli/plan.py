@@ -6,11 +6,12 @@ import math
 
 from gemma_jax import sharding
 from gemma_jax.api.options import PlacementOptions
-from gemma_jax.checkpoints import read_config
+from gemma_jax.checkpoints import read_base_precision, read_config
 from gemma_jax.cli import flags
 from gemma_jax.devices.catalog import CHIPS, parse_devices
 from gemma_jax.devices.placement import USUAL_CONTEXT, settle
 from gemma_jax.devices.plan import Plan, gib
+from gemma_jax.devices.unseen import missing_triton
 from gemma_jax.errors import GemmaJaxError, counted, whole_number
 
 _MOST_ROWS = 2**31 - 1  # Rows are indexed by an int32.
@@ -35,15 +36,18 @@ def run(args: argparse.Namespace) -> None:
     context = min(config.context_length, USUAL_CONTEXT) if args.context is None else args.context
     if whole_number("--context", context, 1) > config.context_length:
         raise GemmaJaxError(f"This model's context is {config.context_length:,}. Lower --context.")
+    dtype, quantize = read_base_precision(args.model).or_given(args.dtype, args.quantize)
+    no_kernels = missing_triton() if chip.platform == "gpu" and chip.bfloat16 else None
     wanted = Plan(
         config,
         chip.platform,
-        args.dtype,
-        args.quantize,
+        dtype,
+        quantize,
         args.cache_dtype,
         context,
         whole_number("--batch", args.batch, 1, _MOST_ROWS),
         sharding.mesh_shape(args.mesh, config, count),
+        attention="xla" if no_kernels else "auto",
     )
     plan = settle(wanted, chip.memory, chip.bfloat16, "bfloat16")
     fits = plan.total <= chip.memory
@@ -64,3 +68,5 @@ def run(args: argparse.Namespace) -> None:
     if not fits:
         print("It would with:", "\n            or ".join(remedies) or "a larger device")
     print(f"Memory bandwidth limits decoding at this length to {limit:,.0f} tokens/s.")
+    if no_kernels:
+        print(f"This counts no kernels. {no_kernels}")

@@ -8,7 +8,6 @@ from jax.stages import Lowered
 from gemma_jax.devices.plan import Plan
 from gemma_jax.engine import programs
 from gemma_jax.engine.chunks import Chunk, Segment
-from gemma_jax.engine.limits import Shape, pool_length
 from gemma_jax.engine.request import MOST_STEPS, Request, SamplingParams
 from gemma_jax.engine.runner import Runner, Weights, compiled
 from gemma_jax.engine.scheduler import Decode
@@ -35,9 +34,17 @@ def lower_prefills(plan: Plan, mesh: AnyMesh, target: Target) -> Iterator[Lowere
     return (program.lower(runner.weights.params, plan.cache(mesh), feed) for feed in feeds)
 
 
+def lower_scorings(plan: Plan, mesh: AnyMesh, target: Target, top: int = 0) -> Iterator[Lowered]:
+    """As `lower_prefills`. Each records the `top` likeliest tokens too."""
+    runner = _runner(plan, mesh, target)
+    _, *shapes = runner.weights.limits().chunk_shapes(runner.shape, scoring=True)
+    program = compiled(programs.score, plan.config, target, top=top).jitted
+    for shape in shapes:
+        feed = runner.feed(Chunk(shape, [Segment(0, 0, [0])]))
+        yield program.lower(runner.weights.params, plan.cache(mesh), feed, feed.tokens)
+
+
 def _runner(plan: Plan, mesh: AnyMesh, target: Target) -> Runner:
     runner = Runner(Weights(plan.config, plan.params(mesh), target, plan.cache_dtype, math.inf))
-    runner.shape = Shape(
-        plan.batch, pool_length(plan.context, plan.config.context_length, plan.batch)
-    )
+    runner.shape = plan.pool
     return runner

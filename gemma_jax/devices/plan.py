@@ -10,19 +10,16 @@ import jax
 from jax.sharding import AbstractMesh
 
 from gemma_jax import ops, sharding
-from gemma_jax.config import LayerSpec, ModelConfig
-from gemma_jax.devices.catalog import GIB, gpu_share
-from gemma_jax.engine.limits import pool_length
+from gemma_jax.config import ModelConfig
+from gemma_jax.devices.catalog import GIB, LARGE_GPU_SHARE, gpu_share, share_variable
+from gemma_jax.engine.limits import Shape, pool_length
+from gemma_jax.engine.memory import Temporaries
 from gemma_jax.engine.programs import Layers
 from gemma_jax.model.cache import init_cache
 from gemma_jax.model.params import Params, TensorSpec, build_params, named_tensors, tensor_specs
-from gemma_jax.ops import experts, quantize
-from gemma_jax.ops.backend import COPIED_SLOTS, Backend
+from gemma_jax.ops import quantize
+from gemma_jax.ops.backend import Backend
 from gemma_jax.ops.target import AnyMesh, Target
-
-_LARGE_GPU_SHARE = 0.9  # CUDA and its libraries need some of the card too.
-_LOGIT_BYTES = 17  # With a penalty and the filters, by the GPU's compiler.
-_TPU_ON_CHIP = 64 << 20  # Bytes of temporaries that its compiler keeps out of main memory.
 
 
 @dataclass(frozen=True)
@@ -36,10 +33,23 @@ class Plan:
     batch: int = 1
     mesh_shape: tuple[int, int] = (1, 1)
     native_bfloat16: bool = True
+    attention: str = "auto"  # "xla" where the kernels are absent or not wanted.
 
     @property
     def backend(self) -> Backend:
         return ops.backend_for(Target(self.platform, native_bfloat16=self.native_bfloat16))
+
+    @property
+    def pool(self) -> Shape:
+        """The shape that `generate` would have grown the pool to."""
+        return Shape(self.batch, pool_length(self.context, self.config.context_length, self.batch))
+
+    @property
+    def temporaries(self) -> Temporaries:
+        attention = "xla" if self.attention == "xla" or self.kernel_obstacle else "fused"
+        backend = ops.backend_for(dataclasses.replace(self.backend.target, attention=attention))
+        dtypes = self.dtype, self.quantize, self.cache_dtype
+        return Temporaries(self.config, backend, *dtypes, *self.mesh_shape)
 
     @property
     def kernel_obstacle(self) -> str | None:
@@ -60,13 +70,10 @@ class Plan:
         return build_params(self.config, weight)
 
     def cache(self, mesh: AnyMesh) -> Layers:
-        """An abstract pool, of the size that `generate` would have grown it to."""
+        """An abstract pool."""
         if self.config.embedding_size:
             return ()
-        slots = pool_length(self.context, self.config.context_length, self.batch)
-        shapes = jax.eval_shape(
-            lambda: init_cache(self.config, self.batch, slots, self.cache_dtype)
-        )
+        shapes = jax.eval_shape(lambda: init_cache(self.config, *self.pool, self.cache_dtype))
         return _placed(shapes.layers, sharding.cache_sharding(shapes.layers, mesh))
 
     @functools.cached_property
@@ -76,7 +83,7 @@ class Plan:
         return {
             "weights": device_bytes(self.params(mesh)),
             "cache": device_bytes(self.cache(mesh)),
-            "prefill": self._temporaries(),
+            "prefill": self.temporaries.largest(self.pool),
         }
 
     @property
@@ -111,8 +118,8 @@ class Plan:
         found = [name for name, change in changes.items() if fits(**change)]
         if not found and fits(quantize="int4", cache_dtype="int8"):
             found = ["quantize=int4 with cache_dtype=int8"]
-        if self.platform == "gpu" and self.total <= available / gpu_share() * _LARGE_GPU_SHARE:
-            found.append(f"XLA_PYTHON_CLIENT_MEM_FRACTION={_LARGE_GPU_SHARE} in the environment")
+        if self.platform == "gpu" and self.total <= available / gpu_share() * LARGE_GPU_SHARE:
+            found.append(f"{share_variable()}={LARGE_GPU_SHARE} in the environment")
         for name, least in (("batch", 1), ("context", 512)):
             smaller = (1 << bit for bit in reversed(range(getattr(self, name).bit_length())))
             size = next((size for size in smaller if size >= least and fits(**{name: size})), None)
@@ -121,57 +128,6 @@ class Plan:
         if shape := next((shape for shape in shapes if fits(mesh_shape=shape)), None):
             found.append(f"{math.prod(shape)} devices with mesh=auto")
         return found
-
-    def _temporaries(self) -> int:
-        """Those of the largest stage of any call, since stages reuse one another's memory."""
-        rows = -(-self.batch // self.mesh_shape[0])
-        logits = _LOGIT_BYTES * rows * self.config.vocab_size
-        layers = set(self.config.cached_layers)  # Prefill runs no others.
-        stages = [*map(self._mlp_bytes, layers), *map(self._attention_bytes, layers)]
-        largest = max(logits, self._layer_input_bytes() + max(self._expert_bytes(), *stages))
-        return max(0, largest - _TPU_ON_CHIP) if self.platform == "tpu" else largest
-
-    def _layer_input_bytes(self) -> int:
-        """A chunk's per-layer embeddings in float32, which are held through every stage."""
-        width = self.config.num_layers * self.config.layer_input_width
-        return 4 * self.backend.sizes.long_chunk * width
-
-    def _expert_bytes(self) -> int:
-        """A chunk's tiles in float32, before and after the experts' last product."""
-        config, count = self.config, self.config.num_experts
-        if not count:
-            return 0
-        choices = self.backend.sizes.long_chunk * config.experts_per_token
-        size = experts.tile_size(choices, count, 1)
-        held = count if count % self.mesh_shape[1] else count // self.mesh_shape[1]
-        places = size * experts.most_tiles(choices, held, size)
-        return 4 * places * (config.expert_width + config.width)
-
-    def _mlp_bytes(self, spec: LayerSpec) -> int:
-        """A chunk's gate and up in float32, their product, and any matrix that is written out."""
-        width, hidden = self.config.width, spec.mlp_width // self.mesh_shape[1]
-        activations = self.backend.sizes.long_chunk * (10 * hidden + 6 * width)
-        if self.platform != "gpu" or (self.dtype == "float32" and not self.quantize):
-            return activations
-        if not self.native_bfloat16 or self.dtype == "float32":
-            return activations + 4 * width * hidden
-        return activations + (2 * width * hidden if self.quantize == "int4" else 0)
-
-    def _attention_bytes(self, spec: LayerSpec) -> int:
-        """Scores and weights unless a kernel hides them, or else the rows copied for it."""
-        config, backend, split = self.config, self.backend, self.mesh_shape[1]
-        if backend.reads_in_place:
-            return 0
-        slots = pool_length(self.context, config.context_length, self.batch)
-        for_a_token = 8 * spec.num_heads // split * slots
-        if self.kernel_obstacle:
-            return backend.sizes.long_chunk * for_a_token
-        for_a_row = 4 * -(-spec.num_kv_heads // split) * spec.head_dim * slots
-        if self.batch == 1:
-            return for_a_row if self.cache_dtype == "int8" else 0
-        packed_rows, tokens = backend.sizes.packed_prefill
-        rows = min(self.batch, packed_rows, max(1, COPIED_SLOTS // slots))
-        return rows * max(for_a_row, tokens * for_a_token)
 
 
 def device_bytes(tree: Any) -> int:

@@ -1,5 +1,6 @@
 """The few shapes that the pool and its calls may take. Each one compiles, so they are far apart."""
 
+import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 BLOCK = 256  # Slots are copied in and out of the pool this many at a time.
 SHORTEST_POOL = 2 * BLOCK
 
-_POOL_SHARE, _SNAPSHOT_SHARE = 0.6, 0.15  # Of the memory. The rest is for temporaries and resizing.
+_POOL_SHARE, _SNAPSHOT_SHARE = 0.6, 0.15  # Of the memory, at most. Resizing needs some too.
 _MOST_SNAPSHOT_BYTES = 4 << 30
 _STANDING_ROWS = 8  # Where a step runs the idle rows too.
 
@@ -34,6 +35,7 @@ class Limits:
     spare_slots: int  # A ring has this many more than its window.
     memory: float  # Bytes on each device, beside the weights.
     row_bytes: Callable[[int], int]  # On each device, for a row of some length.
+    temporary_bytes: Callable[[Shape], int] = lambda pool: 0  # Of the largest call on a pool.
     row_shards: int = 1  # The rows are split among this many devices.
     in_place: bool  # Whether a call costs only the rows and slots that it uses.
     single_chunks: tuple[Shape, ...]
@@ -70,8 +72,26 @@ class Limits:
         return min(self.most_rows, max(1, self.fitting_rows(tokens)))
 
     def fitting_rows(self, tokens: int) -> int:
-        row = self.row_bytes(self.pool_length(tokens))
-        return int(_POOL_SHARE * self.memory // row) * self.row_shards
+        """How many rows of `tokens` leave room for their calls, counted as far as `most_rows`."""
+        length = self.pool_length(tokens)
+
+        def is_too_many(rows: int) -> bool:
+            pool = Shape(rows, length)
+            over_its_share = self.pool_bytes(pool) > _POOL_SHARE * self.memory
+            return over_its_share or self.spare_bytes(pool) < self.snapshot_bytes
+
+        counts = range(self.row_shards, self.most_rows + self.row_shards, self.row_shards)
+        if not is_too_many(counts[-1]):
+            return counts[-1]
+        return bisect.bisect_left(counts, True, key=is_too_many) * self.row_shards
+
+    def spare_bytes(self, pool: Shape) -> float:
+        """What is left beside a pool while its largest call runs."""
+        return self.memory - self.pool_bytes(pool) - self.temporary_bytes(pool)
+
+    def snapshot_bytes_beside(self, pool: Shape) -> float:
+        """Less than `snapshot_bytes` only where a single row takes most of the memory."""
+        return max(0, min(self.snapshot_bytes, self.spare_bytes(pool)))
 
     def pool_bytes(self, pool: Shape) -> int:
         return -(-pool.rows // self.row_shards) * self.row_bytes(pool.length)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from gemma_jax import ops
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.adapters import for_rows
 from gemma_jax.engine.limits import BLOCK
@@ -114,6 +115,8 @@ def score(
 ) -> tuple[Layers, tuple[Picks, Bool[Array, "rows time"]]]:
     """The log-probability of each target, and whether it is the likeliest token."""
     pool, logits = run(config, params, pool, feed)
+    if top:  # Or a GPU would hold them twice, before the soft cap and after.
+        logits = ops.current().computed_once(logits)
     return pool, (rated(logits, targets, top), argmax(logits) == targets)
 
 
@@ -212,8 +215,11 @@ def rated(logits: Float[Array, "*rows vocab"], token: Int[Array, "*rows"], top: 
     """Each token with the model's own log-probability for it, and the `top` likeliest."""
     logprobs = log_softmax(logits)
     logprob = jnp.take_along_axis(logprobs, token[..., None], -1)[..., 0]
-    best = lax.top_k(logprobs, top) if top else (None, None)
-    return Picks(token, jnp.where(jnp.isfinite(logits).all(-1), logprob, jnp.nan), *best)
+    logprob = jnp.where(jnp.isfinite(logits).all(-1), logprob, jnp.nan)
+    if not top:
+        return Picks(token, logprob, None, None)
+    best = ops.current().top_ids(logits, top)  # For `logprobs`, all would be written to memory.
+    return Picks(token, logprob, jnp.take_along_axis(logprobs, best, -1), best)
 
 
 Found = TypeVar("Found")

@@ -21,15 +21,17 @@ from gemma_jax.engine import programs
 from gemma_jax.engine.chunks import Chunk, Segment
 from gemma_jax.engine.edits import HeldEdits, for_call
 from gemma_jax.engine.limits import BLOCK, Limits, Shape, power_of_two
+from gemma_jax.engine.memory import Temporaries, row_bytes
 from gemma_jax.engine.penalties import stack_penalties
 from gemma_jax.engine.programs import Feed, Fixed, Layers, Picks, PoolLength, Progress
 from gemma_jax.engine.request import NO_TOKEN, Pick, Request
 from gemma_jax.engine.sampling import Needs, Sampling, stack_sampling
 from gemma_jax.engine.scheduler import Decode, Result
-from gemma_jax.model.cache import SPARE_SLOTS, entry_shape, ring_slots
+from gemma_jax.model.cache import SPARE_SLOTS, ring_slots
 from gemma_jax.model.params import Params
 from gemma_jax.ops.attention import PoolRows
 from gemma_jax.ops.target import Program, Target
+from gemma_jax.ops.weights import stored_mode
 
 Found = TypeVar("Found")
 
@@ -53,6 +55,9 @@ class Weights:
         config, backend = self.config, ops.backend_for(self.target)
         mesh = self.target.mesh.shape if self.target.mesh else {"data": 1, "model": 1}
         sizes, window = backend.sizes, config.window if "local" in config.layer_kinds else None
+        matrix = self.params.layers[0].mlp.gate
+        dtypes = matrix.dtype.name, stored_mode(matrix), self.cache_dtype
+        temporaries = Temporaries(config, backend, *dtypes, mesh["data"], mesh["model"])
         return Limits(
             most_rows=most_rows or sizes.most_rows * mesh["data"],
             context_length=config.context_length,
@@ -62,6 +67,7 @@ class Weights:
             row_bytes=functools.cache(
                 functools.partial(row_bytes, config, self.cache_dtype, mesh["model"])
             ),
+            temporary_bytes=functools.cache(temporaries.largest),
             row_shards=mesh["data"],
             in_place=backend.reads_in_place,
             single_chunks=(Shape(1, sizes.short_chunk), Shape(1, sizes.long_chunk)),
@@ -71,17 +77,6 @@ class Weights:
             step_rows=sizes.step_rows,
             steady=steady,
         )
-
-
-def row_bytes(config: ModelConfig, dtype: str, model_shards: int, length: int) -> int:
-    """What one row of the pool takes on each device."""
-    total = 0
-    for spec in config.cached_layers:
-        _, heads, slots, head_dim = entry_shape(spec, 1, length)
-        heads //= model_shards if heads % model_shards == 0 else 1
-        head = {"float32": 4 * head_dim, "bfloat16": 2 * head_dim, "int8": head_dim + 4}[dtype]
-        total += slots * (2 * heads * head + 4)
-    return total
 
 
 @functools.lru_cache(maxsize=256)

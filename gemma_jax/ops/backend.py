@@ -73,12 +73,19 @@ class Backend:
 
     def take_rows(self, table: Weight, ids: Int[Array, "*batch"]) -> Float[Array, "*batch width"]:
         """Rows of any kind of weight, in float32."""
+        if ids.size == 1 and self.copies_for_one_row(table):
+            pair = jnp.pad(ids.ravel(), (0, 1))
+            return self.take_rows(table, pair)[0].reshape(*ids.shape, -1)
         if isinstance(table, LowRank):
             update = jnp.matmul(table.b[ids], table.a, precision="highest")
             return self.take_rows(table.base, ids) + table.scale * update
         if isinstance(table, Int8 | Int4):
             return table.map_rows(lambda leaf: leaf[ids]).dense()
         return table[ids].astype(jnp.float32)
+
+    def copies_for_one_row(self, table: Weight) -> bool:
+        """Whether the compiler copies the whole table to look up one id. For two it never does."""
+        return False
 
     def mix_experts(
         self, expert: experts.Expert, weights: Sequence[Weight], count: int, tokens: experts.Routed
@@ -112,10 +119,16 @@ class Backend:
     ) -> Float[Array, "batch time heads head_dim"]:
         """With `rows`, the key of position p is in slot `p % slots` of those rows of `held`."""
         if rows is None:
-            return portable.attend(queries, held, held.keys.dtype)
+            return self.attend_slots(queries, held)
         rows_are_split = self.target.mesh is not None and self.target.mesh.shape["data"] > 1
         at_once = len(rows.index) if rows_are_split else max(1, COPIED_SLOTS // held.slots)
-        return portable.attend_rows(queries, held, rows.index, at_once)
+        return portable.attend_rows(self.attend_slots, queries, held, rows.index, at_once)
+
+    def attend_slots(
+        self, queries: Queries, held: KeyValues
+    ) -> Float[Array, "batch time heads head_dim"]:
+        """With no kernel. Each row of `queries` attends to the same row of `held`."""
+        return portable.attend(queries, held, held.keys.dtype)
 
     def write(
         self,
@@ -125,6 +138,10 @@ class Backend:
         slots: Int[Array, "batch time"],
     ) -> KeyValues:
         return portable.write(held, chunk, rows, slots)
+
+    def top_ids(self, scores: Float[Array, "*rows vocab"], count: int) -> Int[Array, "*rows count"]:
+        """Those of each row's highest scores, in falling order."""
+        return jax.lax.top_k(scores, count)[1]
 
     def computed_once(self, values: Tree) -> Tree:
         """Without this, XLA computes RoPE's sines again for every head of every layer."""

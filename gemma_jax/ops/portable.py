@@ -1,5 +1,7 @@
 """Products and attention in plain JAX. They run anywhere, and every other form must equal them."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -61,13 +63,17 @@ def gather(
 
 
 def attend_rows(
-    queries: Queries, held: KeyValues, rows: Int[Array, "batch"], at_once: int
+    attend: Callable[[Queries, KeyValues], Array],
+    queries: Queries,
+    held: KeyValues,
+    rows: Int[Array, "batch"],
+    at_once: int,
 ) -> Float[Array, "batch time heads head_dim"]:
     """`attend` on some rows of `held`, which must be copied. It takes at most `at_once` of them."""
 
     def of_group(group: tuple[Queries, Array]) -> Array:
         queries, rows = group
-        return attend(queries, held.take(rows), held.keys.dtype)
+        return attend(queries, held.take(rows))
 
     if len(rows) <= at_once:
         return of_group((queries, rows))

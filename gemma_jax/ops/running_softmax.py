@@ -1,13 +1,17 @@
-"""What the decode kernels share: one token's attention, a block of slots at a time."""
+"""Attention a block of slots at a time: the decode kernels' steps, and the same in XLA."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from gemma_jax.ops.attention import HIDDEN, soft_cap
+from gemma_jax.ops import portable
+from gemma_jax.ops.attention import HIDDEN, KeyValues, Queries, slot_axis, soft_cap, visible
+from gemma_jax.ops.weights import Int8
 
 
 class Sums(NamedTuple):
@@ -57,3 +61,35 @@ def add_block(
     gathered = jnp.dot(scaled, values, preferred_element_type=jnp.float32)
     total = decay * sums.total + weights.sum(1, keepdims=True)
     return Sums(peak, total, decay * sums.gathered + gathered)
+
+
+def attend(
+    queries: Queries, held: KeyValues, max_block: int
+) -> Float[Array, "batch time heads head_dim"]:
+    """`portable.attend`, with the scores of at most `max_block` slots in memory at a time."""
+    count = -(-held.slots // max_block)
+    block = -(-held.slots // count)
+    vectors = portable.grouped(queries, held).astype(held.keys.dtype)
+    group = vectors.shape[2] // queries.time
+    add_to_row = jax.vmap(functools.partial(add_block, cap=queries.cap), (0, 0, 0, 0, 0, None))
+
+    def add(index: Array, sums: Sums) -> Sums:
+        # The last block is moved back to fit, and then starts with slots that were added already.
+        first = jnp.minimum(index * block, held.slots - block)
+        is_new = first + jnp.arange(block) >= index * block
+        part = jax.tree.map(
+            lambda leaf: lax.dynamic_slice_in_dim(leaf, first, block, slot_axis(leaf)), held
+        )
+        keys, key_scales = portable.codes_and_scales(part.keys)
+        values, value_scales = portable.codes_and_scales(part.values)
+        scales = (key_scales, value_scales) if isinstance(part.keys, Int8) else ()
+        seen = visible(queries.positions, part.positions, queries.window) & is_new
+        with jax.default_matmul_precision("highest" if vectors.dtype == jnp.float32 else None):
+            return jax.vmap(add_to_row)(
+                sums, vectors, keys, values, scales, jnp.tile(seen, (1, group, 1))
+            )
+
+    zeros = jnp.zeros((*vectors.shape[:3], 1), jnp.float32)
+    start = Sums(zeros + HIDDEN, zeros, jnp.zeros(vectors.shape, jnp.float32))
+    sums = lax.fori_loop(0, count, add, start)
+    return portable.ungrouped(sums.gathered / sums.total, queries)

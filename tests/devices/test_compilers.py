@@ -1,4 +1,4 @@
-"""Real shapes with two layers, through the TPU's and the GPU's compilers. See docs/kernels.md."""
+"""Real shapes with few layers, through the TPU's and the GPU's compilers. See docs/kernels.md."""
 
 import json
 import os
@@ -29,6 +29,13 @@ GPU_CASES = {
     "t4": "gemma2-9b,int8,bfloat16,t4,1",
     "experts": "gemma4-26b-a4b,int8,bfloat16,h100,1",
 }
+# With one layer, and scoring too.
+MEMORY_CASES = {
+    "many rows": "gemma2-2b,auto,auto,t4,auto,512",
+    "one row on two cards": "gemma4-e2b,bfloat16,bfloat16,t4-2,1",
+    "int4 on two cards": "gemma2-2b,int4,bfloat16,l4-2,4,512",
+    "no kernels": "gemma3-4b,auto,auto,l4,1,131072,xla",
+}
 TPU_PARTS = {"tpu heads": "attention,512,int8,v5e-8,1"}
 GPU_PARTS = {
     "gpu heads": "attention,512,int8,l4,16",  # Of the cards with kernels, it has least room.
@@ -36,11 +43,11 @@ GPU_PARTS = {
 }
 
 
-def compiled_by(module, cases):
+def compiled_by(module, cases, *flags):
     offline = ["unshare", "-rn"]  # Where the system allows it, a compiler gets no network at all.
     if not shutil.which("unshare") or subprocess.run([*offline, "true"]).returncode:
         offline = []
-    script = [sys.executable, "-m", f"benchmarks.{module}", "--json", "--layers", "2"]
+    script = [sys.executable, "-m", f"benchmarks.{module}", "--json", *flags]
     output = subprocess.check_output(
         [*offline, *script, *cases.values()],
         cwd=Path(__file__).parents[2],
@@ -53,13 +60,19 @@ def compiled_by(module, cases):
 def for_tpus():
     if not Path(sys.prefix, "tpu-compiler/libtpu").exists() and not find_spec("libtpu"):
         pytest.skip("The TPU's compiler, libtpu, isn't installed")
-    return compiled_by("tpu_compile", TPU_CASES | TPU_PARTS)
+    return compiled_by("tpu_compile", TPU_CASES | TPU_PARTS, "--layers=2")
 
 
 @pytest.fixture(scope="module")
 def for_gpus():
     install_compiler()
-    return compiled_by("gpu_compile", GPU_CASES | GPU_PARTS)
+    return compiled_by("gpu_compile", GPU_CASES | GPU_PARTS, "--layers=2", "--no-scoring")
+
+
+@pytest.fixture(scope="module")
+def with_scoring():
+    install_compiler()
+    return compiled_by("gpu_compile", MEMORY_CASES, "--layers=1")
 
 
 @pytest.fixture
@@ -84,6 +97,14 @@ def test_a_gpu_writes_out_no_matrix_in_16_bits(row):
 def test_attention_uses_the_kernels_and_plan_is_within_3_percent(row, case):
     assert (row["kernels"] >= 2 and row["prefill_kernels"] >= 1) == (case != "t4")
     assert row["planned"] == pytest.approx(row["peak"], rel=0.03)
+
+
+@pytest.mark.parametrize("case", MEMORY_CASES)
+def test_no_program_copies_a_table_and_plan_covers_them_all(with_scoring, case):
+    row = with_scoring[case]
+    assert row["table_copies"] == 0
+    assert row["largest_gather"] <= row["batch"] * 262_144  # The logits.
+    assert row["peak"] <= row["planned"] <= 1.05 * row["peak"]
 
 
 @pytest.mark.parametrize("case", ["tpu heads", "gpu heads"])

@@ -1,8 +1,10 @@
+import dataclasses
 import json
 import types
 
 import jax
 import pytest
+from jax.sharding import AbstractMesh
 
 import gemma_jax as gj
 from gemma_jax.api.load import from_checkpoint
@@ -11,6 +13,8 @@ from gemma_jax.cli.main import main
 from gemma_jax.devices import placement
 from gemma_jax.devices.catalog import GIB
 from gemma_jax.devices.plan import Plan
+from gemma_jax.engine.runner import Weights
+from gemma_jax.sharding import AXES
 
 
 def plan(capsys, *flags):
@@ -81,8 +85,31 @@ def test_auto_suits_the_device(monkeypatch, platform, capability, preset, dtype,
         memory_stats=lambda: {"bytes_limit": 11 * GIB},
     )
     monkeypatch.setattr("gemma_jax.sharding.default_device", lambda: device)
-    monkeypatch.setattr("gemma_jax.devices.placement.triton_obstacle", lambda: None)
+    monkeypatch.setattr(placement, "missing_kernels", lambda device: None)
     checkpoint = Checkpoint(gj.ModelConfig.preset(preset), {})
     chosen, target = placement.place(checkpoint, "auto", None, None, None, "auto")
     assert (chosen.dtype, chosen.cache_dtype, target.attention) == (dtype, dtype, attention)
-    assert placement.place(checkpoint, "auto", None, None, None, "xla")[1].attention == "xla"
+    chosen, target = placement.place(checkpoint, "auto", None, None, None, "xla")
+    assert chosen.attention == target.attention == "xla"
+
+
+def test_plan_counts_the_scores_where_attention_has_no_kernel(capsys, monkeypatch):
+    monkeypatch.setattr("gemma_jax.cli.plan.missing_triton", lambda: "It has no Triton.")
+    assert not main(["plan", "gemma4-e4b", "--device", "l4"])
+    assert "This counts no kernels. It has no Triton." in capsys.readouterr().out
+    fused = Plan(gj.ModelConfig.preset("gemma2-27b"), "tpu", "bfloat16", None, "bfloat16", 8192)
+    scores_and_weights = 2 * 4 * 32 * 512 * 8192
+    plain = dataclasses.replace(fused, attention="xla")
+    assert fused.memory["prefill"] < 0.9 * scores_and_weights < plain.memory["prefill"]
+
+
+@pytest.mark.parametrize(("preset", "quantize"), [("gemma4-e2b", None), ("gemma2-9b", "int8")])
+@pytest.mark.parametrize("free", [0.8 * GIB, 2 * GIB])
+def test_the_pool_that_the_engine_chooses_for_a_t4_fits_by_plan(preset, quantize, free):
+    config, mesh = gj.ModelConfig.preset(preset), AbstractMesh((1, 1), AXES)
+    alone = Plan(config, "gpu", "bfloat16", quantize, "bfloat16", 512, native_bfloat16=False)
+    limits = Weights(config, alone.params(mesh), alone.backend.target, "bfloat16", free).limits()
+    for prompts in (17, 128):
+        chosen = dataclasses.replace(alone, batch=limits.pool_rows(prompts, 512))
+        snapshots = limits.snapshot_bytes_beside(chosen.pool)
+        assert chosen.total + snapshots <= chosen.memory["weights"] + free

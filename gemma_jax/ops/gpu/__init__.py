@@ -1,20 +1,30 @@
 """A GPU's kernels, which are imported late: Pallas takes a second to load."""
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from gemma_jax.ops import experts
+from gemma_jax.ops import experts, portable, running_softmax
 from gemma_jax.ops.attention import KeyValues, PoolRows, Queries
 from gemma_jax.ops.fused import FusedBackend, Kernels
 from gemma_jax.ops.gpu import summed
-from gemma_jax.ops.weights import Int4, Quantized, Weight
+from gemma_jax.ops.weights import Int4, Quantized, Weight, stored_mode
 
-_MOST_SUMMED_ROWS = 16  # Beyond, the arithmetic of a sum costs more than expanding the weights.
+MAX_SUMMED_ROWS = 16  # Beyond, the arithmetic of a sum costs more than expanding the weights.
+# A larger matrix is expanded a block at a time. The head of Gemma 2 9B is 3.4 GiB in float32.
+MAX_EXPANDED_VALUES, BLOCK_VALUES = 1 << 26, 1 << 24
+# With no kernel. A chunk's scores for all of 131,072 slots are 2 GiB or more.
+MAX_SCORED_SLOTS = 2048
+_ALIGNMENT = 8  # Of the sizes that cuBLAS multiplies fastest.
+_MAX_SORTED_ROWS = 16
 _MOST_KERNEL_ROWS = 128
 _LEAST_KERNEL_TILE = 16  # The fewest rows that Triton multiplies.
 
@@ -41,11 +51,24 @@ class GpuBackend(FusedBackend):
             from gemma_jax.ops.gpu import int4
 
             return int4.matmul(rows, weight).reshape(*x.shape[:-1], -1)
-        wide = isinstance(weight, Array) and weight.dtype == jnp.float32
-        dot_expands = isinstance(weight, Int4) or not (wide or self.target.native_bfloat16)
-        if dot_expands and len(rows) <= _MOST_SUMMED_ROWS:
-            return summed.product(rows, weight).reshape(*x.shape[:-1], -1)
-        return super().product(x, weight)
+        if not self.expands(stored_mode(weight), weight.dtype):
+            return super().product(x, weight)
+        if len(rows) <= MAX_SUMMED_ROWS:
+            return summed.product(rows, weight, self.target.mesh).reshape(*x.shape[:-1], -1)
+        shards = self.target.mesh.shape["model"] if self.target.mesh else 1
+        if math.prod(weight.shape) <= shards * MAX_EXPANDED_VALUES:
+            return super().product(x, weight)
+        return _dot_in_blocks(x, weight, shards if weight.shape[0] % shards == 0 else 1)
+
+    def expands(self, quantize: str | None, dtype: DTypeLike) -> bool:
+        """Whether XLA writes such a matrix out in `dtype`, or wider, before it takes a dot."""
+        if jnp.dtype(dtype) == jnp.float32:
+            return quantize is not None
+        return quantize == "int4" or not self.target.native_bfloat16
+
+    def copies_for_one_row(self, table: Weight) -> bool:
+        # One id becomes a slice, for which each device would gather the table at every step.
+        return self.target.mesh is not None
 
     def least_tile(self, weights: Sequence[Weight], count: int) -> int:
         has_kernel = all(self._has_expert_kernel(weight, count) for weight in weights)
@@ -67,8 +90,19 @@ class GpuBackend(FusedBackend):
 
     def attend_cache(self, queries: Queries, held: KeyValues, rows: PoolRows | None) -> Array:
         if not self.target.native_bfloat16 and queries.time == 1 and rows is None:
-            return summed.attend(queries, held)
+            return summed.attend(queries, held, self.target.mesh)
         return super().attend_cache(queries, held, rows)
+
+    def attend_slots(self, queries: Queries, held: KeyValues) -> Array:
+        if queries.time == 1 or held.slots <= MAX_SCORED_SLOTS:
+            return super().attend_slots(queries, held)
+        return running_softmax.attend(queries, held, MAX_SCORED_SLOTS)
+
+    def top_ids(self, scores: Array, count: int) -> Array:
+        """XLA sorts whole rows for it, which takes 1 GiB for a chunk's logits at once."""
+        rows = scores.reshape(-1, scores.shape[-1])
+        ids = lax.map(lambda row: lax.top_k(row, count)[1], rows, batch_size=_MAX_SORTED_ROWS)
+        return ids.reshape(*scores.shape[:-1], count)
 
     def _has_expert_kernel(self, weight: Weight, count: int) -> bool:
         if not (self.target.product_kernels and self.target.native_bfloat16):
@@ -86,12 +120,23 @@ class GpuBackend(FusedBackend):
         return 1 < rows <= _MOST_KERNEL_ROWS and weight.dtype == jnp.bfloat16 and int4.suits(weight)
 
 
-def triton_obstacle() -> str | None:
-    """JAX has deprecated Pallas's Triton backend, which also knows only some cards."""
-    try:
-        from jax.experimental.pallas import triton
+def _dot_in_blocks(x: Array, weight: Array | Quantized, shards: int) -> Array:
+    """`portable.dot`, by blocks of the rows that each of `shards` devices holds."""
+    height, width = weight.shape[0] // shards, weight.shape[1]
+    size = min(height, BLOCK_VALUES // width // _ALIGNMENT * _ALIGNMENT)
 
-        getattr(triton, "get_gpu_info", lambda: None)()
-    except (ImportError, ValueError) as error:
-        return f"this JAX has no Triton kernels for the card ({error})"
-    return None
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # Or a gradient would keep every block.
+    def of_block(first: Array) -> Array:
+        def cut(leaf: Array) -> Array:
+            by_shard = leaf.reshape(shards, height, *leaf.shape[1:])
+            block = lax.dynamic_slice_in_dim(by_shard, first, size, 1)
+            return block.reshape(-1, *leaf.shape[1:])
+
+        return portable.dot(x, jax.tree.map(cut, weight)).reshape(*x.shape[:-1], shards, size)
+
+    def fill(index: Array, result: Array) -> Array:
+        first = jnp.minimum(index * size, height - size)
+        return lax.dynamic_update_slice_in_dim(result, of_block(first), first, -1)
+
+    empty = jnp.zeros((*x.shape[:-1], shards, height), jnp.float32)
+    return lax.fori_loop(0, -(-height // size), fill, empty).reshape(*x.shape[:-1], -1)

@@ -7,17 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from gemma_jax.ops import portable
 from gemma_jax.ops.attention import NOWHERE, KeyValues, Queries
+from gemma_jax.ops.target import AnyMesh
 from gemma_jax.ops.weights import Int4, Quantized
 
 
-def product(x: Float[Array, "rows inputs"], weight: Array | Quantized) -> Float[Array, "rows out"]:
+def product(
+    x: Float[Array, "rows inputs"], weight: Array | Quantized, mesh: AnyMesh | None = None
+) -> Float[Array, "rows out"]:
     x = portable.rounded(x, weight.dtype)
     if not isinstance(weight, Int4):
         return portable.summed_dot(x, weight).T
+    if mesh is not None:
+        # Split by columns, it would be broadcast to the weight's shape and then exchanged.
+        whole_rows = NamedSharding(mesh, PartitionSpec(_data_axis(mesh, len(x))))
+        x = lax.with_sharding_constraint(x, whole_rows)
     x = x.reshape(len(x), weight.scales.shape[1], -1, 2)
     even, odd = lax.optimization_barrier((x[..., 0], x[..., 1]))
     codes = weight.codes.view(jnp.int8)[:, None]
@@ -26,7 +34,31 @@ def product(x: Float[Array, "rows inputs"], weight: Array | Quantized) -> Float[
     return (products * weight.scales[:, None, :, None].astype(jnp.float32)).sum((2, 3)).T
 
 
-def attend(queries: Queries, held: KeyValues) -> Float[Array, "batch 1 heads head_dim"]:
+def attend(
+    queries: Queries, held: KeyValues, mesh: AnyMesh | None
+) -> Float[Array, "batch 1 heads head_dim"]:
+    """Each device takes its own part: JAX 0.7 would gather the values to constrain their layout."""
+    if mesh is None:
+        return _attend(queries, held)
+    batch, kv_heads, _, _ = held.keys.shape
+    data = _data_axis(mesh, batch)
+    kv_axis = "model" if kv_heads % mesh.shape["model"] == 0 else None
+    # A single key/value head is copied to each device, and serves any of the query heads.
+    by_heads = PartitionSpec(data, None, "model" if kv_heads == 1 else kv_axis)
+    by_rows, by_kv_heads = PartitionSpec(data), PartitionSpec(data, kv_axis)
+    splits = (
+        jax.tree.map(lambda leaf: by_heads if leaf.ndim == 4 else by_rows, queries),
+        jax.tree.map(lambda leaf: by_kv_heads if leaf.ndim == 4 else by_rows, held),
+    )
+    run = jax.shard_map(_attend, mesh=mesh, in_specs=splits, out_specs=by_heads, check_vma=False)
+    return run(queries, held)
+
+
+def _data_axis(mesh: AnyMesh, rows: int) -> str | None:
+    return "data" if rows % mesh.shape["data"] == 0 else None
+
+
+def _attend(queries: Queries, held: KeyValues) -> Float[Array, "batch 1 heads head_dim"]:
     keys, key_scales = portable.codes_and_scales(held.keys)
     values, value_scales = portable.codes_and_scales(held.values)
     keys, values = _filled_slots(keys, queries), _filled_slots(values, queries)

@@ -35,12 +35,8 @@ class TpuBackend(FusedBackend):
     def tile_product(self, tiles: Array, weight: Weight, owners: experts.Owners) -> Array:
         return experts.in_turn(self.matmul, tiles, weight, owners, branches=True, cut=_in_place)
 
-    def take_rows(self, table: Weight, ids: Array) -> Array:
-        if not isinstance(table, Int8 | Int4) or ids.size > 1:
-            return super().take_rows(table, ids)
-        # For one row, the compiler's temporaries are the whole table; for two they are nothing.
-        pair = jnp.pad(ids.ravel(), (0, 1))
-        return super().take_rows(table, pair)[0].reshape(*ids.shape, -1)
+    def copies_for_one_row(self, table: Weight) -> bool:
+        return isinstance(table, Int8 | Int4)
 
     def laid_out(self, rows: Stored) -> Stored:
         if not isinstance(rows, Int4):
