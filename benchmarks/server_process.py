@@ -19,7 +19,7 @@ PATIENCE_SECONDS = 300
 
 @dataclass(frozen=True)
 class Server:
-    process: subprocess.Popen[str]
+    process: subprocess.Popen[str] | None  # None for a server on a thread of this process.
     port: int
     key: str | None = None
 

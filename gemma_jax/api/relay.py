@@ -10,8 +10,11 @@ from gemma_jax.api.threaded import Engine
 from gemma_jax.engine.core import Core
 from gemma_jax.engine.limits import Limits
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.ops import mmap_limit
 
 _LEAST_OPEN_REPLY = 1024  # Tokens for a reply with no limit, even if that costs others their rows.
+# Clients can ask for over a thousand shapes, and each of even the demo's programs holds 5 MiB.
+MAX_PROGRAMS = 256
 
 
 class RelayEngine(Engine):
@@ -75,6 +78,10 @@ class RelayEngine(Engine):
     def _new_core(self, batch_size: int | None) -> Core:
         weights, standing = self._lineup.weights(), self._standing_tokens
         return Core(weights, batch_size, keep_prompts=True, standing_tokens=standing)
+
+    def _take_in(self) -> bool:
+        mmap_limit.keep_at_most(MAX_PROGRAMS)
+        return super()._take_in()
 
     def _hand_over(self, count: int) -> None:
         if not count or not processes.several():

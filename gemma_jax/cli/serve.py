@@ -9,12 +9,15 @@ examples:
 
 import argparse
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import re
+import secrets
 from typing import TYPE_CHECKING
 
 from gemma_jax import processes
+from gemma_jax.api.defaults import check_settings, options_for
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import ListOptions
@@ -53,17 +56,25 @@ def run(args: argparse.Namespace) -> int:
     name = options.name or args.model or "demo"
     adapters = _adapters(options, name)
     with _listener(options, args) or contextlib.nullcontext() as listener:
-        model = load_model(args)
+        model = load_model(args, loras=list(adapters.values()))
         tokenizer_of(model, "The server")
         if model.config.embedding_size:
             _check_for_embedding(args, model)
             assert listener
             return _serve_embeddings(model, name, options, listener)
         with RelayEngine(model, batch_size, adapters, options.pool_tokens) as engine:
+            _check_generation_settings(engine)
             if listener:
                 return _serve_text(engine, name, options, listener)
             follow(engine, options.grace)
     return 0
+
+
+def _check_generation_settings(engine: RelayEngine) -> None:
+    """Only the operator can mend a generation_config.json that would fail every request."""
+    for adapter in engine.lineup.names:
+        _, model = engine.lineup.find(adapter)
+        check_settings(model, options_for(model, {}))
 
 
 def _serve_text(engine: RelayEngine, name: str, options: ServerOptions, listener: Listener) -> int:
@@ -97,6 +108,12 @@ def _serve(service: "Front", options: ServerOptions, listener: Listener) -> int:
     def announce() -> None:
         print(f"Serving {', '.join(service.models)} at {listener.url}/v1", flush=True)
 
+    if not (listener.is_local or options.api_key or options.no_api_key):
+        options = dataclasses.replace(options, api_key=secrets.token_urlsafe(32))
+        note(
+            f"Other machines can reach {listener.url}, so clients need a key. Set {KEY_VARIABLE} "
+            f"to keep one between runs. The key for this run: {options.api_key}"
+        )
     app = make_app(service, options, listener.is_local)
     server = Server(app, service.engine, options.grace, announce)
     listener.open()
@@ -113,6 +130,10 @@ def _options(args: argparse.Namespace) -> ServerOptions:
         raise GemmaJaxError(
             f"The key in --api-key or {KEY_VARIABLE} is empty, or has a space or a character "
             "outside ASCII. Give another."
+        )
+    if given["api_key"] and args.no_api_key:
+        raise GemmaJaxError(
+            Option("no_api_key"), f" can't go with a key in --api-key or {KEY_VARIABLE}. Drop one."
         )
     origins = [origin.rstrip("/").lower() for origin in args.allow_origin or ()]
     for origin in origins:
@@ -145,9 +166,4 @@ def _listener(options: ServerOptions, args: argparse.Namespace) -> Listener | No
             problem = error.spelled(flags.spelling(args))
     if problem := processes.from_leader(problem):
         raise GemmaJaxError(problem)
-    if listener and not listener.is_local and not options.api_key:
-        note(
-            f"warning: {listener.url} has no key, so anyone who can reach it can use it. "
-            f"Pass --api-key, or set {KEY_VARIABLE}."
-        )
     return listener

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 from gemma_jax.engine.limits import BLOCK, Limits, Shape
-from gemma_jax.engine.prefixes import LEAST_SHARED, Held, Row, Snapshot, Snapshots
+from gemma_jax.engine.prefixes import LEAST_SHARED, Held, Row, Snapshot, Snapshots, may_share
 from gemma_jax.engine.request import Request
 
 _HEADROOM = 256  # New tokens that a request gets room for at first. Most end sooner.
@@ -28,15 +28,15 @@ class Pool:
         self.free: list[Row] = []  # The least recently used comes first.
         self.snapshots = Snapshots(limits.snapshot_bytes)
 
-    def holders(self, adapter: int) -> list[Held]:
-        """In rising order of what it costs to take their tokens."""
+    def holders(self, request: Request) -> list[Held]:
+        """Those that it may take tokens from, in rising order of what that costs."""
         everyone = [*reversed(self.free), *self.snapshots, *self.running]
-        return [holder for holder in everyone if holder.adapter == adapter]
+        return [holder for holder in everyone if may_share(holder, request)]
 
-    def best_source(self, ids: list[int], adapter: int) -> tuple[Held | None, int]:
+    def best_source(self, ids: list[int], request: Request) -> tuple[Held | None, int]:
         """Where the longest usable start of `ids` is, and its length."""
         best, longest = None, 0
-        for holder in self.holders(adapter):
+        for holder in self.holders(request):
             worthwhile = 1 if _is_free(holder) else LEAST_SHARED
             if length := holder.reusable(ids, max(worthwhile, longest + 1), self._limits):
                 best, longest = holder, length
@@ -54,7 +54,7 @@ class Pool:
         elif isinstance(source, Row) and source is not row:
             self._storage.write(row.index, self._storage.read(source.index, length))
         row.ids, row.furthest = (source.ids[:length], source.furthest) if source else ([], 0)
-        row.request, row.adapter = request, request.adapter
+        row.request, row.adapter, row.cache_salt = request, request.adapter, request.cache_salt
         self.free.remove(row)
         self.running.append(row)
         return row
@@ -74,10 +74,13 @@ class Pool:
         size = self._copy_bytes(row)
         if self.snapshots.make_room(size):
             blocks = list(self._storage.read(row.index, len(row.ids)))
-            self.snapshots.use(Snapshot(list(row.ids), row.furthest, row.adapter, blocks, size))
+            kept = Snapshot(list(row.ids), row.furthest, row.adapter, row.cache_salt, blocks, size)
+            self.snapshots.use(kept)
 
     def resize(self, shape: Shape) -> None:
         """Running rows move over, and so does the last that was freed, which a chat wants back."""
+        self.snapshots.most_bytes = self._limits.snapshot_bytes_beside(shape)
+        self.snapshots.make_room(0)
         last_freed = [row for row in self.free[-1:] if len(row.ids) <= shape.length]
         kept = (self.running + last_freed)[: shape.rows]
         room = self._limits.memory - max(map(self._limits.pool_bytes, (self.shape, shape)))

@@ -15,6 +15,7 @@ class Held:
     ids: list[int] = field(default_factory=list)
     furthest: int = 0  # The most tokens that its rings were given. It may have gone back since.
     adapter: int = 0  # The same ids have other keys and values under another.
+    cache_salt: str | None = None
 
     def reusable(self, ids: list[int], at_least: int, limits: Limits) -> int:
         """How many of `ids` it could supply; 0 if fewer than `at_least`."""
@@ -66,6 +67,11 @@ class Snapshots:
     def use(self, snapshot: Snapshot) -> None:
         """Keep it as the most recent."""
         self._kept = [*(other for other in self._kept if other is not snapshot), snapshot]
+
+
+def may_share(first: Held | Request, second: Held | Request) -> bool:
+    """Whether one may use the other's keys and values, where their ids are the same."""
+    return first.adapter == second.adapter and first.cache_salt == second.cache_salt
 
 
 def shared_length(first: list[int], second: list[int], at_least: int = 1) -> int:

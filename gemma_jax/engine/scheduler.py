@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from gemma_jax.engine.chunks import Chunk, Segment, next_chunk
 from gemma_jax.engine.limits import Limits
 from gemma_jax.engine.pool import Pool, Storage
-from gemma_jax.engine.prefixes import LEAST_SHARED, Row, shared_length
+from gemma_jax.engine.prefixes import LEAST_SHARED, Row, may_share, shared_length
 from gemma_jax.engine.request import MOST_STEPS, Pick, Request
 
 LOOKAHEAD = 256  # Waiting requests that are looked at, for shared starts and for the pool's size.
@@ -137,18 +137,18 @@ class Scheduler:
     def _start(self, request: Request, queue: Sequence[Request]) -> bool:
         """Give it a row, unless another row is about to compute much of its prompt."""
         ids = request.ids[:-1]
-        source, reused = self.pool.best_source(ids, request.adapter)
+        source, reused = self.pool.best_source(ids, request)
         for row in filter(_needs_prefill, self.pool.running):
-            if row.adapter != request.adapter:
+            if not may_share(row, request):
                 continue
             at_least = max(reused + LEAST_SHARED, len(row.ids) + 1)
             if fork := shared_length(_request(row).prompt, ids, at_least):
                 row.forks.add(min(fork, _request(row).length - 1))
                 return False
 
-        alike = [other for other in queue if other.adapter == request.adapter]
+        alike = [other for other in queue if may_share(other, request)]
         others = [other.prompt for other in alike if other is not request]
-        others += [holder.ids for holder in self.pool.holders(request.adapter)]
+        others += [holder.ids for holder in self.pool.holders(request)]
         forks = {shared_length(ids, other, reused + LEAST_SHARED) for other in others} - {0}
         if self._keep_prompts and self.limits.wraps(request.final_length):
             forks |= {len(ids)} if len(ids) >= reused + LEAST_SHARED else set()
@@ -297,7 +297,7 @@ def _steps_unseen(request: Request) -> int:
 
 
 def _shared_start(rows: list[Row]) -> int:
-    if len({row.adapter for row in rows}) > 1:
+    if not all(may_share(row, rows[0]) for row in rows):
         return 0
     start = rows[0].ids
     for row in itertools.islice(rows, 1, None):

@@ -11,6 +11,7 @@ import jax
 _LIMIT = Path("/proc/sys/vm/max_map_count")
 _RESERVE = 5_000  # For the next few programs, with 62 layers.
 _compiled = threading.Event()  # Counting takes milliseconds, so it only follows a compilation.
+_programs = 0  # Compiled, or read from disk, since they were last dropped here.
 
 
 def make_room() -> None:
@@ -19,15 +20,29 @@ def make_room() -> None:
         return
     _compiled.clear()
     if _LIMIT.exists() and int(_LIMIT.read_text()) - in_use() < _RESERVE:
-        jax.clear_caches()
+        _drop_programs()
+
+
+def keep_at_most(programs: int) -> None:
+    """For a process that never ends. A program holds host memory too, whatever its device."""
+    if _programs > programs:
+        _drop_programs()
 
 
 def in_use() -> int:
     return Path("/proc/self/maps").read_bytes().count(b"\n")
 
 
+def _drop_programs() -> None:
+    global _programs
+    _programs = 0
+    jax.clear_caches()
+
+
 def _on_event(event: str, duration_secs: float, **details: str | int) -> None:
+    global _programs
     if event == "/jax/core/compile/backend_compile_duration":
+        _programs += 1
         _compiled.set()
 
 

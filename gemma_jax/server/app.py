@@ -112,12 +112,13 @@ def _service(request: Request) -> Front:
 
 
 async def _generate(request: Request, chat: bool) -> Response:
-    began, first_token = time.monotonic(), request.app.state.metrics.first_token
+    began, metrics = time.monotonic(), request.app.state.metrics
     service = _service(request)
     if not isinstance(service, Service):
         raise Refusal(400, "This is an embedding model. Use /v1/embeddings.", "model")
     exchange = await service.start(await read_body(request), chat)
-    return Reply(exchange, lambda: first_token.observe(time.monotonic() - began))
+    metrics.prompt_tokens.inc(exchange.prompt_tokens)
+    return Reply(exchange, lambda: metrics.first_token.observe(time.monotonic() - began))
 
 
 async def _with_model(request: Request, answer: Callable[[Model, Json], Json]) -> Response:

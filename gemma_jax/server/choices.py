@@ -104,10 +104,13 @@ class ChatChoice(Choice):
         arguments = json.dumps(function["arguments"], ensure_ascii=False)
         place = {"index": self._calls} if self._asked.stream else {}
         self._calls += 1
-        return place | {
+        error = {"error": call["error"]} if "error" in call else {}
+        return {
+            **place,
             "id": call.get("id") or f"call_{secrets.token_hex(12)}",
             "type": "function",
             "function": {"name": function["name"], "arguments": arguments},
+            **error,
         }
 
     def _logprobs(self, rated: list[Rated]) -> Json:
@@ -154,14 +157,17 @@ class TextChoice(Choice):
 
     def _logprobs(self, rated: list[Rated]) -> Json:
         """The ending token has an entry too, since lm-eval drops the last one unseen."""
-        first, offsets = [], []
-        if not self._begun and (scoring := self.submitted.scored_prompt):
-            first, offsets = [self._name(scoring.prompt[0])], self._prompt_offsets()
+        scoring = None if self._begun else self.submitted.scored_prompt
+        offsets = self._prompt_offsets() if scoring else []
         for each in rated:
             offsets.append(self._offset)
             self._offset += len(self._decode(each.token))
-        if first and scoring:
+        first = []
+        if scoring:
             rated = [Rated.of(scoring, index) for index in range(len(scoring.tokens))] + rated
+            # A client that sent ids finds them by position, so a BOS that we added has no entry.
+            if len(self._echoed_ids()) > len(scoring.tokens):
+                first = [self._name(scoring.prompt[0])]
         unrated = [None] * len(first)  # Nothing predicts the first token.
         return {
             "tokens": first + [self._name(each.token) for each in rated],
@@ -181,8 +187,11 @@ class TextChoice(Choice):
         prompt = self._prompt
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
+    def _echoed_ids(self) -> list[int]:
+        return self.request.prompt if isinstance(self._prompt, str) else self._prompt
+
     def _prompt_offsets(self) -> list[int]:
-        ids, tokenizer = self.request.prompt, self._tokenizer
+        ids, tokenizer = self._echoed_ids(), self._tokenizer
         bos_was_added = (
             isinstance(self._prompt, str)
             and ids[0] == tokenizer.bos_id

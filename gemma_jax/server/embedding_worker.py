@@ -70,7 +70,7 @@ class EmbeddingWorker:
     def stats(self) -> dict[str, int]:
         with self._changed:
             waiting = sum(len(job.waiting) for job in self._jobs if not job.future.done())
-            return {"prefill_tokens": self._tokens, "running": self._running, "waiting": waiting}
+            return {"embedded_tokens": self._tokens, "running": self._running, "waiting": waiting}
 
     def stop(self, reason: GemmaJaxError) -> None:
         """End every request now."""

@@ -6,7 +6,7 @@ import time
 from gemma_jax.api.orders import Submitted
 from gemma_jax.server.choices import Choice
 from gemma_jax.server.fields import Asked
-from gemma_jax.server.wire import Refusal, encoded
+from gemma_jax.server.wire import Refusal, encoded, unavailable
 from gemma_jax.text.messages import Json
 
 
@@ -22,14 +22,14 @@ class Exchange:
             "created": int(time.time()),
             "model": model,
         }
-        self._prompt_tokens = sum(len(each.order.prompt) for each in placed)
+        self.prompt_tokens = sum(len(each.order.prompt) for each in placed)
         self._streamed_tokens = 0
 
     def check(self) -> None:
         """Raise a refusal if any of it has failed."""
         for submitted in self.placed:
             if submitted.stopped_by:
-                raise Refusal(503, str(submitted.stopped_by))
+                raise unavailable(submitted.stopped_by)
             if error := submitted.error:
                 refusal = self.asked.refusal(error)
                 raise refusal if refusal.param else Refusal(500, str(error))
@@ -60,13 +60,16 @@ class Exchange:
         return (event(usage) if self.asked.usage_at_end else b"") + b"data: [DONE]\n\n"
 
     def _usage(self, new_tokens: int) -> Json:
-        # A prompt that is scored is always computed, and only then reused.
-        firsts = [each.job.requests[0] for each in self.placed if not each.scored_prompt]
+        details = {}
+        if self.asked.cache_salt:  # Without one, the count would tell what others have sent.
+            # A prompt that is scored is always computed, and only then reused.
+            firsts = [each.job.requests[0] for each in self.placed if not each.scored_prompt]
+            details["cached_tokens"] = sum(each.cached_tokens for each in firsts)
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": self.prompt_tokens,
             "completion_tokens": new_tokens,
-            "total_tokens": self._prompt_tokens + new_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(each.cached_tokens for each in firsts)},
+            "total_tokens": self.prompt_tokens + new_tokens,
+            "prompt_tokens_details": details,
         }
 
 

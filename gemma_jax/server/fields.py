@@ -3,12 +3,15 @@
 import json
 from collections.abc import Iterator
 
+from gemma_jax.api.defaults import default_options, options_for
+from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.server.options import MOST, MOST_STOP_CHARACTERS
+from gemma_jax.server.options import MAX_SALT_CHARACTERS, MOST, MOST_STOP_CHARACTERS
 from gemma_jax.server.thinking import THINKING_FIELDS, thinking_field
 from gemma_jax.server.wire import Refusal, bad_field, flag
 from gemma_jax.text.messages import Json
+from gemma_jax.text.schemas import response_schema
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _OPENAI_NAMES = {
@@ -22,10 +25,12 @@ _OPENAI_NAMES = {
 class Asked:
     """What a request to either route asks for, but for its model and its prompts."""
 
-    def __init__(self, fields: Json, chat: bool) -> None:
+    def __init__(self, fields: Json, model: Model, chat: bool) -> None:
         self.chat = chat
         self.stream = flag(fields, "stream")
         self.echo = flag(fields, "echo")
+        self.adds_bos = not chat and flag(fields, "add_special_tokens", default=True)
+        self.cache_salt = _cache_salt(fields)
         streaming = fields.get("stream_options", {})
         if not isinstance(streaming, dict):
             raise bad_field("stream_options", 'must look like {"include_usage": true}.')
@@ -35,10 +40,10 @@ class Asked:
         self._names: dict[str, str] = {}  # The field that gave each option.
         self.logprobs = flag(fields, "logprobs") if chat else _is_count(fields.get("logprobs"))
         given = self._given(fields)
-        self.open_ended = chat and "max_new_tokens" not in given
+        self.open_ended = chat and "max_new_tokens" not in default_options(model) | given
         self.repeats = 1  # Choices that are read from each sequence.
         try:
-            self.options = self._checked(given)
+            self.options = self._checked(model, given)
         except GemmaJaxError as error:
             raise self.refusal(error) from None
 
@@ -64,7 +69,7 @@ class Asked:
         for field, value in fields.items():
             name = GenerationOptions.RENAMED.get(field, field)
             if field == "response_format":
-                value = _schema_of(value)
+                value = self._schema_of(value)
             elif field == "logprobs" and not self.chat and self.logprobs:
                 name = "top_logprobs"
             if name not in specs or value is None or field in THINKING_FIELDS:
@@ -78,21 +83,29 @@ class Asked:
             given["thinking"], self._names["thinking"] = True, asking
         return given
 
-    def _checked(self, given: Json) -> GenerationOptions:
+    def _schema_of(self, response_format: object) -> object:
+        try:
+            return response_schema(response_format)
+        except GemmaJaxError as error:
+            raise self.refusal(error) from None
+
+    def _checked(self, model: Model, given: Json) -> GenerationOptions:
         _respell(given)
+        with_defaults = default_options(model) | given
         if given.get("num_beams", 1) == 1:
             given.setdefault("temperature", 1.0)
         if self.open_ended:  # For now. The room that is left depends on the prompt.
             least = GenerationOptions.specs()["min_new_tokens"].checked(
-                "min_new_tokens", given.get("min_new_tokens", 0)
+                "min_new_tokens", with_defaults.get("min_new_tokens", 0)
             )
             given["max_new_tokens"] = least or 1
-        given.setdefault("max_new_tokens", _COMPLETION_TOKENS)
+        elif "max_new_tokens" not in with_defaults:
+            given["max_new_tokens"] = _COMPLETION_TOKENS
         self._check_limits(given)
         greedy = given.get("temperature") == 0 and given.get("num_beams", 1) == 1
         if greedy and type(given.get("num_return")) is int and given["num_return"] > 1:
             self.repeats = given.pop("num_return")
-        options = GenerationOptions(**given)
+        options = options_for(model, given)
         if options.draft not in (None, "prompt"):
             raise GemmaJaxError(Option("draft"), ' can only be "prompt" here.')
         if any(len(stop) > MOST_STOP_CHARACTERS for stop in options.stop):
@@ -115,6 +128,13 @@ class Asked:
                 raise GemmaJaxError(Option(name), f" can be at most {most:,}.")
 
 
+def _cache_salt(fields: Json) -> str | None:
+    salt = fields.get("cache_salt")
+    if salt is None or (isinstance(salt, str) and 0 < len(salt) <= MAX_SALT_CHARACTERS):
+        return salt
+    raise bad_field("cache_salt", f"must be a string of 1 to {MAX_SALT_CHARACTERS:,} characters.")
+
+
 def _is_count(logprobs: object) -> bool:
     """Some clients send false to /v1/completions, for none."""
     return logprobs is not None and logprobs is not False
@@ -133,23 +153,6 @@ def _respell(given: Json) -> None:
         given.pop("parallel_tool_calls", None)
         if given.get("tool_choice") in ("auto", "none"):
             del given["tool_choice"]
-
-
-def _schema_of(response_format: object) -> Json | None:
-    match response_format:
-        case {"type": "text"}:
-            return None
-        case {"type": "json_object" | "json_schema", "schema": dict(schema)}:  # As llama.cpp's.
-            return schema
-        case {"type": "json_object"}:
-            return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
-            return schema
-    raise bad_field(
-        "response_format",
-        'must be {"type": "text"}, {"type": "json_object"} or '
-        '{"type": "json_schema", "json_schema": {"schema": {...}}}.',
-    )
 
 
 def _options_in(error: GemmaJaxError) -> Iterator[Option]:

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from gemma_jax.api.model import Model
 from gemma_jax.errors import GemmaJaxError, counted
-from gemma_jax.server.wire import Refusal, bad_field
+from gemma_jax.server.wire import Refusal, bad_field, unavailable
 from gemma_jax.text.messages import Json
 
 Result = TypeVar("Result")
@@ -49,7 +49,7 @@ class Front:
 
     def check_running(self) -> None:
         if self.engine.stopped_by:
-            raise Refusal(503, str(self.engine.stopped_by))
+            raise unavailable(self.engine.stopped_by)
 
     def check_room(self) -> None:
         """Before any work is spent on a request."""

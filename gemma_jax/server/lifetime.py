@@ -8,9 +8,12 @@ import threading
 import time
 from collections.abc import Callable
 from types import FrameType
+from typing import cast
 
+import h11
 import uvicorn
 from starlette.types import ASGIApp
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from gemma_jax.api.relay import RelayEngine
 from gemma_jax.errors import GemmaJaxError
@@ -21,6 +24,43 @@ _LAST_WORDS_SECONDS = 1.5  # For clients to take their errors. One that doesn't 
 _IDLE_SECONDS = 75  # Above clients' own limits, so that none sends on a connection as it closes.
 _LEADER_SECONDS = 60  # That process 0 may take to finish its call and say that it has closed.
 
+_TICKS_A_SECOND = 10  # Uvicorn's.
+MAX_STALLED_SECONDS = 30
+_MIN_PROGRESS_BYTES = 16 << 10  # Of a request, in that time. A trickle can't hold a connection.
+
+
+class Connection(H11Protocol):
+    """Drops a client that stops sending its request or reading the reply.
+
+    Uvicorn's only limit is on the wait between two requests.
+    """
+
+    _stalled_seconds = 0
+    _received = 0  # Bytes, since the client last made progress.
+    _unsent = 0  # Bytes, a second ago.
+
+    def data_received(self, data: bytes) -> None:
+        self._received += len(data)
+        super().data_received(data)
+
+    def on_response_complete(self) -> None:
+        self._stalled_seconds = self._received = 0
+        super().on_response_complete()
+
+    def count_second(self) -> None:
+        """Counted and not timed, so that a pause of the server's own isn't held against clients."""
+        unsent = self.transport.get_write_buffer_size()
+        between_requests = self.timeout_keep_alive_task is not None
+        owes_request = self.conn.their_state in (h11.IDLE, h11.SEND_BODY) and not between_requests
+        progressed = self._received >= _MIN_PROGRESS_BYTES or unsent < self._unsent
+        self._unsent = unsent
+        if progressed or not (owes_request or unsent):
+            self._stalled_seconds = self._received = 0
+            return
+        self._stalled_seconds += 1
+        if self._stalled_seconds >= MAX_STALLED_SECONDS:
+            self.transport.abort()  # `close` would wait for the client to read.
+
 
 class Server(uvicorn.Server):
     def __init__(
@@ -28,6 +68,7 @@ class Server(uvicorn.Server):
     ) -> None:
         config = uvicorn.Config(
             app,
+            http=Connection,
             ws="none",
             lifespan="off",
             proxy_headers=False,
@@ -50,6 +91,9 @@ class Server(uvicorn.Server):
         if self._engine.stopped_by and not self.failed:
             self.failed = True
             log_fault("The engine failed", self._engine.stopped_by.__cause__ or Exception())
+        if counter % _TICKS_A_SECOND == 0:
+            for connection in list(self.server_state.connections):
+                cast(Connection, connection).count_second()
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -10,9 +10,10 @@ from prometheus_client.registry import Collector
 from gemma_jax.server.front import Worker
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
+# The engine's counts of computed and of reused tokens are left out. How they change around a
+# request would tell its client how much of the prompt another has sent.
 _COUNTERS = {
-    "prefill_tokens": "Prompt tokens that were computed.",
-    "reused_tokens": "Prompt tokens that came from the cache.",
+    "embedded_tokens": "Tokens that an embedding model has read.",
     "new_tokens": "Tokens that were generated.",
     "row_steps": "Decode steps times their rows, idle ones included.",
 }
@@ -42,6 +43,11 @@ class Metrics(Collector):
             buckets=_SECONDS,
             registry=registry,
         )
+        self.prompt_tokens = prometheus.Counter(
+            "gemma_jax_prompt_tokens",
+            "Tokens in the prompts that were queued, cached or not.",
+            registry=registry,
+        )
         self._compilations = prometheus.Counter(
             "gemma_jax_compilations",
             "Programs compiled, or read from disk, since the warm-up.",
@@ -54,7 +60,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._engine.stats()
         for name, about in _COUNTERS.items():
-            if name in stats:  # An embedding model has only the first.
+            if name in stats:  # Each kind of model has only its own.
                 count = stats[name] - self._warm_up[name]
                 yield CounterMetricFamily(f"gemma_jax_{name}", about, count)
         for name, about in _GAUGES.items():

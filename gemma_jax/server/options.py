@@ -7,6 +7,10 @@ from gemma_jax.option_table import OptionTable, option
 KEY_VARIABLE = "GEMMA_JAX_API_KEY"
 
 MOST_BODY_BYTES = 16 << 20
+# Strings, lists and objects in a body. Parsed, each takes up to 20 times the bytes of its text.
+MAX_BODY_VALUES = 250_000
+MAX_BODY_DEPTH = 128  # Room for the deepest schema, and far from Python's limit of recursion.
+MAX_SALT_CHARACTERS = 1000
 MOST_SEQUENCES = 1024  # Prompts times samples.
 MOST_LOGPROBS = 4_000_000  # In one reply. Each takes about 100 bytes until it is sent.
 MOST_STOP_CHARACTERS = 1000
@@ -23,6 +27,7 @@ class ServerOptions(OptionTable):
     api_key: str | None = option(
         None, str, f"that clients must send (default: ${KEY_VARIABLE})", metavar="K"
     )
+    no_api_key: bool = option(False, bool, "listen beyond loopback with no key, and make none")
     name: str | None = option(None, str, "the model's name in requests (default: as in --model)")
     lora: tuple[str, ...] = option(
         (), object, "an adapter that requests can name", repeatable=True, metavar="NAME=PATH"

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from gemma_jax.server.options import MOST_CHARACTERS_A_TOKEN
+from gemma_jax.server.options import MOST_CHARACTERS_A_TOKEN, MOST_SEQUENCES
 from gemma_jax.server.unsupported import refuse_unsupported
 from gemma_jax.server.wire import TOO_LONG, Refusal, bad_field
 from gemma_jax.text.messages import Json
@@ -12,7 +12,9 @@ from gemma_jax.text.messages import Json
 def chat_prompts(fields: Json, context: int) -> dict[str, Any]:
     """The one conversation, under its field's name."""
     messages = conversation(fields)
-    goes_on = messages[-1].get("role") == "assistant"
+    last = messages[-1]
+    awaits_answer = last.get("tool_responses") and not last.get("content")
+    goes_on = last.get("role") == "assistant" and not awaits_answer
     neutral: dict[str, tuple[object, ...]] = {
         "add_generation_prompt": (not goes_on,),
         "add_special_tokens": (False,),
@@ -27,8 +29,9 @@ def chat_prompts(fields: Json, context: int) -> dict[str, Any]:
 
 
 def conversation(fields: Json) -> list[Json]:
-    messages = fields.get("messages")
-    if not isinstance(messages, list) or not messages or not isinstance(messages[0], dict):
+    messages = fields.get("messages", [])
+    is_list = isinstance(messages, list) and messages
+    if not is_list or not all(isinstance(message, dict) for message in messages):
         raise bad_field("messages", 'must be a list like [{"role": "user", "content": "Hello"}].')
     return messages
 
@@ -36,7 +39,6 @@ def conversation(fields: Json) -> list[Json]:
 def completion_prompts(fields: Json, context: int) -> dict[str, Any]:
     """Each text or list of ids, under the name of its place in the request."""
     neutral: dict[str, tuple[object, ...]] = {
-        "add_special_tokens": (True,),
         "best_of": (1, fields.get("n")),
         "messages": (),
         "tools": ([],),
@@ -45,6 +47,9 @@ def completion_prompts(fields: Json, context: int) -> dict[str, Any]:
     given = fields.get("prompt")
     prompts = {"prompt": given}
     if isinstance(given, list) and given and isinstance(given[0], str | list):
+        if len(given) > MOST_SEQUENCES:
+            limit = f"the limit is {MOST_SEQUENCES:,}"
+            raise bad_field("prompt", f"has {len(given):,} entries; {limit}. Split the request.")
         # lm-eval sends an empty text as no ids.
         prompts = {f"prompt[{i}]": "" if each == [] else each for i, each in enumerate(given)}
     for prompt in prompts.values():

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from gemma_jax.api.jobs import Repeats
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.orders import Order, Submitted
 from gemma_jax.api.relay import RelayEngine
@@ -34,11 +35,11 @@ class Service(Front):
         prompts = (chat_prompts if chat else completion_prompts)(
             fields, model.config.context_length
         )
-        asked = Asked(fields, chat)
+        asked = Asked(fields, model, chat)
         self._check_count(asked, len(prompts))
         orders = [self._order(asked, name, where, prompt) for where, prompt in prompts.items()]
         _check_logprobs(asked, orders)
-        placed = self._place(asked, orders)
+        placed = self._place(asked, _with_own_samples(orders))
         tokenizer = tokenizer_of(model, "The server")
         choices: list[Choice] = []
         for submitted, prompt in zip(placed, prompts.values(), strict=True):
@@ -56,19 +57,28 @@ class Service(Front):
             )
 
     def _order(self, asked: Asked, name: str, where: str, prompt: object) -> Order:
+        tokenizer = tokenizer_of(self.models[name], "The server")
         try:
+            if isinstance(prompt, str) and not asked.adds_bos:
+                prompt = tokenizer.encode(prompt)
             order = Order.of(self.engine.lineup, prompt, asked.options, self._adapters[name])
         except GemmaJaxError as error:
             refusal = asked.refusal(error, where)
             if refusal.param == asked.field_of("max_new_tokens"):  # By now, only if it won't fit.
                 refusal.code = TOO_LONG
             raise refusal from None
-        options = order.options
+        ids, options = order.prompt, order.options
+        # lm-eval sends ids with no BOS, and may fill the context with them. This one more still
+        # fits, since a row never holds its last token.
+        if asked.adds_bos and tokenizer.bos_id is not None and ids[0] != tokenizer.bos_id:
+            ids = [tokenizer.bos_id, *ids]
         if asked.open_ended:
             room = max(self.engine.room_after(len(order.prompt)), options.max_new_tokens)
             options = dataclasses.replace(options, max_new_tokens=room)
         scored = asked.echo and asked.logprobs
-        return dataclasses.replace(order, options=options, scores_prompt=scored)
+        return dataclasses.replace(
+            order, prompt=ids, options=options, scores_prompt=scored, cache_salt=asked.cache_salt
+        )
 
     def _place(self, asked: Asked, orders: list[Order]) -> list[Submitted]:
         try:
@@ -79,6 +89,15 @@ class Service(Front):
         if placed is None:
             raise self._full()
         return placed
+
+
+def _with_own_samples(orders: list[Order]) -> list[Order]:
+    """Under one seed, a prompt that is in the list twice would otherwise get one sample twice."""
+    repeats = Repeats()
+    return [
+        dataclasses.replace(order, first_sample=repeats.first_sample(order.prompt, order.options))
+        for order in orders
+    ]
 
 
 def _check_logprobs(asked: Asked, orders: list[Order]) -> None:

@@ -28,7 +28,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
         ("bad_words", "bad_words_ids", "documents", "functions", "lora", "stop_token_ids"), ([],)
     ),
     **dict.fromkeys(("chat_template", "ebnf", "grammar", "guided_grammar", "suffix"), ("",)),
-    **dict.fromkeys(("adapter", "adapter_id", "lora_path", "lora_request", "cache_salt"), ()),
+    **dict.fromkeys(("adapter", "adapter_id", "lora_path", "lora_request"), ()),
     **dict.fromkeys(("audio", "moderation", "reasoning", "web_search_options"), ()),
     **dict.fromkeys(("eos_token_id", "max_length", "n_predict", "num_predict"), ()),
     **dict.fromkeys(("allowed_token_ids", "logits_processors", "structured_outputs"), ()),

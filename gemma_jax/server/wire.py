@@ -1,5 +1,6 @@
 """JSON in and out, and errors in OpenAI's form."""
 
+import itertools
 import json
 from collections.abc import Mapping
 from typing import NoReturn
@@ -7,13 +8,16 @@ from typing import NoReturn
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gemma_jax.server.options import MOST_BODY_BYTES
+from gemma_jax.errors import GemmaJaxError
+from gemma_jax.server.options import MAX_BODY_DEPTH, MAX_BODY_VALUES, MOST_BODY_BYTES
 from gemma_jax.text.messages import Json
+from gemma_jax.text.sandbox import TEMPLATE_ADVICE
 
 TOO_LONG = "context_length_exceeded"  # Clients know this code, and may then drop old turns.
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
 
 class Refusal(Exception):
@@ -22,7 +26,7 @@ class Refusal(Exception):
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(message.replace(TEMPLATE_ADVICE, ""))  # Only the operator can follow it.
         self.status, self.param, self.code = status, param, code
 
     def as_json(self) -> Json:
@@ -39,6 +43,12 @@ class Refusal(Exception):
 
 def bad_field(name: str, complaint: str) -> Refusal:
     return Refusal(400, f"{name} {complaint}", name)
+
+
+def unavailable(reason: GemmaJaxError) -> Refusal:
+    """For an engine that has stopped. A failure's own words may quote another client's prompt."""
+    failed = "The engine failed. The server's log says where."
+    return Refusal(503, failed if reason.__cause__ else str(reason))
 
 
 def encoded(value: object) -> bytes:
@@ -68,12 +78,11 @@ async def read_body(request: Request) -> bytearray:
 
 def parsed(body: bytearray) -> Json:
     """A request's fields, without those that are null."""
+    _check_structure(body)
     try:
-        fields = json.loads(body, parse_constant=_refuse_constant)
+        fields = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant)
     except ValueError as error:
         raise Refusal(400, f"The body isn't valid JSON: {error!s:.200}.") from None
-    except RecursionError:
-        raise Refusal(400, "The body is nested too deeply. Flatten it.") from None
     if not isinstance(fields, dict):
         raise Refusal(400, 'The body must be a JSON object, such as {"prompt": "one, two,"}.')
     return {name: value for name, value in fields.items() if value is not None}
@@ -84,6 +93,25 @@ def flag(fields: Json, name: str, default: bool = False) -> bool:
     if value is not None and not isinstance(value, bool):
         raise bad_field(name, f"must be true or false, not {value!r:.80}.")
     return default if value is None else value
+
+
+def _check_structure(body: bytearray) -> None:
+    """Refuse what would be costly to parse, or too deep for the code that reads it."""
+    too_many = Refusal(
+        400, f"The body has over {MAX_BODY_VALUES:,} strings, lists and objects. Split the request."
+    )
+    # Without these two escapes, each quote begins or ends a string.
+    text = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    strings = text.count(b'"') // 2
+    if strings > MAX_BODY_VALUES:
+        raise too_many
+    between_strings = b"".join(text.split(b'"')[::2])
+    brackets = between_strings.translate(None, delete=_NOT_BRACKETS)
+    if strings + len(brackets) // 2 > MAX_BODY_VALUES:
+        raise too_many
+    depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
+    if max(depths, default=0) > MAX_BODY_DEPTH:
+        raise Refusal(400, f"The body is nested over {MAX_BODY_DEPTH} levels deep. Flatten it.")
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -236,6 +236,16 @@ def test_interleaved_prompts_prefill_their_shared_starts_once(rows, window):
     assert engine.counters.prefill_tokens + engine.counters.reused_tokens == 60 * 209
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+@pytest.mark.parametrize("window", [8, 4096])
+def test_requests_share_a_start_only_if_they_have_the_same_salt(rows, window):
+    engine, _ = scheduler(rows, window)
+    salts = [None, "a", "b"] * 2
+    requests = [Request(tokens(100, 0), 30, cache_salt=salt) for salt in salts]
+    finish(engine, requests)
+    assert [request.cached_tokens for request in requests] == [0, 0, 0, 99, 99, 99]
+
+
 def test_a_start_that_a_ring_lost_is_kept_from_the_second_time_that_it_comes():
     engine, _ = scheduler(1)
     requests = [Request(tokens(100, 0) + tokens(30, seed), 30) for seed in range(1, 5)]

@@ -1,58 +1,36 @@
-import os
+import contextlib
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from unittest import mock
 
-import openai
 import pytest
-import transformers
 
-from benchmarks.server_process import started
-from gemma_jax.checkpoints import DEMO
-from tests import producers
-
-KEY = "sk-test"
-PAGE = "http://localhost:3000"
+from benchmarks.server_process import Server
+from gemma_jax.cli import command
+from gemma_jax.server import lifetime
 
 
-@pytest.fixture(scope="session")
-def tokenizer():
-    return transformers.AutoTokenizer.from_pretrained(DEMO)
+@contextlib.contextmanager
+def in_a_thread(*flags, status=0):
+    """`gemma-jax serve` in this process, which has imported JAX and compiled the demo already."""
+    args, ready = command.parse(["serve", "--port=0", *map(str, flags)]), Future()
 
+    class Watched(lifetime.Server):
+        async def startup(self, sockets):
+            await super().startup(sockets)
+            ready.set_result((self, sockets[0].getsockname()[1]))
 
-@pytest.fixture(scope="session")
-def references(tmp_path_factory):
-    """By the name that each is served under: transformers' model, and any adapter's folder."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(DEMO, attn_implementation="eager")
-    found = {"demo": (base, None)}
-    for name, rank in (("a", 2), ("b", 8)):
-        folder = tmp_path_factory.mktemp(name)
-        adapted = producers.adapted(base, folder, seed=rank, size=0.03, r=rank, lora_alpha=rank)
-        found[name] = adapted.merge_and_unload(), folder
-    return found
-
-
-@pytest.fixture(scope="session")
-def log(tmp_path_factory):
-    return tmp_path_factory.mktemp("server") / "log"
+    with ThreadPoolExecutor(1) as thread:
+        with mock.patch.object(lifetime, "Server", Watched):
+            ended = thread.submit(args.run, args)
+            wait([ready, ended], return_when=FIRST_COMPLETED)
+        server, port = ready.result() if ready.done() else ended.result()
+        try:
+            yield Server(None, port)
+        finally:
+            server.should_exit = True
+    assert ended.result() == status
 
 
 @pytest.fixture(scope="session")
-def server(references, log):
-    """The demo with two adapters and a key."""
-    flags = [f"--lora={name}={folder}" for name, (_, folder) in references.items() if folder]
-    flags += [
-        "--batch-size=2",
-        "--warm-up=600",
-        "--allow-origin",
-        PAGE,
-        "--allow-host",
-        "gemma.example",
-    ]
-    environment = os.environ | {"GEMMA_JAX_API_KEY": KEY}
-    with log.open("w") as file, started(*flags, key=KEY, env=environment, stderr=file) as running:
-        yield running
-
-
-@pytest.fixture(scope="session")
-def client(server):
-    options = {"max_retries": 0, "_strict_response_validation": True}
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, **options) as strict:
-        yield strict
+def serving():
+    return in_a_thread

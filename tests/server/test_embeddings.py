@@ -80,21 +80,18 @@ def test_a_bad_request_names_its_field(embedding_server, fields, status, param, 
     assert (got, body["error"]["param"], body["error"]["code"]) == (status, param, code)
 
 
-def test_each_kind_of_model_refuses_the_others_routes(embedding_server, server):
+def test_an_embedding_model_refuses_to_generate(embedding_server):
     for route in ("/v1/completions", "/v1/chat/completions"):
         status, body = embedding_server.ask(route, {"prompt": "one"})
         assert status == 400
         assert ROUTE in body["error"]["message"]
-    status, body = server.ask(ROUTE, {"input": "one"})
-    assert status == 400
-    assert "generates text" in body["error"]["message"]
 
 
 def test_a_large_request_holds_up_no_other_and_ends_with_its_client_or_the_server(
     embedding_server, create
 ):
     server = embedding_server
-    before = server.metric("gemma_jax_prefill_tokens_total")
+    before = server.metric("gemma_jax_embedded_tokens_total")
     large = server.send(ROUTE, LARGE)
     until(lambda: server.metric("gemma_jax_waiting"))
     assert server.ask(ROUTE, {"input": [[5]] * 400})[0] == 429
@@ -103,7 +100,7 @@ def test_a_large_request_holds_up_no_other_and_ends_with_its_client_or_the_serve
     large.close()
     assert_same(vectors_in(small), expected(TEXTS))
     until(server.is_idle)
-    assert server.metric("gemma_jax_prefill_tokens_total") - before < 1024 * 280
+    assert server.metric("gemma_jax_embedded_tokens_total") - before < 1024 * 280
 
     large = server.send(ROUTE, LARGE)
     until(lambda: server.metric("gemma_jax_waiting"))

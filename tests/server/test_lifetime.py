@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import os
 import select
 import shutil
@@ -10,15 +11,18 @@ import socket
 import subprocess
 import sys
 
+import jax
 import pytest
 
 import gemma_jax as gj
 from benchmarks.server_process import COMMAND, answer, events, started, until
 from benchmarks.soak import CHAT, TEXT
-from gemma_jax.api import lineup
+from gemma_jax.api import lineup, relay
 from gemma_jax.api.relay import RelayEngine
 from gemma_jax.checkpoints import DEMO
 from gemma_jax.cli.main import main
+from gemma_jax.engine.scheduler import Scheduler
+from gemma_jax.server import lifetime
 from gemma_jax.server.gate import Gate
 from gemma_jax.server.listener import Listener
 from gemma_jax.server.options import ServerOptions
@@ -32,19 +36,6 @@ STALLING = (
     "{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
     "{% endif %}{% endfor %}"
 )
-BREAKABLE = """
-import sys
-from gemma_jax.cli.main import main
-from gemma_jax.engine.scheduler import Scheduler
-
-def submit(self, request, working=Scheduler.submit):
-    if request.prompt == [7]:
-        raise RuntimeError("secret")
-    working(self, request)
-
-Scheduler.submit = submit
-sys.exit(main())
-"""
 
 
 def text(server, body=SHORT):
@@ -63,10 +54,10 @@ def streaming(server, body=ENDLESS):
 
 
 @pytest.fixture(scope="module")
-def one_row(tmp_path_factory):
+def one_row(tmp_path_factory, serving):
     folder = shutil.copytree(DEMO, tmp_path_factory.mktemp("served") / "demo")
     (folder / "chat_template.jinja").write_text(STALLING)
-    with started(*ONE_ROW, "--model", folder) as server:
+    with serving(*ONE_ROW, "--model", folder) as server:
         yield server
 
 
@@ -81,6 +72,7 @@ def test_a_slow_template_delays_no_other_chat(one_row):
     assert select.select([slow.sock], [], [], 0)[0] == []
     status, reply = answer(slow)
     assert (status, reply["error"]["param"]) == (400, "messages")
+    assert "jinja" not in reply["error"]["message"]  # A client can't edit the server's files.
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -93,16 +85,80 @@ def test_hanging_up_frees_the_row(one_row, stream):
 
 
 def test_a_full_queue_refuses_and_a_request_that_is_left_there_never_runs(one_row):
-    prefilled = one_row.metric("gemma_jax_prefill_tokens_total")
+    unread = {"prompt": [9] * 400, "max_tokens": 1, "cache_salt": "late"}
     left = one_row.metric("gemma_jax_requests_total", status="499")
     with streaming(one_row):
         status, reply = one_row.ask(TEXT, ENDLESS)
         assert (status, reply["error"]["code"]) == (429, "queue_full")
-        with contextlib.closing(one_row.send(TEXT, {"prompt": [9] * 400, "stream": True})) as late:
+        with contextlib.closing(one_row.send(TEXT, unread | {"stream": True})) as late:
             assert late.getresponse().status == 200
         until(lambda: one_row.metric("gemma_jax_requests_total", status="499") > left)
+    usages = [one_row.ask(TEXT, unread)[1]["usage"] for _ in range(2)]
+    assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [0, 400]
     assert text(one_row) == " four, five,"
-    assert one_row.metric("gemma_jax_prefill_tokens_total") < prefilled + 399
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(lifetime, "MAX_STALLED_SECONDS", 2)
+
+
+def test_a_request_that_stalls_or_trickles_is_dropped(one_row, impatient):
+    head = b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999\r\n\r\n"
+    refused = head.replace(b"localhost", b"site.example")
+    answered = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+
+    def is_dropped(client, more=b""):
+        try:
+            client.sendall(more)
+            return select.select([client], [], [], 0)[0] and not client.recv(9999)
+        except ConnectionError:
+            return True
+
+    with contextlib.ExitStack() as stack:
+        *stalled, trickling, late_body, late_head = clients = [
+            stack.enter_context(socket.create_connection(("127.0.0.1", one_row.port)))
+            for _ in range(6)
+        ]
+        for client, start in zip(
+            clients, (b"", head[:9], head + b"{", head, refused, answered), strict=True
+        ):
+            client.sendall(start)
+        for client in (late_body, late_head):
+            assert client.recv(1) == b"H"
+            client.sendall(b"P")
+        until(lambda: is_dropped(trickling, b" "))
+        until(lambda: all(map(is_dropped, [*stalled, late_body, late_head])))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_stops_reading_is_dropped(one_row, impatient, stream):
+    """Each choice echoes the prompt, which makes more than the sockets' buffers hold."""
+    body = {"prompt": "<start_of_turn>" * 4000, "echo": True, "max_tokens": 0, "n": 64}
+    data = json.dumps(body | {"stream": stream}).encode()
+    head = b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", one_row.port)) as client:
+        client.sendall((head % (TEXT.encode(), len(data)) + data) * 8)
+        assert client.recv(12) == b"HTTP/1.1 200"
+        with pytest.raises(ConnectionError):  # Only sending shows it, to a client that won't read.
+            until(lambda: not client.send(b" "))
+
+
+def test_a_client_that_waits_for_the_server_is_not_dropped(one_row, impatient, monkeypatch):
+    step, seconds = Scheduler.step, []
+    count_second = lifetime.Connection.count_second
+
+    def counted(self):
+        seconds.append(self)
+        count_second(self)
+
+    def held_up(self):
+        until(lambda: any(seconds.count(each) > 3 for each in seconds))
+        step(self)
+
+    monkeypatch.setattr(lifetime.Connection, "count_second", counted)
+    monkeypatch.setattr(Scheduler, "step", held_up)
+    assert text(one_row) == " four, five,"
 
 
 def test_with_no_key_it_is_local_and_closed_to_web_pages(one_row):
@@ -129,19 +185,25 @@ def test_sigterm_finishes_what_it_can_and_ends_the_rest_with_an_error():
         assert server.process.wait(60) == 0
 
 
-def test_when_the_engine_dies_requests_fail_and_health_says_so():
-    command = (sys.executable, "-c", BREAKABLE)
-    with started(*ONE_ROW, command=command, stderr=subprocess.PIPE) as server:
+def test_when_the_engine_dies_requests_fail_and_health_says_so(serving, monkeypatch, capsys):
+    submit, private = Scheduler.submit, "secret"
+
+    def breakable(self, request):
+        if request.prompt == [2, 7]:
+            raise RuntimeError(private)
+        submit(self, request)
+
+    monkeypatch.setattr(Scheduler, "submit", breakable)
+    with serving(*ONE_ROW, status=1) as server:
         assert server.ask("/health")[0] == 200
         with streaming(server) as rest:
-            assert server.ask(TEXT, {"prompt": [7]})[0] == 503
-            assert "engine failed" in list(rest)[-1]["error"]["message"]
+            assert server.ask(TEXT, {"prompt": [2, 7]})[0] == 503
+            told = list(rest)[-1]["error"]["message"]
+            assert "engine failed" in told
         assert (server.ask("/health")[0], server.ask(TEXT, SHORT)[0]) == (503, 503)
-        server.process.terminate()
-        log = server.process.communicate(timeout=60)[1]
-    assert server.process.returncode == 1
+    log = capsys.readouterr().err
     assert "The engine failed with RuntimeError" in log
-    assert "secret" not in log
+    assert private not in log + told
 
 
 def test_two_hosts_serve_as_one_and_compile_nothing_after_the_warm_up():
@@ -174,6 +236,7 @@ def test_two_hosts_serve_as_one_and_compile_nothing_after_the_warm_up():
     [
         (["--port", "TAKEN"], "is in use. Pass another, or --port 0"),
         (["--api-key", ""], "is empty"),
+        (["--api-key", "k", "--no-api-key"], "--no-api-key can't go with a key"),
         (["--lora", "out/lora"], "--lora out/lora must look like"),
         (["--lora", "a=x", "--lora", "a=y"], "Two models are named 'a'"),
         (["--allow-origin", "localhost:3000"], "must look like http://"),
@@ -193,11 +256,61 @@ def test_a_missing_extra_is_named(monkeypatch, capsys):
     assert "needs uvicorn. Run: pip install 'gemma-jax[server]'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("key", [[], ["--api-key", "k"]])
-def test_opening_it_with_no_key_warns(key, monkeypatch, capsys):
-    monkeypatch.setattr(Listener, "is_local", False)
-    main(["serve", "--model", "./absent", "--port=0", *key])
-    assert ("has no key" in capsys.readouterr().err) == (not key)
+def test_beyond_loopback_it_makes_a_key_unless_it_has_one_or_is_told_not_to(
+    serving, monkeypatch, capsys
+):
+    monkeypatch.setattr(Listener, "is_local", False)  # It still listens on loopback.
+
+    def statuses(server, key):
+        return [server.ask("/v1/models", Authorization=f"Bearer {k}")[0] for k in ("", key)]
+
+    keys = set()
+    for _ in range(2):
+        with serving(*ONE_ROW) as server:
+            keys.add(key := capsys.readouterr().err.split()[-1])
+            assert statuses(server, key) == [401, 200]
+    assert len(keys) == 2
+    for flag, expected in (("--api-key=mine", [401, 200]), ("--no-api-key", [200, 200])):
+        with serving(*ONE_ROW, flag) as server:
+            assert statuses(server, "mine") == expected
+        assert "key" not in capsys.readouterr().err
+
+
+def demo_with(folder, name, **settings):
+    file = shutil.copytree(DEMO, folder / "demo") / name
+    file.write_text(json.dumps(json.loads(file.read_text()) | settings))
+    return file.parent
+
+
+def test_the_checkpoints_generation_settings_are_defaults_that_a_request_overrides(
+    serving, tmp_path
+):
+    folder = demo_with(tmp_path, "generation_config.json", max_new_tokens=3, stop_strings=["five"])
+    prompt = {"prompt": SHORT["prompt"], "temperature": 0}
+    asked = {"messages": [{"role": "user", "content": "Count from one to six."}], "temperature": 0}
+    with serving(*ONE_ROW, "--model", folder) as server:
+        assert text(server, prompt | {"max_tokens": 9}) == " four, "
+        assert text(server, prompt | {"stop": []}) == " four, five"
+        assert server.ask(CHAT, asked)[1]["usage"]["completion_tokens"] == 3
+
+
+def test_a_generation_setting_that_would_fail_every_request_stops_the_start(serving, tmp_path):
+    folder = demo_with(tmp_path, "generation_config.json", guidance_scale=2)
+    with pytest.raises(gj.GemmaJaxError, match="guidance_scale"), serving("--model", folder):
+        pass
+
+
+def test_ids_that_fill_the_context_still_get_their_bos(serving, tmp_path):
+    folder = demo_with(tmp_path, "config.json", max_position_embeddings=512)
+    ids = gj.load("demo").tokenizer.encode("one, two, three, four, " * 200)[:511]
+    body = {"echo": True, "logprobs": 0, "temperature": 0, "max_tokens": 1}
+    with serving(*ONE_ROW, "--model", folder) as server:
+        full, with_bos = (
+            server.ask(TEXT, body | fields)[1]["choices"][0]["logprobs"]["token_logprobs"]
+            for fields in ({"prompt": ids}, {"prompt": [2, *ids], "max_tokens": 0})
+        )
+    assert len(full) == 512
+    assert full[:-1] == pytest.approx(with_bos[1:], abs=1e-4)
 
 
 def test_opened_with_no_key_it_answers_to_addresses_and_machines_but_to_no_site():
@@ -205,6 +318,15 @@ def test_opened_with_no_key_it_answers_to_addresses_and_machines_but_to_no_site(
     names = ("192.0.2.7", "llm", "site.example")
     assert list(map(keyless._is_ours, names)) == [True, True, False]
     assert all(map(keyed._is_ours, names))
+
+
+def test_programs_are_dropped_once_there_are_too_many(one_row, monkeypatch):
+    drops = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: drops.append(1))
+    for _ in range(relay.MAX_PROGRAMS + 1):
+        jax.monitoring.record_event_duration_secs("/jax/core/compile/backend_compile_duration", 0)
+    assert [text(one_row), text(one_row)] == [" four, five,"] * 2
+    assert len(drops) == 1
 
 
 def test_a_reply_with_no_limit_gets_the_room_that_costs_no_row(monkeypatch):

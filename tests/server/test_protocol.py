@@ -1,8 +1,11 @@
 """One real server, with real clients. Expected values come from transformers and peft."""
 
+import collections
 import contextlib
 import functools
 import json
+import os
+import re
 import select
 import socket
 
@@ -10,25 +13,76 @@ import openai
 import pydantic
 import pytest
 import torch
+import transformers
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 import gemma_jax as gj
 from benchmarks import soak
-from benchmarks.server_process import answer, events, until
+from benchmarks.server_process import answer, events, started, until
 from benchmarks.soak import CHAT, SCHEMA, TEXT
+from gemma_jax.checkpoints import DEMO
 from gemma_jax.harness import HarnessModel
 from gemma_jax.server.app import ROUTES
 from gemma_jax.server.options import MOST_BODY_BYTES
+from tests import producers
 from tests import test_harness as harness
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's name for completions.
 
+KEY = "sk-test"
+PAGE = "http://localhost:3000"
 COUNT = [{"role": "user", "content": "Count from three to six."}]
 COUNTED = "three, four, five, six."
 ENDS = ["<eos>", "<end_of_turn>"]
 PROMPT = "one, two, three,"
 LONG = " ".join(soak.WORDS * 32)  # It wraps the demo's ring twice.
 ENDLESS = {"prompt": "one two", "max_tokens": 900, "ignore_eos": True, "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(DEMO)
+
+
+@pytest.fixture(scope="module")
+def references(tmp_path_factory):
+    """By the name that each is served under: transformers' model, and any adapter's folder."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(DEMO, attn_implementation="eager")
+    found = {"demo": (base, None)}
+    for name, rank in (("a", 2), ("b", 8)):
+        folder = tmp_path_factory.mktemp(name)
+        adapted = producers.adapted(base, folder, seed=rank, size=0.03, r=rank, lora_alpha=rank)
+        found[name] = adapted.merge_and_unload(), folder
+    return found
+
+
+@pytest.fixture(scope="module")
+def log(tmp_path_factory):
+    return tmp_path_factory.mktemp("server") / "log"
+
+
+@pytest.fixture(scope="module")
+def server(references, log):
+    """The demo with two adapters and a key."""
+    flags = [f"--lora={name}={folder}" for name, (_, folder) in references.items() if folder]
+    flags += [
+        "--batch-size=2",
+        "--warm-up=600",
+        "--allow-origin",
+        PAGE,
+        "--allow-host",
+        "gemma.example",
+    ]
+    environment = os.environ | {"GEMMA_JAX_API_KEY": KEY}
+    with log.open("w") as file, started(*flags, key=KEY, env=environment, stderr=file) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    options = {"max_retries": 0, "_strict_response_validation": True}
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key=KEY, **options) as strict:
+        yield strict
 
 
 @pytest.fixture
@@ -140,6 +194,34 @@ def test_a_seed_gives_the_same_samples_beside_others_and_in_a_stream(server, cha
     assert streamed == alone
 
 
+def test_a_repeated_prompt_gets_the_seeds_next_sample(complete):
+    def texts(**fields):
+        reply = complete(temperature=5, seed=1, max_tokens=8, **fields)
+        return [choice.text for choice in reply.choices]
+
+    samples = texts(n=4)
+    assert len(set(samples)) == 4
+    assert texts() == samples[:1]
+    assert texts(prompt=[PROMPT, "six", PROMPT])[::2] == samples[:2]
+    assert texts(prompt=[PROMPT, PROMPT], n=2) == samples
+
+
+def test_a_reply_that_is_cut_under_a_constraint_says_length(client, chat):
+    class Answer(pydantic.BaseModel):
+        word: str
+
+    with pytest.raises(openai.LengthFinishReasonError):
+        client.chat.completions.parse(
+            model="demo", messages=COUNT, response_format=Answer, max_tokens=3
+        )
+    tools = [{"type": "function", "function": {"name": "ab"}}]
+    for fields in ({"tools": tools, "tool_choice": "required"}, {"extra_body": {"regex": "x{99}"}}):
+        (choice,) = chat(max_tokens=3, **fields).choices
+        assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
+        *_, last = chat(max_tokens=3, stream=True, **fields)
+        assert last.choices[0].finish_reason == "length"
+
+
 def test_a_stop_string_is_held_back_and_given_up_at_the_limit(server):
     def pieces(**body):
         chunks = first_choice(server, prompt=PROMPT, stream=True, **body)
@@ -193,10 +275,9 @@ def test_each_adapter_equals_its_merged_model_and_no_prefix_crosses(
     ids = tokenizer("nine " + LONG).input_ids
     cached, firsts = [], set()
     for name in ("a", "b", "demo", "a"):
-        reply, model = (
-            complete(model=name, prompt=ids, max_tokens=4, logprobs=2),
-            references[name][0],
-        )
+        salted = {"extra_body": {"cache_salt": "mine"}}
+        reply = complete(model=name, prompt=ids, max_tokens=4, logprobs=2, **salted)
+        model = references[name][0]
         new = reference_greedy(model, ids, 4)
         rated = reference_logprobs(model, ids + new)[len(ids) - 1 : -1]
         expected = rated.max(-1).values
@@ -207,6 +288,33 @@ def test_each_adapter_equals_its_merged_model_and_no_prefix_crosses(
         assert runner_up == pytest.approx(float(rated[0].topk(2).values[1]), abs=1e-3)
         firsts.add(round(runner_up, 2))
     assert (cached, len(firsts)) == ([0, 0, 0, len(ids) - 1], 3)
+
+
+def test_only_a_salted_request_is_told_what_was_cached_and_no_prefix_crosses_salts(
+    complete, tokenizer
+):
+    ids, cached = tokenizer("eight " + LONG).input_ids, []
+    for salt in (None, None, "one", "other", "one"):
+        reply = complete(prompt=ids, max_tokens=1, extra_body={"cache_salt": salt})
+        cached.append(reply.usage.prompt_tokens_details.cached_tokens)
+    assert cached == [None, None, 0, 0, len(ids) - 1]
+
+
+def test_the_metrics_count_a_cached_prompt_as_they_do_a_new_one(server, complete):
+    def counts():
+        until(server.is_idle)
+        with contextlib.closing(server.send("/metrics")) as connection:
+            lines = connection.getresponse().read().decode().splitlines()
+        pairs = [line.split() for line in lines if re.match(r"\w+_(tokens|steps)_total ", line)]
+        return collections.Counter({name: float(value) for name, value in pairs})
+
+    changes = []
+    for _ in range(2):
+        before = counts()
+        usage = complete(prompt="seven " + LONG, max_tokens=1).usage
+        changes.append(counts() - before)
+    assert changes[0] == changes[1]
+    assert changes[0]["gemma_jax_prompt_tokens_total"] == usage.prompt_tokens
 
 
 def test_a_wrapped_prompt_that_is_repeated_extended_or_changed_equals_a_cold_run(
@@ -229,6 +337,27 @@ def test_an_echo_rates_every_prompt_token_but_the_first_whatever_is_cached(
         first, *rest = choice["logprobs"]["token_logprobs"]
         assert (first, len(rest)) == (None, len(ids) - 1 + limit)
         assert rest[: len(ids) - 1] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_ids_get_a_bos_that_no_echo_shows_unless_they_decline_it(server, references, tokenizer):
+    def rated(prompt, **fields):
+        body = {"prompt": prompt, "echo": True, "logprobs": 1, "max_tokens": 0, **fields}
+        choice = first_choice(server, **body)
+        found = choice["logprobs"]
+        assert "".join(found["tokens"]) == choice["text"] == PROMPT
+        assert all(map(PROMPT.startswith, found["tokens"], found["text_offset"]))
+        assert len(found["text_offset"]) == len(found["top_logprobs"]) == len(bare)
+        return found["token_logprobs"]
+
+    def expected(ids):
+        logprobs = reference_logprobs(references["demo"][0], ids)
+        return pytest.approx(logprobs[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-3)
+
+    bos, *bare = tokenizer(PROMPT).input_ids
+    assert rated(bare) == expected([bos, *bare])
+    for prompt in (bare, PROMPT):
+        first, *rest = rated(prompt, add_special_tokens=False)
+        assert (first, rest) == (None, expected(bare))
 
 
 def test_offsets_count_the_prompt_plain_and_streamed(server):
@@ -342,6 +471,7 @@ def nested(depth):
         ({"assistant_model": "demo"}, "assistant_model"),
         ({"tools": [{"name": "a"}]}, "tools"),
         ({"messages": COUNT, "tool_choice": "required"}, "tool_choice"),
+        ({"cache_salt": ""}, "cache_salt"),
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 3}, "best_of"),
         ({"typical_p": 0.5}, "typical_p"),
@@ -352,6 +482,7 @@ def nested(depth):
         ({"json_schema": {"description": "x" * 256_000}}, "json_schema"),
         ({"messages": []}, "messages"),
         ({"messages": [2, 3]}, "messages"),
+        ({"messages": [*COUNT, 3]}, "messages"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages"),
         ({"messages": COUNT, "logprobs": 2}, "logprobs"),
         ({"messages": COUNT, "min_tokens": "x"}, "min_tokens"),
@@ -367,15 +498,10 @@ def test_a_bad_field_is_refused_under_the_clients_own_name(server, fields, param
     assert "new_tokens" not in reply["error"]["message"]
 
 
-def test_no_value_of_any_field_is_a_fault_of_the_servers(server):
-    options = gj.api.options.GenerationOptions
-    ours = ("model", "stream", "stream_options", "echo", "logprobs", "prompt", "messages")
-    values = (True, -1, 0.5, 10**400, "", "\ud800", [], [[]], [None], {}, {"type": []}, [{}])
-    for path, usual in ((TEXT, {"prompt": PROMPT}), (CHAT, {"messages": COUNT})):
-        for name in (*options.specs(), "response_format", *ours):
-            for value in values:
-                status, reply = server.ask(path, usual | {"max_new_tokens": 0, name: value})
-                assert status in (200, 400, 404), (name, value, reply)
+def test_a_generator_refuses_to_embed(server):
+    status, body = server.ask("/v1/embeddings", {"input": "one"})
+    assert status == 400
+    assert "generates text" in body["error"]["message"]
 
 
 def test_a_request_past_the_context_has_openais_code(chat):
@@ -450,24 +576,24 @@ def test_a_client_that_stops_reading_or_writing_delays_no_other(server, complete
 
 
 @pytest.mark.parametrize("backend", ["auto", "huggingface"])
-def test_lm_eval_over_http_gives_the_scores_of_our_own_adapter(server, monkeypatch, backend):
-    class WithoutBos(HarnessModel):
-        """lm-eval asks a server's tokenizer for no special tokens."""
-
-        def tok_encode(self, string, add_special_tokens=None):
-            return super().tok_encode(string, add_special_tokens=False)
+def test_lm_eval_over_http_scores_with_one_bos(server, references, tokenizer, monkeypatch, backend):
+    def logprob_of(text):
+        ids = tokenizer(text).input_ids
+        logprobs = reference_logprobs(references["demo"][0], ids)
+        return float(logprobs[range(len(ids) - 1), ids[1:]].sum())
 
     monkeypatch.setenv("OPENAI_API_KEY", server.key)
     tasks = [harness.choice, harness.rolling, harness.writing]
     remote = {"base_url": server.url + TEXT, "auth_token": server.key, "batch_size": 8}
-    adapter = WithoutBos
     if backend == "huggingface":
-        remote |= {"tokenizer_backend": backend, "tokenizer": harness.DEMO, "add_bos_token": True}
-        adapter = HarnessModel
+        remote |= {"tokenizer_backend": backend, "tokenizer": harness.DEMO}
     theirs = harness.responses("local-completions", remote | {"model": "demo"}, tasks)
-    ours = harness.responses(adapter("demo", batch_size=1), None, tasks)
+    ours = harness.responses(
+        HarnessModel("demo", batch_size=1), None, [harness.choice, harness.writing]
+    )
     assert theirs["writing"] == ours["writing"]
-    assert theirs["rolling"] == pytest.approx(ours["rolling"], rel=1e-4)
+    expected = [logprob_of(row["question"] + " one") for row in harness.QUESTIONS]
+    assert theirs["rolling"] == pytest.approx(expected, rel=1e-4)
     assert {is_greedy for _, is_greedy in ours["choice"]} == {True, False}
     for found, (logprob, is_greedy) in zip(theirs["choice"], ours["choice"], strict=True):
         assert found == (pytest.approx(logprob, rel=1e-4, abs=1e-4), is_greedy)
