@@ -4,10 +4,13 @@ import os
 import re
 from dataclasses import dataclass
 
+import jaxlib.version
+from packaging.version import Version
+
 from gemma_jax.errors import GemmaJaxError, real_number
 
 GIB = 1 << 30
-_SHARE_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+LARGE_GPU_SHARE = 0.9  # CUDA and its libraries need some of the card too.
 
 
 @dataclass(frozen=True)
@@ -58,14 +61,32 @@ CHIPS = {
 
 
 def gpu_share() -> float:
-    """The share of a card's memory that JAX takes."""
-    for name in _SHARE_VARIABLES:
-        if text := os.environ.get(name):
-            try:
-                return real_number(name, float(text), low=0.01)
-            except ValueError:
-                raise GemmaJaxError(f"{name} must be a number such as 0.9, not {text!r}.") from None
-    return 0.75
+    """The share of a card's memory that a program can count on."""
+    if takes_whole_card():
+        return LARGE_GPU_SHARE
+    name = share_variable()
+    text = os.environ.get(name) or "0.75"
+    try:
+        return real_number(name, float(text), low=0.01)
+    except ValueError:
+        raise GemmaJaxError(f"{name} must be a number such as 0.9, not {text!r}.") from None
+
+
+def share_variable() -> str:
+    """The one that sets that share. JAX refuses both at once, so the old name stays if in use."""
+    deprecated = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    return deprecated if os.environ.get(deprecated) else "XLA_CLIENT_MEM_FRACTION"
+
+
+def takes_whole_card() -> bool:
+    """Whether JAX allocates until the card is full. From 0.12.1 its preallocated pool grows."""
+    allocator = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR", "default").lower()
+    if allocator == "platform":
+        return True
+    preallocates = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") not in ("false", "False", "0")
+    has_pool = allocator in ("default", "bfc") and preallocates
+    can_grow = Version(jaxlib.version.__version__) >= Version("0.12.1")
+    return has_pool and can_grow and not os.environ.get(share_variable())
 
 
 def parse_devices(name: str) -> tuple[Chip, int]:

@@ -1,6 +1,7 @@
 """What `load` decides before it reads a weight: the dtypes, the kernel, and whether it fits."""
 
 import dataclasses
+import math
 import os
 import warnings
 from typing import Any
@@ -9,10 +10,11 @@ import jax
 
 from gemma_jax import processes, sharding
 from gemma_jax.checkpoints import Checkpoint
+from gemma_jax.devices.catalog import find_chip, takes_whole_card
 from gemma_jax.devices.plan import Plan, device_bytes, gib
+from gemma_jax.devices.unseen import missing_triton, unknown_card
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.params import Params
-from gemma_jax.ops.gpu import triton_obstacle
 from gemma_jax.ops.target import AnyMesh, Target
 
 USUAL_CONTEXT = 8192  # `load` warns if the model doesn't fit with this many tokens.
@@ -66,35 +68,56 @@ def place(
         mesh_shape=(mesh.shape["data"], mesh.shape["model"]) if mesh else (1, 1),
     )
     plan = settle(wanted, available, native_bfloat16, checkpoint.stored_dtype)
+    target = target_for(plan, mesh, attention, device)
+    plan = dataclasses.replace(plan, attention=target.attention)
+    if missing := missing_kernels(device):
+        warnings.warn(f"The model will run slower, without its kernels. {missing}", stacklevel=4)
     _check_fit(plan, available, checkpoint.name)
-
-    return plan, target_for(plan, mesh, attention, device)
+    return plan, target
 
 
 def target_for(plan: Plan, mesh: AnyMesh | None, attention: str, device: Any = None) -> Target:
     """Which kernels to use. With no `device` they are only to be compiled."""
-    obstacle = plan.kernel_obstacle
-    device_obstacle = None if device is None else _device_obstacle(device)
-    if attention == "fused" and (obstacle or device_obstacle):
+    of_device = None if device is None else device_obstacle(device)
+    obstacle = f"{plan.kernel_obstacle}." if plan.kernel_obstacle else of_device
+    if attention == "fused" and obstacle:
         raise GemmaJaxError(
-            "Can't use ",
-            Option("attention", "fused"),
-            f": {obstacle or device_obstacle}. Use 'auto' or 'xla'.",
+            "Can't use ", Option("attention", "fused"), f": {obstacle} 'auto' and 'xla' will work."
         )
     return Target(
         plan.platform,
         mesh,
-        attention="xla" if obstacle or device_obstacle or attention == "xla" else "fused",
-        product_kernels=plan.platform != "gpu" or device_obstacle is None,
+        attention="xla" if obstacle or attention == "xla" else "fused",
+        product_kernels=plan.platform != "gpu" or of_device is None,
         kernels_required=attention == "fused",
         native_bfloat16=plan.native_bfloat16,
     )
 
 
-def _device_obstacle(device: Any) -> str | None:
-    if device.platform == "tpu" and device.device_kind in ("TPU v2", "TPU v3"):
-        return f"JAX doesn't test its attention kernel on a {device.device_kind}"
-    return triton_obstacle() if device.platform == "gpu" else None
+def missing_kernels(device: Any) -> str | None:
+    """Why the device lacks kernels that another JAX would give it, with the pip command."""
+    if device.platform != "gpu" or not has_bfloat16(device):
+        return None
+    return missing_triton() or unknown_card()
+
+
+def device_obstacle(device: Any) -> str | None:
+    """Why no model gets the attention kernels on this device, nor on a GPU any other kernel."""
+    if device.platform == "cpu":
+        return "A CPU uses XLA alone."
+    if device.device_kind in ("TPU v2", "TPU v3"):
+        return f"JAX doesn't test its attention kernel on a {device.device_kind}."
+    if not has_bfloat16(device):
+        return f"They need compute capability 8.0, and this card has {device.compute_capability}."
+    return missing_kernels(device)
+
+
+def kernels_in_use(device: Any) -> str:
+    """For `info` and `check`: the kernels that the device has, and why it lacks any."""
+    obstacle = device_obstacle(device)
+    if device.platform == "tpu":
+        return f"int4 only. {obstacle}" if obstacle else "attention, int4"
+    return f"none. {obstacle}" if obstacle else "attention, int4, experts"
 
 
 def has_bfloat16(device: Any) -> bool:
@@ -103,18 +126,27 @@ def has_bfloat16(device: Any) -> bool:
 
 
 def free_memory(device: jax.Device) -> float:
-    if stats := device.memory_stats():
-        return stats.get("bytes_limit", float("inf")) - stats.get("bytes_in_use", 0)
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return float("inf")
+    stats = device.memory_stats() or {}
+    return _usable_memory(device, stats.get("bytes_limit")) - stats.get("bytes_in_use", 0)
+
+
+def _usable_memory(device: jax.Device, limit: int | None) -> float:
+    if device.platform == "cpu":
+        has_sysconf = hasattr(os, "sysconf")
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if has_sysconf else math.inf
+    chip = find_chip(device.device_kind)
+    listed = chip.memory if chip else math.inf
+    if not limit:  # XLA's "platform" allocator keeps no statistics.
+        return listed
+    # A pool that grows gives the whole card as its limit, though CUDA holds some of that.
+    return min(limit, listed) if device.platform == "gpu" and takes_whole_card() else limit
 
 
 def spare_memory(params: Params) -> float:
     """What a cache may take on each device that holds `params`. All processes get one answer."""
     device = params.final_norm.addressable_shards[0].device
     free = free_memory(device)
-    if not device.memory_stats():  # The host's figure is all of its memory.
+    if not device.memory_stats():  # Then that figure is all of its memory.
         free -= device_bytes(params)
     return processes.from_leader(min(max(0.0, free), 2.0**50))
 

@@ -1,16 +1,19 @@
-"""An accelerator that JAX can't use, found from device files and package metadata alone."""
+"""What keeps JAX from an accelerator or its kernels, and the command that mends it."""
 
+import importlib
 import os
 import warnings
 from importlib import metadata
 from pathlib import Path
 
 import jax
+from packaging.version import Version
 
 ROOT = Path("/")
 _GOOGLE = "0x1ae0"  # The PCI vendor. It also makes disks and network cards, so the ids matter.
 _TPUS = {"0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076", "0x007c", "0x0083"}
 _OLDEST_DRIVER = {"cuda12": 525, "cuda13": 580}
+_WITH_TRITON = ">=0.11.2,<0.12.2"  # Versions of JAX. 0.11.0 and 0.11.1 know only some cards.
 
 
 def unseen_accelerator() -> str | None:
@@ -27,6 +30,30 @@ def warn_if_unseen(callers: int = 1) -> None:
         warnings.warn(problem, stacklevel=2 + callers)
 
 
+def missing_triton() -> str | None:
+    """Why this JAX can't compile the kernels for any GPU, if it can't. It needs no device."""
+    try:
+        importlib.import_module("jax.experimental.pallas.triton")
+    except ImportError:
+        cause = f"JAX {jax.__version__} has no Pallas Triton back end, which the GPU's kernels use."
+        return f"{cause} {_install(_cuda(), _WITH_TRITON)}"
+    return None
+
+
+def unknown_card() -> str | None:
+    """From JAX 0.11, the Triton back end goes by the name of the default device."""
+    triton = importlib.import_module("jax.experimental.pallas.triton")
+    if not hasattr(triton, "get_gpu_info"):
+        return None
+    try:
+        triton.get_gpu_info()
+    except ValueError as error:
+        versions = _WITH_TRITON if Version(jax.__version__) < Version("0.11.2") else "<0.11"
+        cause = f"The Triton back end of JAX {jax.__version__} doesn't know this card ({error})."
+        return f"{cause} {_install(_cuda(), versions)}"
+    return None
+
+
 def _cpu_was_chosen() -> bool:
     first_platform = (jax.config.values["jax_platforms"] or "").split(",")[0]
     return first_platform == "cpu"
@@ -37,7 +64,6 @@ def _old_libtpu() -> str | None:
     if installed is None:
         return None
     from packaging.requirements import Requirement
-    from packaging.version import Version
 
     needs = map(Requirement, metadata.requires("jax") or ())
     pins = [pin for need in needs if need.name == "libtpu" for pin in need.specifier]
@@ -72,15 +98,20 @@ def _unused_gpu() -> str | None:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hidden or not _has_nvidia_gpu() or _jax_has_an_accelerator():
         return None
-    cuda = next(iter(_plugins()), "cuda12")  # CUDA 12 runs on the most drivers and cards.
+    cuda = _cuda()
     return (
         f"This machine has an NVIDIA GPU, but JAX sees only the CPU. {_install(cuda)} "
         f"`nvidia-smi` must show a driver of {_OLDEST_DRIVER[cuda]} or later."
     )
 
 
-def _install(extra: str) -> str:
-    command = f'pip install "jax[{extra}]=={jax.__version__}"'
+def _cuda() -> str:
+    return next(iter(_plugins()), "cuda12")  # CUDA 12 runs on the most drivers and cards.
+
+
+def _install(extra: str, versions: str | None = None) -> str:
+    versions = versions or f"=={jax.__version__}"
+    command = f'pip install "jax[{extra}]{versions}"'
     return f"Run `{command}` in this environment, and start Python again."
 
 

@@ -1,17 +1,22 @@
 import json
+from types import SimpleNamespace
 
+import jaxlib.version
 import pytest
 
 from gemma_jax.cli.main import main
 from gemma_jax.devices.catalog import CHIPS, GIB, find_chip, parse_devices
+from gemma_jax.devices.placement import free_memory
 
-SHARE = "XLA_PYTHON_CLIENT_MEM_FRACTION"
+SHARE, OLD_SHARE = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+ALLOCATOR, PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"
 
 
 @pytest.fixture(autouse=True)
 def usual_share(monkeypatch):
-    monkeypatch.delenv(SHARE, raising=False)
-    monkeypatch.delenv("XLA_CLIENT_MEM_FRACTION", raising=False)
+    for name in (SHARE, OLD_SHARE, ALLOCATOR, PREALLOCATE):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(jaxlib.version, "__version__", "0.10.2")
 
 
 @pytest.mark.parametrize(
@@ -66,6 +71,45 @@ def test_a_larger_share_of_the_card_is_offered_and_then_counted(capsys, monkeypa
     assert f"{SHARE}=0.9 in the environment" in answer["would_fit_with"]
     monkeypatch.setenv(SHARE, "0.9")
     assert plan_on_a_t4(capsys, "--dtype", "float32")["fits"]
+
+
+def test_the_deprecated_variable_is_advised_where_it_is_set_since_jax_refuses_both(
+    capsys, monkeypatch
+):
+    monkeypatch.setenv(OLD_SHARE, "0.7")
+    answer = plan_on_a_t4(capsys, "--dtype", "float32")
+    assert f"{OLD_SHARE}=0.9 in the environment" in answer["would_fit_with"]
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "share"),
+    [
+        ("0.12.0", {}, 0.75),
+        ("0.12.1", {}, 0.9),
+        ("0.12.1", {SHARE: "0.5"}, 0.5),
+        ("0.12.1", {PREALLOCATE: "false"}, 0.75),
+        ("0.12.1", {ALLOCATOR: "cuda_async"}, 0.75),
+        ("0.7.2", {ALLOCATOR: "platform"}, 0.9),
+    ],
+)
+def test_the_share_of_a_card_follows_jaxs_allocator(monkeypatch, version, variables, share):
+    monkeypatch.setattr(jaxlib.version, "__version__", version)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert CHIPS["l4"].memory == pytest.approx(share * 22 * GIB)
+
+
+@pytest.mark.parametrize(
+    ("allocator", "stats", "free"),
+    [("default", {"bytes_limit": 22 * GIB, "bytes_in_use": GIB}, 18.8), ("platform", None, 19.8)],
+)
+def test_load_counts_on_what_plan_does_if_jax_reports_the_whole_card_or_nothing(
+    monkeypatch, allocator, stats, free
+):
+    monkeypatch.setattr(jaxlib.version, "__version__", "0.12.1")
+    monkeypatch.setenv(ALLOCATOR, allocator)
+    card = SimpleNamespace(platform="gpu", device_kind="NVIDIA L4", memory_stats=lambda: stats)
+    assert free_memory(card) == pytest.approx(free * GIB)
 
 
 @pytest.mark.parametrize("share", ["most", "0", "nan"])
