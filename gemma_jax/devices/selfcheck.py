@@ -1,10 +1,14 @@
-"""Proves an installation on its own device: each fast form against the portable one in float32."""
+"""Proves an installation on its own device: each fast form against NumPy on the host."""
 
 import dataclasses
-import functools
+import math
 import operator
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial, reduce
+from time import perf_counter
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +16,14 @@ import numpy as np
 
 from gemma_jax import ops
 from gemma_jax.devices.measure import best_of, seconds
-from gemma_jax.model.cache import ring_slots
-from gemma_jax.ops import experts, portable, quantize
+from gemma_jax.ops import experts, quantize
 from gemma_jax.ops.attention import NOWHERE, KeyValues, PoolRows, Queries
 from gemma_jax.ops.target import Program, Target
-from gemma_jax.ops.weights import Weight
+from gemma_jax.ops.weights import Int8, Weight
 
 # Shares of the largest value. bfloat16 keeps 8 bits, and a few of its roundings can add up.
 TOLERANCES = {"float32": 1e-4, "bfloat16": 2e-2}
-_WINDOW, _CAP, _WIDTH = 128, 50.0, 512
+WINDOW, _SLOTS, _CAP, _WIDTH = 1920, 2048, 50.0, 512
 
 
 @dataclass(frozen=True)
@@ -28,35 +31,59 @@ class Check:
     name: str
     passed: bool
     detail: str
+    error: float | None = None  # None if there is no finite one, which JSON couldn't hold.
+    exception: str | None = None  # With its traceback.
+    seconds: float = 0.0
 
 
-def attempt(name: str, tolerance: float, measure: Callable[[], float]) -> Check:
-    """`measure` gives an error. Raising, as a kernel that won't compile does, fails too."""
+class Case(NamedTuple):
+    name: str
+    tolerance: float
+    measure_error: Callable[[], float]
+
+
+def attempt(case: Case) -> Check:
+    """Raising, as a kernel that won't compile does, fails too."""
+    start = perf_counter()
     try:
-        error = measure()
+        error = case.measure_error()
     except Exception as fault:
-        return Check(name, False, f"{type(fault).__name__}: {fault!s:.300}")
-    return Check(name, bool(error <= tolerance), f"error {error:.1e}, allowed {tolerance:.0e}")
+        check = failure(case.name, fault)
+    else:
+        detail = f"error {error:.1e}, allowed {case.tolerance:.0e}"
+        finite = error if math.isfinite(error) else None
+        check = Check(case.name, error <= case.tolerance, detail, finite)
+    return dataclasses.replace(check, seconds=round(perf_counter() - start, 1))
 
 
-def relative_error(found: np.ndarray, expected: np.ndarray) -> float:
-    return float(np.abs(found - expected).max() / np.abs(expected).max())
+def failure(name: str, fault: Exception) -> Check:
+    whole = "".join(traceback.format_exception(fault))
+    return Check(name, False, f"{type(fault).__name__}: {fault!s:.300}", exception=whole)
 
 
-def operation_checks(target: Target, cache_dtype: str) -> Iterator[Check]:
+def relative_error(found: np.ndarray, expected: np.ndarray, axis: int | None = None) -> float:
+    """As a share of the largest value: in each vector along `axis`, or in the whole."""
+    return float(np.max(np.abs(found - expected).max(axis) / np.abs(expected).max(axis)))
+
+
+def operation_cases(target: Target, cache_dtype: str) -> Iterator[Case]:
+    narrow = TOLERANCES["bfloat16"]
     for weights in ("float32", "bfloat16", "int8", "int4"):
-        tolerance = TOLERANCES["float32" if weights == "float32" else "bfloat16"]
-        measure = functools.partial(_product_error, target, weights)
-        yield attempt(f"products in {weights}", tolerance, measure)
+        tolerance = TOLERANCES.get(weights, narrow)
+        yield Case(f"products in {weights}", tolerance, partial(product_error, target, weights))
+    # A TPU's kernel takes the first's scales by row, and the second's by column and in two tiles.
+    for width in (4096, 14336):
+        measure = partial(product_error, target, "int4", width)
+        yield Case(f"products in int4, {width:,} wide", narrow, measure)
     for weights in ("bfloat16", "int8", "int4"):
-        measure = functools.partial(expert_error, target, weights)
-        yield attempt(f"experts in {weights}", TOLERANCES["bfloat16"], measure)
-    for name, time in (("prefill", 128), ("decode", 1)):
-        measure = functools.partial(attention_error, target, cache_dtype, time)
-        yield attempt(f"{name} attention past the window", TOLERANCES["bfloat16"], measure)
-        measure = functools.partial(measure, head_dim=512)
-        yield attempt(
-            f"{name} attention past the window, heads of 512", TOLERANCES["bfloat16"], measure
+        yield Case(f"experts in {weights}", narrow, partial(expert_error, target, weights))
+    for stage, time in (("prefill", 128), ("decode", 1)):
+        measure = partial(attention_error, target, cache_dtype, time)
+        name = f"{stage} attention"
+        yield Case(f"{name} past the window", narrow, measure)
+        yield Case(f"{name}, heads of 512", narrow, partial(measure, head_dim=512, window=None))
+        yield Case(
+            f"{name}, heads of 128, int8 cache", narrow, partial(measure, head_dim=128, int8=True)
         )
 
 
@@ -64,7 +91,7 @@ def bandwidth_reached(target: Target) -> float:
     """Bytes a second, for one row through 1 GiB of bfloat16 weights as a decode step takes it."""
 
     def layers(x: jax.Array, matrices: list[jax.Array]) -> jax.Array:
-        return functools.reduce(ops.current().matmul, matrices, x)
+        return reduce(ops.current().matmul, matrices, x)
 
     matrices = [jnp.full((8192, 8192), 2.0**-13, jnp.bfloat16) for _ in range(8)]
     program = Program(layers, target)
@@ -84,9 +111,9 @@ def _stored(target: Target, matrix: np.ndarray, weights: str) -> tuple[Weight, n
     return weight, np.asarray(weight, np.float32)
 
 
-def _product_error(target: Target, weights: str) -> float:
+def product_error(target: Target, weights: str, width: int = _WIDTH) -> float:
     random = np.random.default_rng(0)
-    matrix, x = (random.standard_normal((rows, _WIDTH), np.float32) for rows in (384, 130))
+    matrix, x = (random.standard_normal((rows, width), np.float32) for rows in (384, 130))
     weight, values = _stored(target, matrix, weights)
 
     def products(x: jax.Array, weight: Weight) -> list[jax.Array]:
@@ -106,7 +133,7 @@ def expert_error(target: Target, weights: str) -> float:
     shares = random.uniform(0.5, 1, chosen.shape).astype(np.float32)
 
     def mixed(weight: Weight, *calls: tuple[jax.Array, ...]) -> list[jax.Array]:
-        mix = functools.partial(ops.current().mix_experts, operator.call, [weight], count)
+        mix = partial(ops.current().mix_experts, operator.call, [weight], count)
         return [mix(experts.Routed(*call)) for call in calls]
 
     calls = [(x[:, :time], chosen[:, :time], shares[:, :time]) for time in (1, 70)]
@@ -116,26 +143,53 @@ def expert_error(target: Target, weights: str) -> float:
     return float(np.max([relative_error(part, expected[:, : part.shape[1]]) for part in found]))
 
 
-def attention_error(target: Target, dtype: str, time: int, head_dim: int = 256) -> float:
-    """One row's ring has wrapped, and the other's is part empty."""
-    random, slots = np.random.default_rng(0), ring_slots(_WINDOW)
-    newest = np.array([[1000], [time + 20]], np.int32)
-    positions = newest - (newest - np.arange(slots, dtype=np.int32)) % slots
-    keys, values = jnp.asarray(random.standard_normal((2, 2, 2, slots, head_dim)), dtype)
-    # Large enough for the cap to matter, and exact in the cache's dtype.
-    vectors = jnp.asarray(random.standard_normal((2, time, 4, head_dim)), dtype)
+def attention_error(
+    target: Target,
+    dtype: str,
+    time: int,
+    head_dim: int = 256,
+    window: int | None = WINDOW,
+    int8: bool = False,
+) -> float:
+    """Over several of any kernel's blocks. One row is full or has wrapped; one is part empty."""
+    random = np.random.default_rng(0)
+    newest = np.array([[5000 if window else _SLOTS - 1], [700]], np.int32)
+    positions = newest - (newest - np.arange(_SLOTS, dtype=np.int32)) % _SLOTS
+    positions = np.where(positions < 0, NOWHERE, positions)
+    # Every input is exact in bfloat16, so any error is the kernel's.
+    codes = random.integers(-127, 128, (2, 2, 2, _SLOTS, head_dim), np.int8)
+    scales = random.choice(np.float32([2**-6, 2**-7]), (2, 2, 2, _SLOTS, 1))
+    vectors = random.integers(-127, 128, (2, time, 4, head_dim)).astype(np.float32) / 64
+    # Even heads have scores that the cap changes. Odd ones attend evenly, so a lost block shows.
+    vectors[:, :, 1::2] /= 256
     # The keys on either side of the window's edge are the last query's best, so any slip shows.
-    edge = (newest[0, 0] - _WINDOW + np.arange(2)) % slots
-    keys = keys.at[0, 0, edge].set(vectors[0, -1, 0])
-    held = KeyValues(keys, values, jnp.where(positions < 0, NOWHERE, positions))
-    at = jnp.asarray(newest + np.arange(1 - time, 1, dtype=np.int32))
-    queries = Queries(vectors.astype(jnp.float32), at, _WINDOW, _CAP, jnp.dtype(dtype))
+    edge = (newest[0, 0] - WINDOW + np.arange(2)) % _SLOTS
+    codes[0, 0, 0, edge] = 64 * vectors[0, -1, 0]
+    at = newest + np.arange(1 - time, 1, dtype=np.int32)
+    queries = Queries(vectors, at, window, _CAP, jnp.dtype(dtype))
+    keys, values = codes * scales
+    if int8:
+        stored = [Int8(*pair, queries.dtype) for pair in zip(codes, scales, strict=True)]
+    else:
+        stored = [keys.astype(queries.dtype), values.astype(queries.dtype)]
+    held = KeyValues(stored[0], stored[1], positions)
     in_place = ops.backend_for(target).reads_in_place
     rows = PoolRows(jnp.arange(2), jnp.int32(0)) if in_place else None
 
     found = Program(lambda *args: ops.current().attend_cache(*args), target)(queries, held, rows)
-    expected = jax.jit(portable.attend, static_argnums=2)(queries, held, jnp.float32)
-    return relative_error(np.asarray(found), np.asarray(expected))
+    expected = _attention_on_host(queries, keys, values, positions)
+    return relative_error(np.asarray(found), expected, axis=-1)
+
+
+def _attention_on_host(
+    queries: Queries, keys: np.ndarray, values: np.ndarray, positions: np.ndarray
+) -> np.ndarray:
+    group = queries.vectors.shape[2] // keys.shape[1]
+    scores = queries.vectors.swapaxes(1, 2) @ keys.repeat(group, 1).mT
+    age = queries.positions[:, None, :, None] - positions[:, None, None, :]
+    seen = (age >= 0) & (age < (queries.window or NOWHERE))
+    weights = seen * np.exp(_CAP * np.tanh(scores / _CAP))
+    return (weights / weights.sum(-1, keepdims=True) @ values.repeat(group, 1)).swapaxes(1, 2)
 
 
 def strict(target: Target) -> Target:
