@@ -32,7 +32,7 @@ def portable_files(tokenizer: Tokenizer) -> dict[str, bytes]:
         settings["tokenizer_class"] = _GENERIC
     if JSON not in files and settings["tokenizer_class"] == _GENERIC:
         settings["tokenizer_class"] = _sentencepiece_class(tokenizer)
-        settings["add_prefix_space"] = _adds_space(tokenizer)
+        settings |= _sentencepiece_settings(tokenizer, settings)
     if _adds_space(tokenizer) and tokenizer.bos_id is not None:  # Their defaults for it differ.
         after_bos = tokenizer.encode(tokenizer.piece(tokenizer.bos_id) + "a")[1:]
         settings["legacy"] = after_bos == tokenizer.encode("a")
@@ -52,13 +52,20 @@ def exported_files(tokenizer: Tokenizer) -> dict[str, bytes]:
     settings = json.loads(files[SETTINGS]) | tokenizer.special_tokens
     settings["add_bos_token"] = tokenizer.bos_id is not None
     if SENTENCEPIECE in files:
-        settings["add_prefix_space"] = _adds_space(tokenizer)
-        added = sorted(tokenizer.vocabulary.added.items())
-        listed = {str(i): _entry(tokenizer, token) for i, token in added}
-        settings["added_tokens_decoder"] = listed | (settings.get("added_tokens_decoder") or {})
+        settings |= _sentencepiece_settings(tokenizer, settings)
     if isinstance(settings.get("chat_template"), str):  # The converter prefers it to a newer file.
         settings["chat_template"] = tokenizer.chat_template
     return files | {SETTINGS: json.dumps(settings, indent=2).encode()}
+
+
+def _sentencepiece_settings(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, Any]:
+    """What other tools don't take from a tokenizer.model itself."""
+    added = sorted(tokenizer.vocabulary.added.items())
+    listed = {str(i): _entry(tokenizer, token) for i, token in added}
+    return {
+        "add_prefix_space": _adds_space(tokenizer),
+        "added_tokens_decoder": listed | (settings.get("added_tokens_decoder") or {}),
+    }
 
 
 def _sentencepiece_class(tokenizer: Tokenizer) -> str:

@@ -166,7 +166,9 @@ def test_a_lone_tokenizer_model_gets_a_class_that_transformers_4_reads_it_with(
     name, expected, request, tmp_path
 ):
     source = tokenizer_from_gguf(from_sentencepiece(request.getfixturevalue(name)))
-    assert export(source, tmp_path)["tokenizer_class"] == expected
+    written = export(source, tmp_path)
+    assert written["tokenizer_class"] == expected
+    assert json.loads(portable_files(source)["tokenizer_config.json"]) == written
 
 
 def test_a_token_that_strips_spaces_is_refused_for_gguf(gemma_json, tmp_path):
