@@ -129,6 +129,7 @@ def chained(count):
         ({"json_schema": {"title": "x" * 300_000}}, "the limit is 256,000"),
         ({"json_schema": chained(7_000)}, r"7,001 different \$refs"),
         ({"json_schema": {"properties": dict.fromkeys(range(2_001), True)}}, "2,001 optional"),
+        ({"json_schema": {"maximum": 10**400}}, "can't be read"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"regex": r"[^\s\S]"}, "no text"),
         ({"choices": "yes"}, "must be a list"),

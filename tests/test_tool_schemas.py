@@ -198,6 +198,16 @@ def test_a_schema_too_large_for_a_grammar_is_only_checked():
     assert "error" in called("none", taking({"allOf": unions}), {"x": {}})
 
 
+def test_definitions_that_intersect_without_end_dont_overflow_the_grammars_stack():
+    rings = {
+        f"{size}-{i}": {"prefixItems": [True] * 15 + [{"$ref": f"#/$defs/{size}-{(i + 1) % size}"}]}
+        for size in (17, 19)
+        for i in range(size)
+    }
+    both = {"allOf": [{"$ref": "#/$defs/17-0"}, {"$ref": "#/$defs/19-0"}], "title": "x" * 50_000}
+    assert called("none", taking(both) | {"$defs": rings}, {"x": [1]})
+
+
 class Address(pydantic.BaseModel):
     street: str
     forward_to: "Address | None" = None

@@ -30,10 +30,11 @@ from gemma_jax.text.schemas import (
 ANY_TEXT = "/(?s:.*)/"
 
 _MAX_TRACKED_KEYS = 64  # A rule's parameter has a bit for each key that has been written.
-_MAX_TUPLE_LENGTH = 16  # Each place nests a rule, on a stack in llguidance that can overflow.
+_MAX_TUPLE_LENGTH = 16
 _MAX_COUNT = 10**7  # No reply has this many items or characters, so a larger bound is none.
-# Objects and arrays that must fit several schemas at once. Their number can grow exponentially.
-_MAX_INTERSECTIONS = 300
+# The rules of one function's objects and arrays. llguidance follows them on a stack, which held
+# 1,800 inside one another and overflowed at 4,600.
+_MAX_NESTING_RULES = 1_200
 
 _OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 _OF_STRINGS = ("minLength", "maxLength", "pattern", "format")
@@ -102,7 +103,7 @@ class _Compiler:
         self._choices: dict[frozenset[int], list[str]] = {}
         self._queue: list[tuple[str, Schemas]] = []
         self._steps_left = 1_000 + len(json.dumps(root))
-        self._intersections = 0
+        self._nesting_rules = 0
         before, after = ("", "") if quote else (f"{_SPACE} ", f" {_SPACE}")
         self._open = {mark: rules.terminal(f'"{mark}"{after}') for mark in "{["}
         self._close = {mark: rules.terminal(f'{before}"{mark}"') for mark in "}]"}
@@ -198,12 +199,14 @@ class _Compiler:
         unions = [self._get(schema, keyword, list, []) for keyword in ("anyOf", "oneOf")]
         return parts, [union for union in unions if union]
 
-    def _spend(self, steps: int) -> None:
+    def _spend(self, steps: int, nesting_rules: int = 0) -> None:
+        """A small schema can have exponentially many ways through its anyOfs and allOfs."""
         self._steps_left -= steps
-        if self._steps_left < 0 or self._intersections > _MAX_INTERSECTIONS:
+        self._nesting_rules += nesting_rules
+        if self._steps_left < 0 or self._nesting_rules > _MAX_NESTING_RULES:
             raise GemmaJaxError(
                 Option("tools"),
-                " can't be enforced: its anyOf and allOf combine in too many ways. Simplify it.",
+                " can't be enforced: it has too many objects, arrays or alternatives. Simplify it.",
             )
 
     def _branch_choices(self, schemas: list[Json]) -> list[str]:
@@ -219,8 +222,6 @@ class _Compiler:
                     self._loosen(f"it has {keyword} beside enum or const")
             shared = [value for key, value in listed[0].items() if all(key in v for v in listed)]
             return self._constants([value for value in shared if type_of(value) in kinds])
-        if sum(not s.keys().isdisjoint((*_OF_ARRAYS, *_OF_OBJECTS)) for s in schemas) > 1:
-            self._intersections += 1
         choices = []
         if "string" in kinds:
             choices += [self._string(schemas)]
@@ -246,6 +247,7 @@ class _Compiler:
             choices.append(self._rules.terminal(" | ".join(quoted(json.dumps(v)) for v in scalars)))
         for value in values:
             if isinstance(value, list):
+                self._spend(len(value), nesting_rules=1)
                 items = f" {self._comma} ".join(self._value([{"const": item}]) for item in value)
                 choices.append(f"{self._open['[']} {items} {self._close[']']}")
             elif isinstance(value, dict):
@@ -327,6 +329,7 @@ class _Compiler:
                 most = min(most, place)
             if place < most:
                 items.append(self._value(own))
+        self._spend(length * len(schemas), nesting_rules=1 + length)
         if least > most:
             return []
         body = ""
@@ -356,7 +359,7 @@ class _Compiler:
         names = (name for schema in schemas for name in self._get(schema, "required", list, []))
         required = dict.fromkeys(name for name in names if isinstance(name, str))
         keys = list(dict.fromkeys(itertools.chain(required, *listings)))
-        self._spend(len(keys) * len(schemas))
+        self._spend(len(keys) * len(schemas), nesting_rules=4)
         members = []  # The required ones come first.
         for key in keys:
             own = [listed.get(key, other) for listed, other in zip(listings, others, strict=True)]

@@ -62,7 +62,11 @@ def schema_grammar(schema: str) -> str:
     unions = (node for node in nodes_of(root) if isinstance(node.get("oneOf"), list))
     exclusive = all(has_exclusive_branches(root, union) for union in unions)
     rules = _JSON_RULES | {"coerce_one_of": exclusive}
-    return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=rules)
+    try:
+        return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=rules)
+    except ValueError as error:  # As for a number that no float holds.
+        cause = f" can't be read: {error!s:.200}. Mend it."
+        raise GemmaJaxError(Option("json_schema"), cause) from None
 
 
 def _optional_properties(node: Json) -> int:

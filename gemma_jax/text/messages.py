@@ -125,7 +125,7 @@ def _message(given: object) -> Message:
         role,
         "" if content is None else _content(content, role),
         _tool_calls(calls) if calls else (),
-        plain(call_id),
+        _call_id(call_id),
         plain(name),
         learned,
         plain(fields),
@@ -204,6 +204,7 @@ def _tool_call(given: object) -> Json:
     if "function" not in call:
         outer: Json = {key: call.pop(key) for key in ("id", "type") if key in call}
         call = {"type": "function", **outer, "function": call}
+    _call_id(call.get("id"))
     function = _present(call["function"])
     arguments = _take(function, "arguments", "parameters") or {}
     if isinstance(arguments, str):
@@ -211,6 +212,13 @@ def _tool_call(given: object) -> Json:
     if not isinstance(arguments, dict):
         raise GemmaJaxError(f"has a tool call whose arguments aren't a mapping: {arguments!r:.60}.")
     return call | {"function": function | {"arguments": arguments}}
+
+
+def _call_id(given: object) -> Any:
+    call_id = plain(given)
+    if isinstance(call_id, list | dict):
+        raise GemmaJaxError(f"has a tool call's id that isn't a string: {given!r:.60}.")
+    return call_id
 
 
 def _tool_responses(given: object) -> list[Json]:

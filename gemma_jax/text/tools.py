@@ -111,8 +111,8 @@ def _tool(tool: object) -> Json:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise _not_a_function(tool)
     renamed: Json = {}
-    for key, value in function.items():
-        key = _OTHER_NAMES.get(key, key)
+    for given, value in function.items():
+        key = _OTHER_NAMES.get(given) or str(given)
         if renamed.get(key) and value and renamed[key] != value:
             cause = f" gives {function['name']!r:.60} two different schemas. Keep one."
             raise GemmaJaxError(Option("tools"), cause)

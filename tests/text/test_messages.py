@@ -94,6 +94,8 @@ def test_sharegpt_turns_are_messages():
         ({"role": "user", "content": [{"type": "input_audio"}]}, "input_audio"),
         (in_parts("assistant", "a", train=False), "train on a part"),
         (calling('{"x": '), "where JSON belongs"),
+        (RESULT | {"tool_call_id": ["c1"]}, "id that isn't a string"),
+        (ANSWER | {"tool_responses": [{"name": "add", "content": "2"}]}, "tool_responses like"),
         (calling("[1]"), "aren't a mapping"),
         (USER | {"content": "\ud800"}, "Unicode"),
     ],
