@@ -14,6 +14,7 @@ import importlib.util
 import os
 import re
 import secrets
+import warnings
 from typing import TYPE_CHECKING
 
 from gemma_jax import processes
@@ -116,6 +117,8 @@ def _serve(service: "Front", options: ServerOptions, listener: Listener) -> int:
         )
     app = make_app(service, options, listener.is_local)
     server = Server(app, service.engine, options.grace, announce)
+    # A warning about a request quotes it, and nothing of a request may be logged.
+    warnings.filterwarnings("ignore", module=r"gemma_jax\.(api|server|text)\.")
     listener.open()
     server.run([listener.socket])
     if server.interrupted:

@@ -111,6 +111,24 @@ def test_each_route_that_takes_a_body_has_a_good_one_here(generator, embedder):
         assert status == 200, reply
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {
+            "messages": [
+                *MESSAGES[:2],
+                MESSAGES[2] | {"tool_calls": [CALL | {"id": []}]},
+                MESSAGES[3],
+            ]
+        },
+        {"messages": [*MESSAGES[:3], MESSAGES[3] | {"tool_call_id": [[]]}]},
+        {"messages": ASKED, "json_schema": {"maximum": 10**400}},
+    ],
+)
+def test_an_id_that_is_a_list_or_a_number_past_any_float_is_refused(generator, fields):
+    assert generator.ask(CHAT, fields)[0] == 400
+
+
 @pytest.mark.parametrize(("path", "good"), GOOD, ids=[path for path, _ in GOOD])
 @settings(max_examples=100, phases=[Phase.generate])
 @given(data=st.data())

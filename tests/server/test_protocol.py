@@ -612,6 +612,7 @@ def test_a_small_soak_finds_no_fault_and_the_metrics_count_it(server):
 def test_nothing_of_a_request_is_logged(server, log):
     secret = "secret \x1b[2J"
     server.ask(CHAT, {"messages": [{"role": secret, "content": secret}]})
+    server.ask(CHAT, {"messages": [COUNT[0] | {secret: secret}], "max_tokens": 0})
     server.ask(TEXT + "?secret=%1b", {"prompt": secret, "model": secret})
     server.ask(TEXT, {"prompt": secret})
     with socket.create_connection(("127.0.0.1", server.port)) as raw:
