@@ -15,6 +15,7 @@ class Record:
     fields: dict[str, Any] | None = None
     error: str | None = None
     plain: bool = False  # A line of a text file. Its one field is "text".
+    tabular: bool = False  # A row of CSV, TSV or Parquet.
 
 
 def fault_in(source: str) -> str | None:

@@ -6,15 +6,15 @@ import json
 import os
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, TextIO
 
 from gemma_jax.data import names
 from gemma_jax.data.columnar import read_parquet
 from gemma_jax.data.record import MAX_CHARACTERS, Record, fault_in
-from gemma_jax.data.tables import has_header, read_table
+from gemma_jax.data.tables import has_header, looks_like_header, read_table
 from gemma_jax.errors import GemmaJaxError
 
 _KINDS = {".txt": "text", ".csv": "table", ".tsv": "table"}
@@ -33,20 +33,24 @@ _NOT_TEXT = {
     _PARQUET: "a Parquet file, not text",
 }
 _JSON_START = re.compile(r'\s*(\[|\[?\s*\{)\s*($|"[^"]*"\s*[:,])')
+_JSON_OBJECT = re.compile(r'\s*\[?\s*\{\s*"[^"]+"\s*:')
 _READ_CHARACTERS = 2**16
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
 
-def read_records(path: str | os.PathLike[str], columns: Set[str] = frozenset()) -> Iterator[Record]:
+def read_records(
+    path: str | os.PathLike[str], columns: Set[str] = frozenset(), legacy: bool = False
+) -> Iterator[Record]:
     """A bad record has an `error` in place of `fields`, and reading goes on. Blanks are skipped.
 
     `columns` are names, beside the usual ones, by which a table's header can be told from a title.
+    `legacy` is for work that 0.1.0 or 0.2.0 began: it accepts the doubtful files that they did.
     """
     with _open_bytes(path) as raw:
-        yield from _records(raw, str(path), Path(path).suffix.lower(), columns)
+        yield from _records(raw, str(path), Path(path).suffix.lower(), columns, legacy)
 
 
-def read_open_file(file: IO[Any]) -> Iterator[Record]:
+def read_open_file(file: IO[Any], legacy: bool = False) -> Iterator[Record]:
     """The records in the rest of a file that the caller opened, and will close."""
     name = str(getattr(file, "name", "") or "the open file")
     try:
@@ -55,9 +59,15 @@ def read_open_file(file: IO[Any]) -> Iterator[Record]:
             content = content.encode(errors="surrogateescape")
         suffix = Path(name.removesuffix(".gz")).suffix.lower()
         first = content[:_READ_CHARACTERS].decode("utf-8-sig", "replace").partition("\n")[0]
-        if suffix not in _KINDS and _is_header(first):
+        is_header = has_header if legacy else looks_like_header
+        if (
+            suffix not in _KINDS
+            and not _JSON_START.match(first)
+            and is_header(first, names.COLUMNS)
+        ):
             suffix = ".csv"
-        yield from _records(io.BufferedReader(io.BytesIO(content)), name, suffix, frozenset())
+        raw: io.BufferedReader = io.BufferedReader(io.BytesIO(content))
+        yield from _records(raw, name, suffix, frozenset(), legacy)
     except (OSError, ValueError) as error:
         raise GemmaJaxError(f"Can't read {name}: {str(error).rstrip('.')}.") from error
 
@@ -91,9 +101,12 @@ def _as_text(raw: io.BufferedReader, name: str) -> TextIO:
     return io.TextIOWrapper(raw, json.detect_encoding(head[:4]), "surrogateescape")
 
 
-def _records(raw: io.BufferedReader, name: str, suffix: str, columns: Set[str]) -> Iterator[Record]:
+def _records(
+    raw: io.BufferedReader, name: str, suffix: str, columns: Set[str], legacy: bool
+) -> Iterator[Record]:
+    columns = names.COLUMNS | columns
     if suffix == ".parquet" or raw.peek(4).startswith(_PARQUET):
-        yield from read_parquet(raw, name)
+        yield from (replace(row, tabular=True) for row in read_parquet(raw, name))
         return
     with _as_text(raw, name) as file:
         start = 1
@@ -102,16 +115,17 @@ def _records(raw: io.BufferedReader, name: str, suffix: str, columns: Set[str]) 
             start += first.count("\n")
             first = file.readline(_READ_CHARACTERS)
         kind = _KINDS.get(suffix) or ("json" if _JSON_START.match(first) else "text")
-        if kind == "text":
-            _warn_of_structure(first, name)
-        elif first.startswith("```"):
+        if kind == "text" and not legacy:
+            _refuse_structure(first, name, columns)
+        if kind != "text" and first.startswith("```"):
             raise GemmaJaxError(f"{name} is in a Markdown fence. Remove its two lines of ```.")
         is_array = kind == "json" and first.lstrip().startswith("[")
         if not is_array and not first.endswith("\n"):  # An array's one line can be the whole file.
             first += file.readline(max(0, MAX_CHARACTERS - len(first)))
         lines = _lines(first, file)
         if kind == "table":
-            yield from read_table(lines, start, name, names.COLUMNS | columns)
+            rows = read_table(lines, start, name, columns, legacy)
+            yield from (replace(row, tabular=True) for row in rows)
         elif is_array or (kind == "json" and _continues(first, suffix)):
             yield from _json_values(first, file, start)
         else:
@@ -119,16 +133,20 @@ def _records(raw: io.BufferedReader, name: str, suffix: str, columns: Set[str]) 
             yield from (parse(n, line) for n, line in enumerate(lines, start) if line.strip())
 
 
-def _is_header(line: str) -> bool:
-    return not _JSON_START.match(line) and has_header(line, names.COLUMNS)
-
-
-def _warn_of_structure(first: str, name: str) -> None:
-    as_text = f"Each line of {name} is read as text."
-    if re.match(r'\s*\{"\w+"\s*:', first):
-        warnings.warn(f"{as_text} If it is JSON Lines, name it .jsonl.", stacklevel=2)
-    elif _is_header(first):
-        warnings.warn(f"{as_text} If it is a table, name it .csv or .tsv.", stacklevel=2)
+def _refuse_structure(first: str, name: str, columns: Set[str]) -> None:
+    """Read as text lines, such a file would send its syntax and its other fields to the model."""
+    if _JSON_OBJECT.match(first):
+        kind, suffix = "JSON", ".jsonl"
+    elif looks_like_header(first, columns):
+        kind, suffix = "a table's header", ".csv or .tsv"
+    else:
+        return
+    source = "Standard input" if name == "-" else name
+    raise GemmaJaxError(
+        f"{source} would be read as lines of text, but it starts like {kind}: {first.strip()!r:.60}"
+        f". Give it as a file named {suffix}. If each line is a text, write them as strings in a "
+        ".jsonl file."
+    )
 
 
 def _lines(line: str, file: TextIO) -> Iterator[str]:

@@ -17,32 +17,35 @@ Data = File | Iterable[File | Mapping[str, Any]]
 _LONGEST_PATH = 4096
 
 
-def placed_records(data: Data, label: str) -> Iterator[tuple[str, Record]]:
-    """Each record with its place, such as "line 3". `label` is what messages call the data."""
+def placed_records(data: Data, label: str, legacy: bool = False) -> Iterator[tuple[str, Record]]:
+    """Each record with its place, such as "line 3". `label` is what messages call the data.
+
+    `legacy` is as in `read_records`.
+    """
     if isinstance(data, str | os.PathLike) or hasattr(data, "read"):
-        return _file_records(data)
+        return _file_records(data, legacy)
     rows = _rows(data, label)
     head = list(itertools.islice(rows, 1))
     if head and _may_be_file(head[0]):
         head += rows
         if all(map(_may_be_file, head)):
-            return _several_files(head)
+            return _several_files(head, legacy)
         _refuse_mixture(head, label)
     numbered = enumerate(itertools.chain(head, rows), 1)
     return ((f"row {number}", _record(number, row)) for number, row in numbered)
 
 
-def _file_records(file: Any) -> Iterator[tuple[str, Record]]:
+def _file_records(file: Any, legacy: bool) -> Iterator[tuple[str, Record]]:
     named = isinstance(file, str | os.PathLike)
     unit = "row" if _name(file).lower().endswith(".parquet") else "line"
-    for record in read_records(file) if named else read_open_file(file):
+    for record in read_records(file, legacy=legacy) if named else read_open_file(file, legacy):
         yield f"{unit} {record.line}", record
 
 
-def _several_files(files: list[Any]) -> Iterator[tuple[str, Record]]:
+def _several_files(files: list[Any], legacy: bool) -> Iterator[tuple[str, Record]]:
     for file in files:
         empty = True
-        for place, record in _file_records(file):
+        for place, record in _file_records(file, legacy):
             empty = False
             yield f"{_name(file)}, {place}", record
         if empty:

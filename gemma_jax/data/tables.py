@@ -30,7 +30,9 @@ class _Row:
         return [key(cell) for cell in self.cells if cell.strip()]
 
 
-def read_table(lines: Iterator[str], start: int, name: str, columns: Set[str]) -> Iterator[Record]:
+def read_table(
+    lines: Iterator[str], start: int, name: str, columns: Set[str], legacy: bool
+) -> Iterator[Record]:
     """`lines` begin at line `start` of the file. A header is known by having one of `columns`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     head = list(itertools.islice(lines, _HEAD_LINES))
@@ -46,10 +48,9 @@ def read_table(lines: Iterator[str], start: int, name: str, columns: Set[str]) -
         where = start + header.start
         message = f"{name}: the header is on line {where}; the lines above it are skipped."
         warnings.warn(message, stacklevel=2)
-    table = _Table(name, header)
+    table = _Table(name, header, legacy)
     above = header.start + len(header.lines)
-    spaced = header.delimiter + " " in header.lines[0]
-    for row in _rows(itertools.chain(head[above:], lines), table.delimiter, spaced):
+    for row in _rows(itertools.chain(head[above:], lines), table.delimiter, table.spaced):
         if record := table.record(start + above + row.start, row):
             yield record
 
@@ -61,6 +62,16 @@ def has_header(line: str, columns: Set[str]) -> bool:
         if len(names) > 1 and 2 * sum(name in columns for name in names) >= len(names):
             return True
     return False
+
+
+def looks_like_header(line: str, columns: Set[str]) -> bool:
+    """`has_header`, or one of `columns` among short names that have no space around them."""
+    for delimiter in _DELIMITERS:
+        cells = [cell.strip('"\r\n') for cell in line.split(delimiter)]
+        are_names = all(cell == cell.strip() and len(cell.split()) <= 3 for cell in cells)
+        if are_names and not columns.isdisjoint(map(key, cells)):
+            return True
+    return has_header(line, columns)
 
 
 def _rows(
@@ -122,8 +133,10 @@ def _below_titles(rows: list[_Row], columns: Set[str]) -> _Row | None:
 class _Table:
     """Turns the rows under one header into records."""
 
-    def __init__(self, name: str, header: _Row) -> None:
+    def __init__(self, name: str, header: _Row, legacy: bool) -> None:
         self._name = name
+        self._legacy = legacy
+        self.spaced = header.delimiter + " " in header.lines[0]
         self._columns = [cell.strip() for cell in header.cells]
         if fault := fault_in("".join(header.lines)):
             raise GemmaJaxError(f"Can't read the header of {name}. {fault}")
@@ -152,7 +165,7 @@ class _Table:
                 f"A quote opens on line {line} and closes on line {last}, but each of those lines "
                 'looks like a row. If they are rows, put the cell in quotes and write its " as "".'
             )
-            if self.delimiter == "\t":
+            if self.delimiter == "\t" or not (self._legacy or self._is_prose(row)):
                 return Record(line, error=f"{doubt} If they are one cell, use JSON Lines.")
             if len(row.lines) > 2:
                 self._warn_once("quote", f"{doubt} They are read as one cell.")
@@ -169,6 +182,10 @@ class _Table:
             return False
         split = [line.split(self.delimiter) for line in row.lines if line.strip()]
         return all(len(cells) == self._width and cells[0].strip() for cells in split)
+
+    def _is_prose(self, row: _Row) -> bool:
+        """Whether a space follows a delimiter, as in a sentence and unlike in the header."""
+        return not self.spaced and any(self.delimiter + " " in line for line in row.lines[1:])
 
     def _named_cells(self, line: int, cells: list[str]) -> Record:
         if fault := fault_in("".join(cells)):

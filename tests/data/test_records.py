@@ -42,9 +42,9 @@ FORMS = [
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content):
+    def read(name, content, **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [(r.line, r.error or r.fields) for r in read_records(tmp_path / name)]
+        return [(r.line, r.error or r.fields) for r in read_records(tmp_path / name, **options)]
 
     return read
 
@@ -57,9 +57,8 @@ def test_every_form_gives_the_same_records_however_it_is_saved(read, name, text)
 
 
 def test_a_text_line_is_kept_as_typed(read):
-    with pytest.warns(UserWarning, match="name it .jsonl"):
-        found = read("a.txt", '{"a": 1}\r\n\r\n  two, \r\n')
-    assert found == [(1, {"text": '{"a": 1}'}), (3, {"text": "  two, "})]
+    found = read("a.txt", 'sound, text, film\r\n\r\n  {"a": 1}, \r\n')
+    assert found == [(1, {"text": "sound, text, film"}), (3, {"text": '  {"a": 1}, '})]
     assert read("prompts", "[INST] hi\n") == [(1, {"text": "[INST] hi"})]
 
 
@@ -174,8 +173,14 @@ def test_a_quote_never_swallows_rows_unseen(read):
     assert "quote opens on line 2 and closes on line 4" in swallowed[1]
     assert literal == (5, {"id": "4", "prompt": '"Hi" he said'})
     assert cell == (6, {"id": "5", "prompt": "if a:\n\tb"})
-    with pytest.warns(UserWarning, match="quote opens on line 2"):
-        assert len(read("a.csv", 'id,prompt\n1,"Start\n2,middle\n3,6"\n')) == 1
+    swallowed, last = read("a.csv", 'id,prompt\n1,"Start\n2,6"\n3,end\n')
+    assert "quote opens on line 2 and closes on line 3" in swallowed[1]
+    assert last == (4, {"id": "3", "prompt": "end"})
+
+
+def test_sentences_with_commas_in_a_cell_are_not_taken_for_rows(read):
+    row = {"id": "1", "prompt": "Dear Ann\nWell, yes"}
+    assert read("a.csv", table([row])) == [(2, row)]
 
 
 def test_the_header_of_a_second_table_is_no_row(read):
@@ -183,9 +188,19 @@ def test_the_header_of_a_second_table_is_no_row(read):
         assert [line for line, _ in read("a.csv", "id,prompt\n1,a\n" * 2)] == [2, 4]
 
 
-def test_a_table_under_another_name_is_pointed_out(read):
-    with pytest.warns(UserWarning, match=r"name it \.csv"):
-        assert len(read("a.txt", "id,prompt\n1,a\n")) == 2
+@pytest.mark.parametrize(
+    ("text", "suffix"),
+    [
+        ("id, prompt\n1, a\n", "csv"),
+        ("id\tTown Name\tPrompt\n1\ta\tb\n", "tsv"),
+        ("prompt\na\n", "csv"),
+        (LINES, "jsonl"),
+    ],
+)
+def test_a_table_or_json_under_another_name_is_not_read_as_text(read, text, suffix):
+    with pytest.raises(GemmaJaxError, match=f"named .*{suffix}"):
+        read("a.txt", text)
+    assert read("a.txt", text, legacy=True)[0] == (1, {"text": text.split("\n")[0]})
 
 
 def test_a_table_can_be_very_wide(read):
