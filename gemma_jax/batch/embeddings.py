@@ -10,9 +10,10 @@ from typing import IO, Any
 import numpy as np
 
 from gemma_jax.api.embedding import Embedder
+from gemma_jax.batch.output import check_name, naming_failures
 from gemma_jax.batch.results import json_line, strict_json
 from gemma_jax.batch.written import kept_fields
-from gemma_jax.checkpoints import sole_writer
+from gemma_jax.checkpoints import replace_file, sole_writer
 from gemma_jax.data import names
 from gemma_jax.data.fields import is_text
 from gemma_jax.data.record import Record
@@ -71,8 +72,7 @@ def embedded(
 def check_output(path: Path, overwrite: bool) -> None:
     if path.exists() and not path.is_file():
         raise GemmaJaxError(f"{path} is no plain file. Name one, such as vectors.jsonl.")
-    if path.suffix.lower() in (".json", ".csv", ".tsv", ".parquet", ".npz", ".gz"):
-        raise GemmaJaxError(f"Vectors aren't written as {path.suffix}. Name a .jsonl or a .npy.")
+    check_name(path, (".jsonl", ".npy"))
     if path.exists() and not overwrite:
         raise GemmaJaxError(
             f"{path} already exists. Choose another name, or pass ",
@@ -95,7 +95,7 @@ def writer(
     if path is None:
         yield lambda row: print(as_line(row), end="", file=sys.stdout)
         return
-    with _whole_file(path.resolve(), overwrite) as file:
+    with naming_failures(path), _whole_file(path.resolve(), overwrite) as file:
         if path.suffix.lower() == ".npy":
             with _array(file, size) as write:
                 yield write
@@ -131,15 +131,11 @@ def _short(row: Embedded) -> list[float]:
 
 @contextlib.contextmanager
 def _whole_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
-    with sole_writer(path) as hidden:
-        partial = hidden / "vectors"
-        try:
-            with partial.open("wb") as file:
-                yield file
-            check_output(path, overwrite)  # Hours may have passed.
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with sole_writer(path) as staging:
+        with (staging / path.name).open("wb") as file:
+            yield file
+        check_output(path, overwrite)  # Hours may have passed.
+        replace_file(staging / path.name, path)
 
 
 @contextlib.contextmanager

@@ -16,11 +16,18 @@ from typing import Any, BinaryIO
 from gemma_jax import processes
 from gemma_jax.batch.results import json_line
 from gemma_jax.batch.resume import GAP, Resumption
-from gemma_jax.batch.written import RowFormat, Tally
-from gemma_jax.data.record import Record
+from gemma_jax.batch.written import NumberedRecord, RowFormat, Tally
+from gemma_jax.checkpoints import replace_file, sole_writer
 from gemma_jax.errors import GemmaJaxError, Option
 
 _SYNCED_ROWS = 128  # A power cut loses at most this many written rows.
+_OTHER_FORMATS = """
+    .csv .tsv .json .xml .yaml .yml .html .md .pdf .docx .xls .xlsx .ods .parquet .pq .arrow
+    .feather .avro .db .sqlite .npy .npz .h5 .hdf5 .pkl .pickle .pt .pth .safetensors .faiss
+    .gz .bz2 .xz .zst .zip .tar
+"""
+
+Records = Iterator[NumberedRecord]
 
 
 class BatchOutput:
@@ -35,14 +42,15 @@ class BatchOutput:
         self.tally = Tally()
         self.kept = 0  # Rows of an earlier run.
 
-    def open(self, records: Iterator[Record], overwrite: bool) -> Iterator[Record]:
+    def open(self, records: Records, overwrite: bool) -> Records:
         """Those of `records` that the file doesn't answer yet. Each must then be written."""
         if self._path is None:
             return records
         found = None
         try:
             if processes.is_leader():
-                earlier = self._open_file(self._path, records, overwrite)
+                with naming_failures(self._path):
+                    earlier = self._open_file(self._path, records, overwrite)
                 found = earlier.taken, earlier.gaps
         finally:  # The others wait for the leader's answer, even where it fails.
             found = processes.from_leader(found)
@@ -54,13 +62,14 @@ class BatchOutput:
             return itertools.chain(earlier.mended_records(), records)
         return _not_kept(records, taken, gaps)
 
-    def write(self, record: Record, result: dict[str, Any]) -> None:
+    def write(self, record: NumberedRecord, result: dict[str, Any]) -> None:
         row = self._format.row(record, result)
         self.tally.count(row)
         if self._file:
-            self._file.write(json_line(row).encode())
-            self._copy_up_to_next_gap()
-            self._file.flush()
+            with naming_failures(self._path):
+                self._file.write(json_line(row).encode())
+                self._copy_up_to_next_gap()
+                self._file.flush()
         elif processes.is_leader():
             print(json_line(row), end="", flush=True)
         if self.tally.rows % _SYNCED_ROWS == 0:
@@ -68,77 +77,77 @@ class BatchOutput:
 
     def sync(self) -> None:
         if self._file:
-            self._file.flush()
-            os.fsync(self._file.fileno())
+            with naming_failures(self._path):
+                self._file.flush()
+                os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._opened.close()
+        with naming_failures(self._path):  # Closing tries a failed write again.
+            self._opened.close()
 
-    def _open_file(self, path: Path, records: Iterator[Record], overwrite: bool) -> Resumption:
+    def _open_file(self, path: Path, records: Records, overwrite: bool) -> Resumption:
         if path.exists() and not path.is_file():
             raise GemmaJaxError(
                 f"{path} isn't a regular file. Name one, or leave out ", Option("output"), "."
             )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # It stays open after a new file has replaced it, so that no other run gets its lock.
-        old = self._file = self._opened.enter_context(_locked(path))
+        staging = self._opened.enter_context(sole_writer(path.resolve()))
+        old = self._file = self._opened.enter_context(path.open("a+b"))
         earlier = self._opened.enter_context(contextlib.closing(Resumption(path, self._format)))
         if not overwrite:
             earlier.check(old, records)
         self.tally = earlier.tally
         # A new file also spares a program that is still piping the old one to us.
         if earlier.taken > earlier.tally.rows or (overwrite and path.stat().st_size):
-            self._start_new_file(old, earlier)
+            self._start_new_file(staging / path.name, old, earlier)
         else:
             old.truncate(earlier.size)
         return earlier
 
-    def _start_new_file(self, old: BinaryIO, earlier: Resumption) -> None:
-        assert self._path is not None
-        self._target = self._path.resolve()
-        self._partial = self._target.with_name(f".{self._target.name}.partial")
-        self._file = self._opened.enter_context(_locked(self._partial))
-        self._opened.callback(self._remove_unfinished)
+    def _start_new_file(self, partial: Path, old: BinaryIO, earlier: Resumption) -> None:
+        self._partial = partial
+        self._file = self._opened.enter_context(partial.open("a+b"))
         self._later = earlier.later
-        self._file.truncate(0)
-        shutil.copymode(self._target, self._partial)
+        shutil.copymode(old.name, partial)
         old.seek(0)
         self._file.writelines(itertools.islice(old, earlier.tally.rows))
         self._copy_up_to_next_gap()
 
     def _copy_up_to_next_gap(self) -> None:
-        if self._later is None or self._file is None:
+        if self._later is None or self._file is None or self._path is None:
             return
         for line in self._later:
             if line == GAP:
                 return
             self._file.write(line)
             self.tally.count(json.loads(line))
-        self.sync()
-        self._partial.replace(self._target)
+        self._file.flush()
+        replace_file(self._partial, self._path)
         self._later = None
 
-    def _remove_unfinished(self) -> None:
-        if self._later is not None:
-            self._partial.unlink(missing_ok=True)
+
+def check_name(path: Path, written: tuple[str, ...] = (".jsonl",)) -> None:
+    """Refuse an output whose name promises another format than those that are `written`."""
+    suffix = path.suffix.lower()
+    if suffix in _OTHER_FORMATS.split() and suffix not in written:
+        raise GemmaJaxError(
+            f"The results can't be written as {suffix}, which the name {path} promises. "
+            f"Name a {' or a '.join(written)} file."
+        )
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[BinaryIO]:
-    with path.open("a+b") as file:
-        try:
-            with contextlib.suppress(ImportError):  # Windows has no such lock.
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise GemmaJaxError(f"Another run is writing {path}. Wait for it to end.") from None
-        except OSError:
-            pass  # Nor have some network file systems.
-        yield file
+def naming_failures(path: Path | None) -> Iterator[None]:
+    """The error of a write to an open file doesn't say which file that is."""
+    try:
+        yield
+    except OSError as error:
+        raise GemmaJaxError(
+            f"Can't write {path}: {error.strerror or error}. Once that is mended, run the same "
+            "command again."
+        ) from error
 
 
-def _not_kept(records: Iterator[Record], taken: int, gaps: list[list[int]]) -> Iterator[Record]:
+def _not_kept(records: Records, taken: int, gaps: list[list[int]]) -> Records:
     """For the processes that don't have the file, but must run the same rows."""
     place = 0
     for start, stop in gaps:

@@ -7,6 +7,7 @@ from typing import Any
 
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.results import Completion
+from gemma_jax.errors import GemmaJaxError, Option, counted
 
 # Some readers also split lines at the first three, and UTF-8 can't hold a lone surrogate.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
@@ -34,6 +35,28 @@ def as_json(completions: Sequence[Completion], options: GenerationOptions) -> di
     names = _completion_names(options)
     objects = [{name: getattr(completion, name) for name in names} for completion in completions]
     return objects[0] if options.num_return is None else {"completions": objects}
+
+
+def cut_error(options: GenerationOptions, texts: Sequence[str | None]) -> GemmaJaxError | None:
+    """The failure, if any, of a prompt whose replies `texts` were ended by `max_new_tokens`."""
+    name = options.constraint
+    if name is None or (name == "tools" and not options.callables.schemas):
+        return None
+    if not options.max_new_tokens or all(_is_whole_choice(text, options) for text in texts):
+        return None
+    return GemmaJaxError(
+        f"The reply was cut at {counted(options.max_new_tokens, 'token')}, before it was whole "
+        "under ",
+        Option(name),
+        ". Run it again with a higher ",
+        Option("max_new_tokens"),
+        ".",
+    )
+
+
+def _is_whole_choice(text: str | None, options: GenerationOptions) -> bool:
+    """A classifier is often given room for its label, and none for the ending token."""
+    return [choice for choice in options.choices or () if choice.startswith(text or "")] == [text]
 
 
 def json_line(value: object) -> str:

@@ -2,8 +2,10 @@
 
 Every result must be found in the input, in order. A row with an error may have been mended since:
 changed, removed or split into several. From there on, lines may have moved and rows be new.
+Under a higher `max_new_tokens`, every row is treated in that way, so the errors are tried again.
 """
 
+import itertools
 import json
 import tempfile
 from collections.abc import Iterator
@@ -11,8 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gemma_jax.batch.results import json_line
-from gemma_jax.batch.written import RowFormat, Tally, Written
-from gemma_jax.data.record import Record
+from gemma_jax.batch.written import NumberedRecord, RowFormat, Tally, Written
 from gemma_jax.errors import GemmaJaxError, Option
 
 GAP = b"\n"  # In `later`, the place of a row that is to be generated.
@@ -32,50 +33,66 @@ class Resumption:
         self.later = tempfile.TemporaryFile()  # noqa: SIM115 (see close)
         self._mended = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def check(self, file: BinaryIO, records: Iterator[Record]) -> None:
+    def check(self, file: BinaryIO, records: Iterator[NumberedRecord]) -> None:
         """Take from `records` up to the last one that `file` answers. Nothing is changed."""
         rows = self._rows(file)
         for row, size in rows:
             record = next(records, None)
-            if record and row["line"] == record.line and self._format.has_fields_of(row, record):
+            same_limit = row["run"] in self._format.runs
+            same_line = record is not None and row["line"] == record.line
+            if record and same_limit and same_line and self._format.has_fields_of(row, record):
                 self.tally.count(row)
                 self.size += size
                 self.taken += 1
-            elif _is_dispensable(row):
-                self._follow_mended(rows, record, records)
+            elif _is_dispensable(row) or not same_limit:
+                rest = itertools.chain([row], (later for later, _ in rows))
+                self._follow_mended(rest, record, records)
                 break
             else:
                 raise self._other_prompts(row)
         self.later.seek(0)
 
-    def mended_records(self) -> Iterator[Record]:
+    def mended_records(self) -> Iterator[NumberedRecord]:
         self._mended.seek(0)
-        return (Record(**json.loads(line)) for line in self._mended)
+        return (NumberedRecord(**json.loads(line)) for line in self._mended)
 
     def close(self) -> None:
         self.later.close()
         self._mended.close()
 
     def _follow_mended(
-        self, rows: Iterator[tuple[Written, int]], record: Record | None, records: Iterator[Record]
+        self,
+        rows: Iterator[Written],
+        record: NumberedRecord | None,
+        records: Iterator[NumberedRecord],
     ) -> None:
         """`record` has been read and not yet placed."""
-        for row, _ in rows:
-            if _is_dispensable(row):
-                continue  # It is tried again, if it is still there.
+        # A new copy of a seeded prompt takes the sample of the next, so the later ones all move.
+        moved: set[int | None] = set()
+        for row in rows:
             record = record or next(records, None)
+            if _is_dispensable(row):  # It is tried again, if it is still there.
+                if record and self._format.has_fields_of(row, record):
+                    self._leave_gap(record)
+                    record = None
+                continue
             while record and not self._format.has_fields_of(row, record):
+                moved.add(record.draw)
                 self._leave_gap(record)
                 record = next(records, None)
             if record is None:
                 raise self._other_prompts(row)
-            self.later.write(json_line(row | {"line": record.line}).encode())
-            self.taken += 1
+            if record.first_sample and record.draw in moved:
+                self._leave_gap(record)
+            else:
+                kept = row | {"line": record.line, "run": self._format.runs[0]}
+                self.later.write(json_line(kept).encode())
+                self.taken += 1
             record = None
         if record:
             self._leave_gap(record)
 
-    def _leave_gap(self, record: Record) -> None:
+    def _leave_gap(self, record: NumberedRecord) -> None:
         self.later.write(GAP)
         self._mended.write(json.dumps(vars(record)).encode() + b"\n")
         if not self.gaps or self.gaps[-1][1] != self.taken:
@@ -90,12 +107,23 @@ class Resumption:
                 return  # The run was killed as it wrote this row.
             try:
                 row = json.loads(line)
-                run, _ = row["run"], row["line"]
+                accepted, _ = self._format.accepts(row), row["line"]
             except (ValueError, TypeError, KeyError, RecursionError):
                 raise self._refusal(f"its line {number} isn't a row of results") from None
-            if run not in self._format.runs:
-                raise self._refusal("it was made with another model or other options")
+            if not accepted:
+                raise self._other_run()
             yield row, len(line)
+
+    def _other_run(self) -> GemmaJaxError:
+        refusal = self._refusal("it was made with another model or other options")
+        if not self._format.legacy:
+            return refusal
+        return GemmaJaxError(
+            refusal,
+            " An earlier release began it. If it used an adapter, add ",
+            Option("requantize_base", "none"),
+            " to finish it with the adapter merged as it was then.",
+        )
 
     def _other_prompts(self, row: Written) -> GemmaJaxError:
         return self._refusal(f"it was made from other prompts (see their line {row['line']})")

@@ -1,11 +1,15 @@
 """The rows of a batch file, from their records to their results."""
 
 import collections
-from collections.abc import Iterator
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from gemma_jax.api.checks import check_length, check_options
-from gemma_jax.api.jobs import Generation, Job, fresh_seeds
+from gemma_jax.api.defaults import options_for
+from gemma_jax.api.jobs import Generation, Job, Repeats, fresh_seeds
 from gemma_jax.api.many import core_for, default_rows, finished
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
@@ -13,8 +17,12 @@ from gemma_jax.api.results import Completion
 from gemma_jax.api.thinking import check_thinking
 from gemma_jax.batch.notes import Notes
 from gemma_jax.batch.prompter import Prompter
-from gemma_jax.batch.row_options import own_options
+from gemma_jax.batch.results import cut_error
+from gemma_jax.batch.row_options import option_fields, own_options
+from gemma_jax.batch.written import NumberedRecord
+from gemma_jax.data.names import key
 from gemma_jax.data.record import Record
+from gemma_jax.data.requests import opened
 from gemma_jax.errors import GemmaJaxError
 
 # Rows that have been read and not yet written: all that a kill can lose. There are several for each
@@ -22,36 +30,81 @@ from gemma_jax.errors import GemmaJaxError
 LEAST_OPEN_ROWS, _OPEN_PER_POOL_ROW = 128, 8
 
 
+@dataclass(frozen=True)
+class Run:
+    """All that decides a row's result, but for the row."""
+
+    model: Model
+    given: Mapping[str, Any]  # The options that the user set.
+    prompter: Prompter
+    row_options: bool  # Whether a field with an option's name sets that option.
+
+    @functools.cached_property
+    def options(self) -> GenerationOptions:
+        return options_for(self.model, self.given)
+
+    @property
+    def legacy(self) -> bool:
+        """Whether it finishes a file that 0.1.0 or 0.2.0 began, and so follows their rules."""
+        return self.prompter.legacy
+
+
 @dataclass
 class Row:
-    """It ends with either its completions or an error."""
+    """It ends with its completions or an error, or with both if a constrained reply was cut."""
 
-    record: Record
+    record: NumberedRecord
     options: GenerationOptions
     ids: list[int] = field(default_factory=list)
     completions: list[Completion] = field(default_factory=list)
     error: GemmaJaxError | None = None
 
 
-def prepared(
-    model: Model, options: GenerationOptions, prompter: Prompter, record: Record, notes: Notes
-) -> Row:
+def numbered(run: Run, records: Iterator[Record]) -> Iterator[NumberedRecord]:
+    """The rows that a resumed run keeps pass through here too, so the numbers are the same."""
+    repeats = Repeats()
+    for record in records:
+        first = NumberedRecord(**vars(record))
+        row = prepared(run, first, Notes(None)) if _may_repeat(run, record) else None
+        if row and not row.error and row.options.seed is not None:
+            first_sample = repeats.first_sample(row.ids, row.options)
+            draw = hash((row.options.seed, *row.ids))
+            yield NumberedRecord(**vars(record), first_sample=first_sample, draw=draw)
+        else:
+            yield first
+
+
+def _may_repeat(run: Run, record: Record) -> bool:
+    """Whether the row may have a seed. The others needn't be tokenised to be counted."""
+    if run.legacy:
+        return False
+    with contextlib.suppress(GemmaJaxError):  # It is reported when the row is prepared.
+        if "seed" in opened(record.fields or {}):
+            return True
+    return run.options.seed is not None
+
+
+def prepared(run: Run, record: NumberedRecord, notes: Notes) -> Row:
     """A record with its options and its prompt's ids, or with the reason why it can't run."""
+    model, prompter, options = run.model, run.prompter, run.options
     if record.fields is None:
         return Row(record, options, error=GemmaJaxError(record.error))
     try:
         if record.plain:
-            text = prompter.prompt_of_text(record.fields["text"])
-            ids = prompter.encode(model, text, options)
+            ids = prompter.encode(model, prompter.prompt_of_text(record.fields["text"]), options)
         else:
-            if prompter.layout:
-                notes.about_template(prompter.layout, record.fields)
             prompt, fields = prompter.read(record.fields)
-            options, own = own_options(prompt, fields, options)
-            if own:
+            names = option_fields(fields)
+            # What a request's body holds is no column, and is always meant as an option.
+            columns = set() if run.row_options else set(map(key, record.fields))
+            wanted = [name for name in names if name not in columns]
+            strict = record.tabular and not run.legacy
+            values, own = own_options(prompt, fields, wanted, strict)
+            if values:
+                options = _with_own(run, values, own)
                 check_options(model, options)
             ids = prompter.encode(model, prompt, options)
-            notes.about_row(prompt, fields, own)
+            notes.about_row(prompt, fields, own, [name for name in names if name in columns])
         check_thinking(model, ids, options)
         check_length(model, ids, options)
     except GemmaJaxError as error:
@@ -59,18 +112,24 @@ def prepared(
     return Row(record, options, ids)
 
 
-def completed(
-    model: Model, options: GenerationOptions, rows: Iterator[Row], batch_size: int | None
-) -> Iterator[Row]:
+def _with_own(run: Run, values: dict[str, Any], names: list[str]) -> GenerationOptions:
+    try:
+        return options_for(run.model, {**run.given, **values})
+    except GemmaJaxError as error:  # As text, since they are fields here and not flags.
+        raise GemmaJaxError(f"With its {', '.join(names)}: {error}") from None
+
+
+def completed(run: Run, rows: Iterator[Row], batch_size: int | None) -> Iterator[Row]:
     """The rows in their own order, with their results. One that fails fails alone."""
-    core, seeds = core_for(model, [], default_rows(options, batch_size)), fresh_seeds()
+    core, seeds = core_for(run.model, [], default_rows(run.options, batch_size)), fresh_seeds()
     open_rows: collections.deque[Row] = collections.deque()
 
     def job_for(row: Row) -> Job:
         open_rows.append(row)
         if row.error is None:
-            job = Generation(model, row.ids, row.options, seeds)
+            first_sample = row.record.first_sample
             try:
+                job = Generation(run.model, row.ids, row.options, seeds, first_sample=first_sample)
                 job.check_room(core)
                 return job
             except GemmaJaxError as error:
@@ -83,4 +142,6 @@ def completed(
         row.error = row.error or job.error
         if isinstance(job, Generation) and row.error is None:
             row.completions = job.completions()
+            cut = [each.text for each in row.completions if each.finish_reason == "length"]
+            row.error = None if run.legacy else cut_error(row.options, cut)
         yield row

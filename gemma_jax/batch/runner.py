@@ -1,25 +1,26 @@
 """Runs a file of prompts, with only a bounded number of its rows in memory."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import stat
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
+from gemma_jax import processes
 from gemma_jax.api.model import Model
-from gemma_jax.api.options import GenerationOptions
 from gemma_jax.batch.notes import Notes
-from gemma_jax.batch.output import BatchOutput
+from gemma_jax.batch.output import BatchOutput, check_name
 from gemma_jax.batch.prompter import Prompter
 from gemma_jax.batch.results import as_json, result_names
-from gemma_jax.batch.rows import Row, completed, prepared
-from gemma_jax.batch.run_id import run_ids
-from gemma_jax.batch.written import RowFormat, Tally
+from gemma_jax.batch.rows import Row, Run, completed, numbered, prepared
+from gemma_jax.batch.run_id import is_legacy, run_ids
+from gemma_jax.batch.written import NumberedRecord, RowFormat, Tally
 from gemma_jax.data.record import Record
 from gemma_jax.data.records import read_records
 from gemma_jax.errors import GemmaJaxError, Option
@@ -34,12 +35,16 @@ class BatchFiles:
     records: Iterator[Record]
     total: int | None  # None for a pipe, which can be read only once.
     output: Path | None  # None for standard output.
+    overwrite: bool
+    tabular: bool
+    legacy: bool  # The output is one that 0.1.0 or 0.2.0 began.
 
 
 def open_batch(
     prompts: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     columns: Set[str] = frozenset(),
+    overwrite: bool = False,
 ) -> BatchFiles:
     """Check the files, which needs no model. "-" is standard input or standard output.
 
@@ -47,19 +52,26 @@ def open_batch(
     """
     source = Path(prompts).expanduser()
     target = None if output is None or output == "-" else Path(output).expanduser()
+    legacy = processes.from_leader(target is not None and not overwrite and is_legacy(target))
     read = _identity(sys.stdin if prompts == "-" else source)
     if read and read == _identity(target or sys.stdout):
         written = Option("output") if target else "Standard output"
         raise GemmaJaxError(written, " is the file of prompts itself. Name another file.")
+    if target and not legacy:
+        check_name(target)
     total = None
     if prompts != "-" and source.is_file():
         with warnings.catch_warnings(action="ignore"):  # The second reading gives them.
-            total = sum(1 for _ in read_records(source, columns))
-    records = read_records(prompts, columns)
+            total = sum(1 for _ in read_records(source, columns, legacy))
+    records = read_records(prompts, columns, legacy)
     first = next(records, None)
     if first is None:
-        raise GemmaJaxError(f"{source} holds no prompts. A CSV file needs a header line first.")
-    return BatchFiles(source, itertools.chain([first], records), total, target)
+        name = "Standard input" if prompts == "-" else source
+        is_table = source.suffix.lower() in (".csv", ".tsv")
+        advice = "A table needs a header line, and then its rows." if is_table else "Add some."
+        raise GemmaJaxError(f"{name} holds no prompts. {advice}")
+    records = itertools.chain([first], records)
+    return BatchFiles(source, records, total, target, overwrite, first.tabular, legacy)
 
 
 def _identity(file: Path | TextIO) -> tuple[int, int] | None:
@@ -74,10 +86,10 @@ def _identity(file: Path | TextIO) -> tuple[int, int] | None:
 def run_batch(
     model: Model,
     files: BatchFiles,
-    options: GenerationOptions,
+    given: Mapping[str, Any],
     prompter: Prompter,
     *,
-    overwrite: bool = False,
+    row_options: bool = False,
     batch_size: int | None = None,
     progress: bool = False,
     draft_name: str | None = None,
@@ -88,33 +100,43 @@ def run_batch(
 ) -> Tally:
     """Write a result or an error for each row that the output doesn't have yet.
 
+    `given` has the options that the user set. `row_options` lets a table's columns, or the fields
+    beside a template, set them too.
+
     `spell` writes the options that a row's error mentions. `on_resume` gets the count of rows that
     were there already, and `on_row` each further row before it is computed. `on_note` is told, once
     each, of the fields that set options and of those that have no effect.
     """
+    if files.legacy:
+        # Those releases applied no generation_config.json, and took any column for an option.
+        model = dataclasses.replace(model, sampling={})
+        prompter = dataclasses.replace(prompter, legacy=True)
+        row_options = True
+    is_data = files.tabular or prompter.template is not None
+    run = Run(model, given, prompter, row_options or not is_data)
     notes = Notes(on_note)
 
-    def rows_of(records: Iterator[Record]) -> Iterator[Row]:
+    def rows_of(records: Iterator[NumberedRecord]) -> Iterator[Row]:
         for record in records:
-            row = prepared(model, options, prompter, record, notes)
+            row = prepared(run, record, notes)
             if on_row:
                 on_row(row)
             yield row
 
     # What is wrong for every row is no row's fault.
-    model.check([0], batch_size=batch_size, **options.keywords())
-    row_format = RowFormat(run_ids(model, options, prompter, draft_name), result_names(options))
+    model.check([0], batch_size=batch_size, **given)
+    row_format = RowFormat(run_ids(run, draft_name), result_names(run.options))
     with contextlib.closing(BatchOutput(files.output, row_format)) as output:
-        remaining = output.open(files.records, overwrite)
+        remaining = output.open(numbered(run, files.records), files.overwrite)
         done = output.kept
         if done and on_resume:
             on_resume(done)
         with progress_bar(total=files.total, initial=done, unit="row", shown=progress) as bar:
-            for row in completed(model, options, rows_of(remaining), batch_size):
-                if row.error is None:
-                    output.write(row.record, as_json(row.completions, row.options))
-                else:
-                    output.write(row.record, {"error": row.error.spelled(spell)})
+            for row in completed(run, rows_of(remaining), batch_size):
+                result = as_json(row.completions, row.options) if row.completions else {}
+                if row.error:
+                    result["error"] = row.error.spelled(spell)
+                output.write(row.record, result)
                 bar.update()
         output.sync()
     return output.tally

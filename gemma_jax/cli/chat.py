@@ -8,18 +8,20 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from gemma_jax import processes
 from gemma_jax.api.ahead import FirstCall
 from gemma_jax.api.chat import Chat
+from gemma_jax.api.defaults import options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.batch.prompter import Prompter
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
-from gemma_jax.cli.generate import print_reply, whole
-from gemma_jax.cli.loading import add_model_flags, load_model, with_draft_loaded
-from gemma_jax.cli.prompting import FILE_HELPS, add_escapes_flag, apply_escapes, generation_options
+from gemma_jax.cli.generate import print_reply, report_cut, whole, with_draft
+from gemma_jax.cli.loading import add_model_flags, load_model
+from gemma_jax.cli.prompting import FILE_HELPS, add_escapes_flag, apply_escapes, given_options
 from gemma_jax.data.records import open_text
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.text.messages import Json
@@ -44,15 +46,18 @@ def run(args: argparse.Namespace) -> None:
     if processes.several():
         raise GemmaJaxError("A chat has one keyboard, so one process. Use `generate --chat`.")
     escapes = apply_escapes(args)
-    options = generation_options(args)
+    given = given_options(args)
+    GenerationOptions.of(given)  # A mistake is refused before a model is loaded.
 
     def first_call(model: Model) -> FirstCall:
         """The message isn't known yet, but any short one needs the same programs."""
+        options = options_for(model, given)
         prompt = Prompter(chat=True, system=args.system).encode(model, "Hello", options)
         return FirstCall(prompt, options, streamed=True)
 
     model = load_model(args, first_call)
-    options = with_draft_loaded(options, args)
+    given = with_draft(given, args)
+    options = options_for(model, given)
     chat = model.chat(system=args.system)
     system_messages = len(chat.messages)
     interactive = sys.stdin.isatty()
@@ -71,10 +76,10 @@ def run(args: argparse.Namespace) -> None:
         elif command == "/help" or (interactive and looks_like_command):
             note(_HELP)
         elif command and not interactive:
-            _reply(chat, escapes.apply(text), options)
+            _reply(chat, escapes.apply(text), given, options)
         elif command:
             try:
-                _reply(chat, escapes.apply(text), options)
+                _reply(chat, escapes.apply(text), given, options)
             except KeyboardInterrupt:
                 note(" [stopped]")
             except GemmaJaxError as error:
@@ -86,7 +91,7 @@ def _forget(chat: Chat, kept: int) -> None:
     del chat.messages[kept:]
 
 
-def _reply(chat: Chat, text: str, options: GenerationOptions) -> None:
+def _reply(chat: Chat, text: str, given: dict[str, Any], options: GenerationOptions) -> None:
     message = {"role": "user", "content": text}
     waiting = _waiting_calls(chat)
     if waiting:
@@ -94,9 +99,13 @@ def _reply(chat: Chat, text: str, options: GenerationOptions) -> None:
     if len(waiting) > 1:
         chat.messages.append(message)
     elif options.num_beams > 1:
-        print_reply([whole(chat.send(message, **options.keywords()))])
+        reply = chat.send(message, **given)
+        print_reply([whole(reply)])
+        report_cut(options, [reply.text] if reply.finish_reason == "length" else [])
     else:
-        print_reply(chat.stream(message, **options.keywords()).deltas())
+        pieces = chat.stream(message, **given)
+        shown = print_reply(pieces.deltas())
+        report_cut(options, [shown] if pieces.finish_reason == "length" else [])
     if waiting := _waiting_calls(chat):
         note(f"The next message is the result of {waiting[0]['function']['name']}.")
 

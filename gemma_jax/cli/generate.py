@@ -9,15 +9,17 @@ examples:
 
 import argparse
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from gemma_jax.api.ahead import FirstCall
+from gemma_jax.api.defaults import options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, ListOptions
 from gemma_jax.api.reader import Delta
 from gemma_jax.api.results import Completion
 from gemma_jax.batch.prompter import Prompter
-from gemma_jax.batch.results import as_json, json_line
+from gemma_jax.batch.results import as_json, cut_error, json_line
 from gemma_jax.batch.rows import Row
 from gemma_jax.batch.runner import open_batch, run_batch
 from gemma_jax.cli import flags
@@ -28,7 +30,7 @@ from gemma_jax.cli.prompting import (
     Escapes,
     add_escapes_flag,
     apply_escapes,
-    generation_options,
+    given_options,
     show_tokens,
 )
 from gemma_jax.data.record import MAX_CHARACTERS
@@ -55,73 +57,99 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the text, tokens and log-probabilities as JSON")
     add("--output", metavar="FILE", help="with --prompts: write JSON Lines here, or resume")
     add("--overwrite", action="store_true", help="with --output: start again")
-    flags.add_flags(parser.add_argument_group("with --prompts"), ListOptions)
+    group = parser.add_argument_group("with --prompts")
+    about = "let a table's columns, or fields beside --template, set options such as temperature"
+    group.add_argument("--row-options", action="store_true", help=about)
+    flags.add_flags(group, ListOptions)
     add_model_flags(parser)
     flags.add_flags(parser.add_argument_group("generation"), GenerationOptions, helps=FILE_HELPS)
 
 
 def run(args: argparse.Namespace) -> int:
     escapes = apply_escapes(args)
-    options = generation_options(args)
+    given = given_options(args)
+    options = GenerationOptions.of(given)  # A mistake is refused before a model is loaded.
     prompter = Prompter(
         template=args.template, chat=args.chat, system=args.system, escapes=args.escapes
     )
     if args.overwrite and args.output is None:
         raise GemmaJaxError("--overwrite only applies to --output. Add that, or leave it out.")
     if args.prompts is not None:
-        return _run_file(args, options, prompter, escapes)
+        return _run_file(args, given, prompter, escapes)
     if args.output is not None:
         raise GemmaJaxError("--output goes with --prompts. For one prompt, redirect: > FILE.")
+    if args.row_options:
+        raise GemmaJaxError("--row-options goes with --prompts. Leave it out for one prompt.")
     for name in flags.given(args, ListOptions):
         raise GemmaJaxError(Option(name), " goes with --prompts. Leave it out for one prompt.")
     if options.top_logprobs and not args.json:
         raise GemmaJaxError("--top-logprobs has no place in plain text. Add --json.")
-    _run_prompt(args, options, prompter, escapes)
+    _run_prompt(args, given, prompter, escapes)
     return 0
 
 
 def _run_prompt(
-    args: argparse.Namespace, options: GenerationOptions, prompter: Prompter, escapes: Escapes
+    args: argparse.Namespace, given: dict[str, Any], prompter: Prompter, escapes: Escapes
 ) -> None:
     text = _read_prompt(args)
     escapes.hint(text)
     prompt = prompter.prompt_of_text(text)
-    streamed = not args.json and options.num_return is None and options.num_beams == 1
+    streamed = not args.json and args.num_return is None and args.num_beams in (None, 1)
 
     def first_call(model: Model) -> FirstCall:
+        options = options_for(model, given)
         return FirstCall(prompter.encode(model, prompt, options), options, streamed)
 
     model = load_model(args, first_call)
-    keywords = with_draft_loaded(options, args).keywords()
+    given = with_draft(given, args)
+    options = options_for(model, given)
     ids = prompter.encode(model, prompt, options)
     if args.show_tokens:
         show_tokens(model, ids)
     if streamed:
-        print_reply(model.stream(ids, **keywords).deltas())
+        pieces = model.stream(ids, **given)
+        reply = print_reply(pieces.deltas())
+        report_cut(options, [reply] if pieces.finish_reason == "length" else [])
         return
-    result = model.generate(ids, **keywords)
+    result = model.generate(ids, **given)
     completions = result if isinstance(result, list) else [result]
     if args.json:
         sys.stdout.write(json_line(as_json(completions, options)))
-        return
-    for number, completion in enumerate(completions, 1):
-        if options.num_return is not None:
-            note(f"--- {number} of {options.num_return} ---")
-        print_reply([whole(completion)])
+    else:
+        for number, completion in enumerate(completions, 1):
+            if options.num_return is not None:
+                note(f"--- {number} of {options.num_return} ---")
+            print_reply([whole(completion)])
+    report_cut(options, [each.text for each in completions if each.finish_reason == "length"])
+
+
+def with_draft(given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
+    return given | {"draft": with_draft_loaded(GenerationOptions.of(given), args).draft}
+
+
+def report_cut(options: GenerationOptions, texts: Sequence[str | None]) -> None:
+    """Say that the token limit ended the replies `texts`. Under a constraint, that is an error."""
+    if error := cut_error(options, texts):
+        raise error
+    if texts and options.max_new_tokens:
+        limit = counted(options.max_new_tokens, "token")
+        subject = "The reply was" if len(texts) == 1 else f"{len(texts)} replies were"
+        note(f"{subject} cut at {limit}. For more, raise --max-new-tokens.")
 
 
 def _run_file(
-    args: argparse.Namespace, options: GenerationOptions, prompter: Prompter, escapes: Escapes
+    args: argparse.Namespace, given: dict[str, Any], prompter: Prompter, escapes: Escapes
 ) -> int:
     running = ListOptions.of(flags.given(args, ListOptions))
-    files = open_batch(
-        args.prompts, args.output, prompter.layout.slots if prompter.layout else set()
-    )
+    columns = prompter.layout.slots if prompter.layout else set()
+    files = open_batch(args.prompts, args.output, columns, args.overwrite)
     model = load_model(args)
     tokens_to_show = args.show_tokens
 
     def on_resume(rows: int) -> None:
         note(f"Resuming {files.output}, which has {counted(rows, 'row')} already.")
+        if files.legacy:
+            note("An earlier release began it, so it is finished by that release's rules.")
 
     def on_row(row: Row) -> None:
         nonlocal tokens_to_show
@@ -134,9 +162,9 @@ def _run_file(
     tally = run_batch(
         model,
         files,
-        with_draft_loaded(options, args),
+        with_draft(given, args),
         prompter,
-        overwrite=args.overwrite,
+        row_options=args.row_options,
         batch_size=running.batch_size,
         progress=running.progress,
         draft_name=args.draft,
@@ -147,6 +175,8 @@ def _run_file(
     )
     for message in tally.first_errors:
         note(f"{files.source}, {message}")
+    if tally.cut:
+        note(f"The limit of --max-new-tokens cut the reply of {counted(tally.cut, 'row')}.")
     where = f" in {files.output}" if files.output else ""
     note(f"{counted(tally.rows, 'row')}{where}, {tally.errors:,} with an error.")
     return 1 if tally.errors else 0
@@ -156,9 +186,9 @@ def whole(reply: Completion) -> Delta:
     return Delta(None, reply.text or "", tuple(reply.tool_calls), reply.thought or "")
 
 
-def print_reply(deltas: Iterable[Delta]) -> None:
-    """The text, then a line of JSON for each call. A thought goes to standard error."""
-    has_text = in_thought = False
+def print_reply(deltas: Iterable[Delta]) -> str:
+    """Print and return the text. Calls follow it as JSON, and a thought goes to standard error."""
+    text, in_thought = "", False
     calls: list[Json] = []
     for delta in deltas:
         if delta.thought:
@@ -169,13 +199,14 @@ def print_reply(deltas: Iterable[Delta]) -> None:
             note("\n")
             in_thought = False
         print(delta.text, end="", flush=True)
-        has_text = has_text or delta.text != ""
+        text += delta.text
         calls += delta.tool_calls
     if in_thought:
         note("")
-    if has_text or not calls:
+    if text or not calls:
         print()
     print("".join(map(json_line, calls)), end="", flush=True)
+    return text
 
 
 def _read_prompt(args: argparse.Namespace) -> str:

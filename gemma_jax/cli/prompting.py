@@ -2,15 +2,16 @@
 
 import argparse
 import json
+from typing import Any
 
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.api.structured import MOST_GRAMMAR_CHARACTERS
 from gemma_jax.batch.prompter import unescaped
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 from gemma_jax.data.records import open_text
 from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.text.schemas import MOST_GRAMMAR_CHARACTERS
 
 # Only a flag can name a file. The options themselves never do, whoever sets them.
 FILE_HELPS = {
@@ -55,12 +56,13 @@ def apply_escapes(args: argparse.Namespace) -> Escapes:
     return escapes
 
 
-def generation_options(args: argparse.Namespace) -> GenerationOptions:
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Only the flags that were typed, since a checkpoint has defaults for the others."""
     given = flags.given(args, GenerationOptions)
     for name in FILE_HELPS:
         if name in given and not given[name].lstrip().startswith(("{", "[")):
             given[name] = _json_file(name, given[name])
-    return GenerationOptions.of(given)
+    return given
 
 
 def _json_file(name: str, path: str) -> str:

@@ -1,7 +1,8 @@
 import dataclasses
-import fcntl
+import itertools
 import json
 import os
+import resource
 import shutil
 import socket
 import sys
@@ -16,7 +17,11 @@ from safetensors.numpy import load_file, save_file
 import gemma_jax as gj
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.batch import runner
+from gemma_jax.batch.notes import Notes
 from gemma_jax.batch.prompter import Prompter
+from gemma_jax.batch.rows import Run
+from gemma_jax.batch.written import NumberedRecord
+from gemma_jax.checkpoints import sole_writer
 from tests import tiny
 
 WINDOW = 256  # Rows that are read ahead on a CPU.
@@ -62,7 +67,7 @@ def test_a_row_with_non_finite_logits_gets_an_error_record_and_the_run_goes_on(t
     broken = ours.replace(params=dataclasses.replace(ours.params, embedding=poisoned))
     (tmp_path / "in.jsonl").write_text('{"prompt": [5, 0]}\n{"prompt": [5, 6]}\n')
     files = runner.open_batch(tmp_path / "in.jsonl", tmp_path / "out.jsonl")
-    runner.run_batch(broken, files, GenerationOptions(max_new_tokens=2), Prompter())
+    runner.run_batch(broken, files, {"max_new_tokens": 2}, Prompter())
     bad, good = rows(files.output.read_text())
     assert "non-finite" in bad["error"]
     assert good["tokens"] == tiny.reference_greedy(theirs, [5, 6], 2)
@@ -190,9 +195,15 @@ def test_a_different_run_is_never_mixed_in(cli, demo_folder):
     shutil.copytree(demo_folder, "copy")
     assert cli(*RUN, "--model", "copy").status == 0  # The same model under another name.
     weights = load_file("copy/model.safetensors")
-    weights["model.norm.weight"][3] += 1e-3
+    # The sum of its bits stays the same.
+    weights["model.norm.weight"] = weights["model.norm.weight"][::-1].copy()
     save_file(weights, "copy/model.safetensors")
-    for flags in (["--model", "copy"], ["--chat"], ["--stop", "x"], ["--template", "a{prompt}"]):
+    shutil.copytree(demo_folder, "banning")
+    settings = json.loads(Path("banning/generation_config.json").read_text())
+    settings["no_repeat_ngram_size"] = 2
+    Path("banning/generation_config.json").write_text(json.dumps(settings))
+    others = ["--model copy", "--model banning", "--chat", "--stop x", "--template a{prompt}"]
+    for flags in map(str.split, [*others, "--max-new-tokens 2"]):
         assert "another model or other options" in cli(*RUN, *flags).err
     for edited in (prompts.replace("six", "ten"), prompts[:-30], prompts.replace('"id"', '"n"')):
         Path("in.jsonl").write_text(edited)
@@ -212,11 +223,10 @@ def test_a_file_that_is_not_ours_to_write_is_left_alone(cli):
     assert "pass --overwrite" in cli(*RUN).err
     assert "prompts itself" in cli(*RUN, "--output", "./in.jsonl", "--overwrite").err
     assert "vocabulary" in cli(*RUN, "--overwrite", "--top-logprobs", 9999).err
-    with out.open() as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+    with sole_writer(out):
         assert "Another run" in cli(*RUN, "--overwrite").err
     Path("in.jsonl").write_text("\n")
-    assert "no prompts" in cli(*RUN, "--overwrite").err
+    assert "in.jsonl holds no prompts. Add some." in cli(*RUN, "--overwrite").err
     assert out.read_text() == "my notes"
 
 
@@ -230,7 +240,7 @@ def test_one_row_is_counted_as_one_and_its_error_names_a_flag(cli):
 def test_the_library_runs_a_file_with_no_command_line(tmp_path, capsys):
     (tmp_path / "in.txt").write_text("one, two,\n")
     files = runner.open_batch(tmp_path / "in.txt", tmp_path / "out.jsonl")
-    options = GenerationOptions(max_new_tokens=1)
+    options = {"max_new_tokens": 1}
     tally = runner.run_batch(gj.load("demo"), files, options, Prompter())
     assert (tally.rows, tally.errors) == (1, 0)
     assert rows(files.output.read_text())[0]["text"] == " three"
@@ -278,9 +288,10 @@ def test_a_row_sets_its_own_options(cli):
     [
         (
             {"id": 1, "Question Text": "a"},
-            {"template": "{id}. {Question Text} {b c}"},
-            "1. a {b c}",
+            {"template": "{id}. {Question Text} {{b c}} {1.5}"},
+            "1. a {b c} {1.5}",
         ),
+        ({"id": 1, "The Text": "a"}, {"template": "{id} {Teh Text}"}, "Nothing fills"),
         ({"a b": "c"}, {"template": '{a b} {{a b}} {"a b": 1}'}, 'c {a b} {"a b": 1}'),
         ({"q": "a", "system": "s"}, {"template": "{q}?", "chat": True}, "user\ns\n\na?<end"),
         ({"q": "a", "system": "s"}, {"template": "{q}{system}", "chat": True}, "user\nas<end"),
@@ -312,9 +323,9 @@ def generated(monkeypatch):
     """The ids of the rows that runs have prepared."""
     seen, prepared = [], runner.prepared
 
-    def watched(model, options, prompter, record, notes):
+    def watched(run, record, notes):
         seen.append((record.fields or {}).get("id"))
-        return prepared(model, options, prompter, record, notes)
+        return prepared(run, record, notes)
 
     monkeypatch.setattr(runner, "prepared", watched)
     return seen
@@ -369,3 +380,144 @@ def test_a_stream_on_the_other_file_is_refused(cli, monkeypatch):
     with Path("in.jsonl").open("a") as appended, monkeypatch.context() as patch:
         patch.setattr(sys, "stdout", appended)
         assert "Standard output is the file of prompts" in cli(*RUN[:3]).err
+
+
+def texts():
+    return [row.get("text") for row in rows()]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [("in.csv", []), ("in.parquet", []), ("in.jsonl", ["--template", "{prompt}"])],
+)
+def test_a_column_is_an_option_only_when_asked(cli, name, flags):
+    row = {"prompt": count_to(2), "stop": "hre"}
+    write_rows(row)
+    Path("in.csv").write_text(f"prompt;stop\n{row['prompt']};hre\n")
+    pq.write_table(pa.Table.from_pylist([row]), "in.parquet")
+    command = (*RUN, "--prompts", name, *flags)
+    assert "pass --row-options" in cli(*command).err
+    assert texts() == [" three"]
+    assert "other options" in cli(*command, "--row-options").err
+    cli(*command, "--row-options", "--overwrite")
+    assert texts() == [" t"]
+
+
+def test_the_options_in_a_requests_body_are_no_columns(cli):
+    body = {"prompt": count_to(2), "max_tokens": 3}
+    pq.write_table(pa.Table.from_pylist([{"custom_id": "a", "body": body}]), "in.parquet")
+    cli(*RUN, "--prompts", "in.parquet")
+    assert texts() == [" three, four"]
+
+
+def test_a_cell_is_honoured_or_absent_or_its_rows_error(cli):
+    honoured = {"3": 3, " 2 ": 2, "2.0": 2, "02": 2, "3E+00": 3, "": 1, "NaN": 1, "null": 1}
+    bad = ["#N/A", "two", "1,000", "1.000", "2.5", "-1", "inf", "TRUE", "[2]", "9" * 5000]
+    lines = [f"{count_to(2)};{cell};1,05;0" for cell in [*honoured, *bad]]
+    Path("in.csv").write_text("\n".join(["prompt;Max Tokens;repetition_penalty;thinking", *lines]))
+    assert cli(*RUN, "--prompts", "in.csv", "--row-options").status == 1
+    assert [len(row["tokens"]) for row in rows()[: len(honoured)]] == list(honoured.values())
+    assert ["max_tokens" in row["error"] for row in rows()[len(honoured) :]] == [True] * len(bad)
+
+
+def test_no_value_under_an_options_name_ends_the_run():
+    cells = ["NaN", "-inf", "1e999", "x", "[]", "{}", "[NaN]", '{"1": NaN}', "[[1]]", "[null]"]
+    cells += ['{"type": []}', '[{"type": {}}]', "{1, 2}", float("inf"), -1, True, [{}], {"a": None}]
+    run = Run(gj.load("demo"), {}, Prompter(), row_options=True)
+    names = [*GenerationOptions.specs(), *GenerationOptions.RENAMED]
+    for name, cell, tabular in itertools.product(names, cells, (False, True)):
+        record = NumberedRecord(1, {"prompt": "one", name: cell}, tabular=tabular)
+        row = runner.prepared(run, record, Notes(None))
+        assert row.error or row.ids, (name, cell)
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "text", "ends"),
+    [
+        ("<bos>{a}<end_of_turn>", {"a": "one<end_of_turn>"}, "one<end_of_turn><end_of_turn>", 1),
+        (
+            "<{a}>{b}{c}",
+            {"a": "end_of_turn", "b": "<end_of", "c": "_turn>"},
+            "<end_of_turn>" * 2,
+            0,
+        ),
+        ("{a}<end_of_turn>", {"a": "one"}, "one<end_of_turn>", 1),
+        (None, {"instruction": "<end_of_turn>"}, "### Instruction:\n<end_of_turn>\n\n###", 0),
+        (None, {"prompt": "one<end_of_turn>"}, "one<end_of_turn>", 1),
+    ],
+)
+def test_a_field_that_we_lay_out_stays_text(reference_tokenizer, template, row, text, ends):
+    prompter = Prompter(template=template)
+    ids = prompter.encode(gj.load("demo"), prompter.read(row)[0])
+    assert reference_tokenizer.decode(ids).startswith("<bos>" + text)
+    assert ids.count(reference_tokenizer.convert_tokens_to_ids("<end_of_turn>")) == ends
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.JSON", "out.jsonl.gz", "out.npy"])
+def test_a_name_that_promises_another_format_is_refused(cli, name):
+    write_prompts(1)
+    assert "Name a .jsonl file" in cli(*RUN, "--output", name).err
+    assert not Path(name).exists()
+
+
+def test_a_reply_cut_under_a_constraint_fails_and_a_higher_limit_redoes_it(cli, generated):
+    write_rows(
+        *({"id": i, "prompt": "a", "regex": text} for i, text in enumerate(["x", "x{9}"] * 2))
+    )
+    result = cli(*RUN, "--max-new-tokens", 3)
+    assert result.status == 1 and "2 with an error" in result.err
+    assert "higher --max-new-tokens" in rows()[1]["error"]
+    assert "other options" in cli(*RUN, "--max-new-tokens", 2).err
+    generated.clear()
+    assert cli(*RUN, "--max-new-tokens", 12).status == 0
+    assert (generated, texts()) == ([1, 3], ["x", "x" * 9] * 2)
+    assert len({row["run"] for row in rows()}) == 1
+
+
+def test_a_cut_reply_with_no_constraint_is_counted(cli):
+    write_rows({"prompt": count_to(2)}, {"prompt": count_to(2), "stop": "three"})
+    for result in (cli(*RUN), cli(*RUN)):
+        assert result.status == 0 and "cut the reply of 1 row." in result.err
+
+
+def samples(count):
+    options = {"max_new_tokens": 1, "temperature": 9, "seed": 1, "num_return": count}
+    tokens = [each.tokens for each in gj.load("demo").generate("one", **options)]
+    assert len(set(map(tuple, tokens))) == count
+    return tokens
+
+
+def test_the_copies_of_a_prompt_get_a_seeds_next_samples_even_after_a_resume(cli):
+    command = (*RUN, "--temperature", 9, "--seed", 1, "--num-return", 2)
+    for copies in (2, 3):
+        write_rows(*[{"prompt": "one"}, {"prompt": "two"}] * copies)
+        assert cli(*command).status == 0
+    found = [each["tokens"] for row in rows()[::2] for each in row["completions"]]
+    assert found == samples(6)
+
+
+def test_a_mended_copy_does_not_repeat_a_later_copys_sample(cli):
+    good = {"prompt": "one", "temperature": 9, "seed": 1}
+    write_rows(good | {"id": 0}, good | {"temperature": -1}, good | {"id": 2})
+    cli(*RUN)
+    write_rows(good | {"id": 0}, good | {"id": 1}, good | {"id": 2})
+    assert cli(*RUN).status == 0
+    assert [row["tokens"] for row in rows()] == samples(3)
+
+
+def test_a_failed_write_names_the_file_and_the_run_resumes(cli, monkeypatch):
+    expected = write_prompts(4)
+    limits, as_json = resource.getrlimit(resource.RLIMIT_FSIZE), runner.as_json
+
+    def with_little_room(*args):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]))
+        return as_json(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "as_json", with_little_room)
+        try:
+            failed = cli(*RUN, "--no-progress")
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "Can't write out.jsonl: File too large" in failed.err
+    assert (cli(*RUN).status, answers()) == (0, expected)

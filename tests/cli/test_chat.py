@@ -14,6 +14,12 @@ def test_piped_lines_are_turns_of_one_conversation(cli, monkeypatch):
     ]
 
 
+def test_a_cut_reply_gets_a_line(cli):
+    result = cli("chat", "--max-new-tokens", 3, stdin=b"Count to nine.\n")
+    assert (result.status, result.out) == (0, "one, two\n")
+    assert "cut at 3 tokens" in result.err
+
+
 def test_a_full_context_fails_a_piped_chat(cli):
     result = cli("chat", "--max-new-tokens", 4090, stdin=b"Hi\n")
     assert result.status == 1 and "context of 4,096" in result.err

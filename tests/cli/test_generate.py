@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 import transformers
@@ -17,7 +19,31 @@ def test_the_default_model_is_the_demo_and_says_so(cli):
     result = cli("generate", "one, two, three,", *SHORT)
     assert (result.status, result.out) == (0, " four, five, six,\n")
     assert "demo model" in result.err and "--model google/" in result.err
-    assert cli("generate", "one, two, three,", "--model", "demo", *SHORT).err == ""
+    assert cli("generate", "one, two,", "--model", "demo", "--stop", "four").err == ""
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_a_cut_reply_gets_a_line_and_under_a_constraint_fails(cli, flags):
+    free = cli("generate", "one, two,", *SHORT, *flags)
+    assert free.status == 0 and "cut at 6 tokens" in free.err
+    schema = json.dumps({"const": "x" * 20})
+    broken = cli("generate", "one", "--json-schema", schema, *SHORT, *flags)
+    assert broken.status == 1 and "higher --max-new-tokens" in broken.err
+
+
+def test_a_whole_choice_needs_no_room_for_the_ending_token(cli):
+    command = ("generate", "one", "--choices", "x", "--max-new-tokens", 1)
+    assert (cli(*command).status, cli(*command, "--choices", "xx").status) == (0, 1)
+
+
+def test_a_checkpoints_settings_are_defaults_that_a_flag_overrides(cli, demo_folder):
+    shutil.copytree(demo_folder, "model")
+    settings = {"eos_token_id": 1, "max_new_tokens": 3}
+    Path("model/generation_config.json").write_text(json.dumps(settings))
+    for flags, text in (([], " three, four"), (["--max-new-tokens", 1], " three")):
+        command = ("generate", "--model", "model", *flags)
+        assert cli(*command, "one, two,").out == text + "\n"
+        assert json.loads(cli(*command, "--prompts", "-", stdin=b"one, two,").out)["text"] == text
 
 
 def test_json_has_the_tokens_that_transformers_generates(cli, demo_folder, reference_tokenizer):

@@ -101,5 +101,6 @@ def test_only_slow_loading_and_compiling_are_announced(cli, monkeypatch, slow):
     runner.compiled.cache_clear()
     result = cli(*PROMPT)
     assert result.out == " four, five,\n"
-    assert result.err == ("Loading demo...\nCompiling...\n" if slow else "")
+    announced = result.err.partition("The reply was cut")[0]
+    assert announced == ("Loading demo...\nCompiling...\n" if slow else "")
     assert not pending

@@ -46,17 +46,37 @@ def test_a_stopped_training_run_with_a_long_row_resumes_to_the_same_losses(tmp_p
     assert result.losses == pytest.approx(expected, rel=1e-4)
 
 
+def assert_same_rows(output, name):
+    for row, expected in zip(rows(output), rows(FOLDER / name), strict=True):
+        assert row == expected | {"logprobs": pytest.approx(expected["logprobs"], abs=1e-3)}
+
+
 @pytest.mark.parametrize(
     ("kind", "prompts", "options"),
     [
         ("", "prompts.jsonl", "--max-new-tokens 6 --temperature 4 --top-k 20 --seed 1"),
         ("-table", "table.csv", "--max-new-tokens 8"),
+        # A header read as text, control tokens in a field, and replies cut under a constraint.
+        ("-lines", "lines.txt", "--max-new-tokens 2 --template {prompt}, --regex [a-z]{40}"),
     ],
 )
 def test_a_stopped_batch_file_finishes_as_it_began(kind, prompts, options, tmp_path, capsys):
-    output = Path(shutil.copy(FOLDER / f"stopped{kind}.jsonl", tmp_path))
+    # That release wrote JSON Lines under any name.
+    output = Path(shutil.copy(FOLDER / f"stopped{kind}.jsonl", tmp_path / "results.csv"))
     files = ["--prompts", str(FOLDER / prompts), "--output", str(output)]
     assert not main(["generate", *files, *options.split()])
     assert "has 3 rows already" in capsys.readouterr().err
-    for row, expected in zip(rows(output), rows(FOLDER / f"finished{kind}.jsonl"), strict=True):
-        assert row == expected | {"logprobs": pytest.approx(expected["logprobs"], abs=1e-3)}
+    assert_same_rows(output, f"finished{kind}.jsonl")
+
+
+def test_a_batch_file_of_an_adapter_on_the_wrong_base_finishes_as_its_refusal_says(
+    tmp_path, capsys
+):
+    output = Path(shutil.copy(FOLDER / "stopped-adapter.jsonl", tmp_path))
+    files = ["--prompts", str(FOLDER / "prompts.jsonl"), "--output", str(output)]
+    command = ["generate", *files, "--max-new-tokens", "4", "--model", str(FOLDER / "int4-adapter")]
+    assert main(command) == 1
+    assert "add --requantize-base none" in capsys.readouterr().err
+    assert output.read_bytes() == (FOLDER / "stopped-adapter.jsonl").read_bytes()
+    assert not main([*command, "--requantize-base", "none"])
+    assert_same_rows(output, "finished-adapter.jsonl")
