@@ -12,7 +12,7 @@ import platform
 from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -194,7 +194,8 @@ def gradient_error(target: Target) -> float:
 
 def _random_model(quantize: str | None, cache_dtype: str | None, target: Target) -> Model:
     checkpoint = measure.random_checkpoint(CONFIG, "check")
-    model = from_checkpoint(checkpoint, "bfloat16", quantize, cache_dtype, target.mesh)
+    mesh = cast(jax.sharding.Mesh | None, target.mesh)
+    model = from_checkpoint(checkpoint, "bfloat16", quantize, cache_dtype, mesh)
     return dataclasses.replace(model, target=target)
 
 

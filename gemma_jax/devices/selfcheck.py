@@ -158,7 +158,7 @@ def attention_error(
     positions = np.where(positions < 0, NOWHERE, positions)
     # Every input is exact in bfloat16, so any error is the kernel's.
     codes = random.integers(-127, 128, (2, 2, 2, _SLOTS, head_dim), np.int8)
-    scales = random.choice(np.float32([2**-6, 2**-7]), (2, 2, 2, _SLOTS, 1))
+    scales = random.choice(np.array([2**-6, 2**-7], np.float32), (2, 2, 2, _SLOTS, 1))
     vectors = random.integers(-127, 128, (2, time, 4, head_dim)).astype(np.float32) / 64
     # Even heads have scores that the cap changes. Odd ones attend evenly, so a lost block shows.
     vectors[:, :, 1::2] /= 256
@@ -166,13 +166,13 @@ def attention_error(
     edge = (newest[0, 0] - WINDOW + np.arange(2)) % _SLOTS
     codes[0, 0, 0, edge] = 64 * vectors[0, -1, 0]
     at = newest + np.arange(1 - time, 1, dtype=np.int32)
-    queries = Queries(vectors, at, window, _CAP, jnp.dtype(dtype))
+    queries = Queries(jnp.asarray(vectors), jnp.asarray(at), window, _CAP, jnp.dtype(dtype))
     keys, values = codes * scales
     if int8:
         stored = [Int8(*pair, queries.dtype) for pair in zip(codes, scales, strict=True)]
     else:
         stored = [keys.astype(queries.dtype), values.astype(queries.dtype)]
-    held = KeyValues(stored[0], stored[1], positions)
+    held = KeyValues(stored[0], stored[1], jnp.asarray(positions))
     in_place = ops.backend_for(target).reads_in_place
     rows = PoolRows(jnp.arange(2), jnp.int32(0)) if in_place else None
 
@@ -184,9 +184,10 @@ def attention_error(
 def _attention_on_host(
     queries: Queries, keys: np.ndarray, values: np.ndarray, positions: np.ndarray
 ) -> np.ndarray:
-    group = queries.vectors.shape[2] // keys.shape[1]
-    scores = queries.vectors.swapaxes(1, 2) @ keys.repeat(group, 1).mT
-    age = queries.positions[:, None, :, None] - positions[:, None, None, :]
+    vectors, at = np.asarray(queries.vectors), np.asarray(queries.positions)
+    group = vectors.shape[2] // keys.shape[1]
+    scores = vectors.swapaxes(1, 2) @ keys.repeat(group, 1).mT
+    age = at[:, None, :, None] - positions[:, None, None, :]
     seen = (age >= 0) & (age < (queries.window or NOWHERE))
     weights = seen * np.exp(_CAP * np.tanh(scores / _CAP))
     return (weights / weights.sum(-1, keepdims=True) @ values.repeat(group, 1)).swapaxes(1, 2)
