@@ -147,7 +147,10 @@ def largest_gather(text: str) -> int:
 
 
 def table_copies(text: str, plan: Plan, mesh: Mesh) -> int:
-    """Arrays that are written to memory with as many values as a table, or a device's part."""
+    """Arrays that are written to memory with as many values as a table, or a device's part.
+
+    With one layer of Gemma 4, a chunk's logits have as many as its per-layer table. Compile two.
+    """
     weights = named_tensors(plan.params(mesh))
     names = [name for name, spec in tensor_specs(plan.config).items() if spec.role == "table"]
     sizes = {math.prod(weights[name].shape) // parts for name in names for parts in (1, mesh.size)}

@@ -8,14 +8,13 @@ is autotuned, so this shows memory and waits, not speed, and a real card may cho
 """
 
 import argparse
-import itertools
 import json
 import os
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Card(NamedTuple):
@@ -33,19 +32,34 @@ CARDS = {
     "a100-80gb": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 2048, 164, 40),
     "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 2048, 228, 50),
 }
-# The models in the README and the notebooks, at the most rows that the engine runs, and at one.
+# The models that the README, the notebooks and docs/gemma4.md name.
 CASES = [
-    f"{model},auto,{devices},{shape}"
-    for model, cards in {
-        "gemma2-2b,auto": ("t4", "t4-2", "l4", "h100"),
-        "gemma4-e2b,auto": ("t4", "t4-2", "l4", "h100"),
-        "gemma4-e4b,int8": ("t4", "l4"),
-        "gemma2-9b,int8": ("t4",),
-        "gemma2-9b,auto": ("t4-2", "h100"),
-        "gemma3-12b,int4": ("t4", "t4-2", "l4"),
-        "gemma3-270m,auto": ("t4",),
-    }.items()
-    for devices, shape in itertools.product(cards, ("auto,512", "1,8192"))
+    "gemma2-2b,auto,auto,t4,auto,512",
+    "gemma2-2b,auto,auto,t4,1",
+    "gemma2-2b,auto,auto,t4-2,auto,512",
+    "gemma2-2b,bfloat16,bfloat16,t4-2,1",
+    "gemma2-2b,auto,auto,l4,auto,512",
+    "gemma2-2b,auto,auto,h100,auto",
+    "gemma4-e2b,auto,auto,t4,auto,512",
+    "gemma4-e2b,auto,auto,t4,auto",
+    "gemma4-e2b,auto,auto,t4-2,auto,512",
+    "gemma4-e2b,auto,auto,t4-2,1",
+    "gemma4-e2b,auto,auto,l4,auto",
+    "gemma4-e2b,auto,auto,h100,auto",
+    "gemma4-e4b,int8,auto,t4,auto,512",
+    "gemma4-e4b,int8,auto,l4,auto,512",
+    "gemma4-e4b,auto,auto,l4,1,131072,xla",
+    "gemma2-9b,int8,auto,t4,auto,512",
+    "gemma2-9b,auto,auto,t4-2,1",
+    "gemma2-9b,int8,int8,l4,auto,8192,xla",
+    "gemma2-9b,int4,bfloat16,l4-2,4",
+    "gemma2-9b,auto,auto,h100,auto,512",
+    "gemma3-12b,int4,auto,t4,auto,512",
+    "gemma3-12b,int4,auto,t4-2,auto,512",
+    "gemma3-12b,int4,auto,l4,auto,512",
+    "gemma3-270m,auto,auto,t4,auto,512",
+    "training,gemma2-2b,auto,t4,8,256",
+    "training,gemma4-e2b,auto,t4-2,8,256",
 ]
 
 
@@ -81,6 +95,11 @@ def description(card: Card, memory: float, bandwidth: float) -> str:
         platform_name: "CUDA" device_description_str: "{card.name}"
         dnn_version_info {{ major: 9 minor: 10 }} runtime_version {{ major: 12 minor: 9 }}
     """
+
+
+def is_wrong(row: dict[str, Any]) -> bool:
+    is_misplanned = "planned" in row and abs(row["planned"] / row["peak"] - 1) > 0.05
+    return is_misplanned or bool(row.get("table_copies"))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -130,6 +149,8 @@ def main() -> None:
         print(rows[-1], file=sys.stderr)
     heading = f"JAX {jax.__version__}\n\n"
     print(json.dumps(rows) if args.json else heading + table(rows))
+    if failed := [case for case, row in zip(args.cases, rows, strict=True) if is_wrong(row)]:
+        sys.exit(f"These copy a table, or `plan` is over 5% off: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

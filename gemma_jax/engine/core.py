@@ -25,7 +25,9 @@ class Core:
         standing_tokens: int = 0,
     ) -> None:
         """A `batch_size` must fit with rows of `longest` tokens. Longer requests get fewer rows."""
-        self.weights, self.limits = weights, weights.limits(batch_size, steady)
+        self.weights = weights
+        # An engine that keeps prompts serves clients, who may ask for a prompt's top logprobs.
+        self.limits = weights.limits(batch_size, steady, scores_top=keep_prompts)
         if standing_tokens:
             self.limits = self.limits.with_standing(standing_tokens)
         fitting = max(1, self.limits.fitting_rows(longest))

@@ -41,6 +41,7 @@ class Temporaries:
     cache_dtype: str
     data_shards: int
     model_shards: int
+    scores_top: bool = False  # Whether scoring may record the likeliest tokens, as a server's does.
 
     def largest(self, pool: Shape) -> int:
         return max(self.decode(pool), self.prefill(pool), self.scoring(pool))
@@ -74,8 +75,10 @@ class Temporaries:
         own = whole // self.model_shards if self.model_shards > 1 else 0
         head_mode = quantize.mode_of("table", self.quantize)
         head = self._expanded(config.vocab_size * config.width // self.model_shards, head_mode)
-        small = _BESIDE_LOGITS if self.backend.target.platform == "gpu" else 0
-        return whole + max(own, head) + small
+        if self.backend.target.platform != "gpu":
+            return whole + own
+        copy = whole + _BESIDE_LOGITS if self.scores_top else 0
+        return whole + max(own, head, copy) + _BESIDE_LOGITS
 
     def _layers(self, layers: set[LayerSpec], pool: Shape, packed: Shape) -> int:
         # A chunk's per-layer embeddings, in float32, are held through every stage.

@@ -115,8 +115,6 @@ def score(
 ) -> tuple[Layers, tuple[Picks, Bool[Array, "rows time"]]]:
     """The log-probability of each target, and whether it is the likeliest token."""
     pool, logits = run(config, params, pool, feed)
-    if top:  # Or a GPU would hold them twice, before the soft cap and after.
-        logits = ops.current().computed_once(logits)
     return pool, (rated(logits, targets, top), argmax(logits) == targets)
 
 

@@ -51,13 +51,15 @@ class Weights:
     stacked: bool = False  # Whether it has several adapters, as `adapters.stacked` joins them.
     edits: HeldEdits = field(default_factory=dict)
 
-    def limits(self, most_rows: int | None = None, steady: bool = False) -> Limits:
+    def limits(
+        self, most_rows: int | None = None, steady: bool = False, scores_top: bool = False
+    ) -> Limits:
         config, backend = self.config, ops.backend_for(self.target)
         mesh = self.target.mesh.shape if self.target.mesh else {"data": 1, "model": 1}
         sizes, window = backend.sizes, config.window if "local" in config.layer_kinds else None
         matrix = self.params.layers[0].mlp.gate
         dtypes = matrix.dtype.name, stored_mode(matrix), self.cache_dtype
-        temporaries = Temporaries(config, backend, *dtypes, mesh["data"], mesh["model"])
+        temporaries = Temporaries(config, backend, *dtypes, mesh["data"], mesh["model"], scores_top)
         return Limits(
             most_rows=most_rows or sizes.most_rows * mesh["data"],
             context_length=config.context_length,

@@ -80,9 +80,9 @@ def attend(
         part = jax.tree.map(
             lambda leaf: lax.dynamic_slice_in_dim(leaf, first, block, slot_axis(leaf)), held
         )
-        keys, key_scales = portable.codes_and_scales(part.keys)
-        values, value_scales = portable.codes_and_scales(part.values)
-        scales = (key_scales, value_scales) if isinstance(part.keys, Int8) else ()
+        keys, _ = portable.codes_and_scales(part.keys)
+        values, _ = portable.codes_and_scales(part.values)
+        scales = [each.scales.mT for each in (part.keys, part.values) if isinstance(each, Int8)]
         seen = visible(queries.positions, part.positions, queries.window) & is_new
         with jax.default_matmul_precision("highest" if vectors.dtype == jnp.float32 else None):
             return jax.vmap(add_to_row)(

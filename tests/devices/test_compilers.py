@@ -32,7 +32,7 @@ GPU_CASES = {
 # With one layer, and scoring too.
 MEMORY_CASES = {
     "many rows": "gemma2-2b,auto,auto,t4,auto,512",
-    "one row on two cards": "gemma4-e2b,bfloat16,bfloat16,t4-2,1",
+    "one row on two cards": "gemma2-2b,bfloat16,bfloat16,t4-2,1",
     "int4 on two cards": "gemma2-2b,int4,bfloat16,l4-2,4,512",
     "no kernels": "gemma3-4b,auto,auto,l4,1,131072,xla",
 }
