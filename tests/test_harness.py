@@ -76,7 +76,10 @@ def test_every_kind_of_request_equals_the_hf_model(chat):
     ours = responses("gemma-jax", arguments, **options)
     assert ours["writing"] == theirs["writing"]
     assert ours["writing"][chat] == (" four, five, ", "one, two, three, four.")[chat]
-    assert ours["rolling"] == pytest.approx(theirs["rolling"], rel=1e-4)
+    # With its defaults, the hf model predicts a second BOS after the first.
+    one_bos = arguments | {"attn_implementation": "eager", "add_bos_token": False}
+    expected = responses("hf", one_bos, **options | {"tasks": [rolling]})["rolling"]
+    assert ours["rolling"] == pytest.approx(expected, rel=1e-4)
     for mine, expected in zip(ours["choice"], theirs["choice"], strict=True):
         assert mine == (pytest.approx(expected[0], rel=1e-4, abs=1e-4), expected[1])
 

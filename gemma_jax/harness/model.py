@@ -125,6 +125,8 @@ class HarnessModel(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         def windows(text: str) -> list[tuple[Any, ...]]:
             ids = self.tok_encode(text)
+            if ids[:1] == [self.prefix_token_id]:  # The `hf` model scores this second BOS.
+                ids = ids[1:]
             rolling = get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)
             return [(None, *make_disjoint_window(window)) for window in rolling]
 
