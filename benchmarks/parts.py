@@ -27,7 +27,7 @@ from benchmarks.compiled import (
 from gemma_jax import ops, sharding
 from gemma_jax.devices.catalog import parse_devices
 from gemma_jax.devices.plan import Plan, device_bytes
-from gemma_jax.engine.sampling import Needs, choose, stack_sampling
+from gemma_jax.engine.sampling import SamplingFlags, choose, stack_sampling
 from gemma_jax.ops.attention import KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8
@@ -76,10 +76,10 @@ def sampling(case: str, mesh: Mesh) -> dict[str, Any]:
     _, preset, needs, _, batch = case.split(",")
     rows, config, target = int(batch), gj.ModelConfig.preset(preset), _target(case, mesh)
     logits = _shaped(rows, config.vocab_size)
-    filters = {name: name in needs.split("+") for name in Needs._fields}
+    filters = {name: name in needs.split("+") for name in SamplingFlags._fields}
     settings = jax.eval_shape(lambda: stack_sampling([None] * rows))
     arguments = logits, settings, _shaped(rows, dtype=jnp.int32)
-    program = Program(functools.partial(choose, needs=Needs(**filters)), target)
+    program = Program(functools.partial(choose, needs=SamplingFlags(**filters)), target)
     text = program.jitted.lower(*_copied(arguments, mesh)).compile().as_text()
     launches, moved = traffic(text)
     weights = Plan(config, target.platform, "bfloat16", None, "bfloat16", 1).memory["weights"]

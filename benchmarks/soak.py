@@ -43,7 +43,7 @@ BAD: list[tuple[Any, int]] = [
     ({"prompt": "one", "json_schema": {"not": {"type": "string"}}}, 400),
     ({"prompt": "\ud800"}, 400),
 ]
-MOST_GROWTH = 0.05  # Of the memory, from the end of the first fifth to the end.
+MAX_GROWTH = 0.05  # Of the memory, from the end of the first fifth to the end.
 _LOGPROB_TOLERANCE = 1e-3  # Products round differently at each width of a step.
 
 
@@ -151,7 +151,7 @@ def main() -> None:
     print(f"{report.good:,} good, {report.bad:,} bad and {report.abandoned:,} abandoned")
     print(f"{len(report.faults):,} faults", *report.faults[:10], sep="\n")
     print("MiB after each fifth:", *(f"{size / 2**20:.0f}" for size in report.memory))
-    sys.exit(1 if report.faults or growth > MOST_GROWTH else 0)
+    sys.exit(1 if report.faults or growth > MAX_GROWTH else 0)
 
 
 if __name__ == "__main__":

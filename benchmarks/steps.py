@@ -16,7 +16,7 @@ from benchmarks.many_prompts import MODEL
 from gemma_jax.api.loaded import weights_of
 from gemma_jax.devices.measure import best_of, seconds
 from gemma_jax.engine.limits import Shape
-from gemma_jax.engine.request import MOST_STEPS, Request
+from gemma_jax.engine.request import MAX_STEPS, Sequence
 from gemma_jax.engine.runner import Runner
 from gemma_jax.engine.scheduler import Decode
 
@@ -34,15 +34,15 @@ def main() -> None:
     print("|---" * 5 + "|")
     for rows in args.rows:
         sharing, apart = (steps(runner, rows, shared) for shared in (SHARED, 0))
-        step, unshared = (best_of(2, seconds, call) / MOST_STEPS for call in (sharing, apart))
-        share = loop_seconds(sharing) / MOST_STEPS
+        step, unshared = (best_of(2, seconds, call) / MAX_STEPS for call in (sharing, apart))
+        share = loop_seconds(sharing) / MAX_STEPS
         cells = f"{step * 1e3:.0f} | {step / rows * 1e3:.1f} | {share / step:.0%}"
         print(f"| {rows} | {cells} | {unshared * 1e3:.0f} |", flush=True)
 
 
 def steps(runner: Runner, rows: int, shared: int) -> Callable[[], object]:
-    requests = {row: Request([5] * HELD, MOST_STEPS) for row in range(rows)}
-    call = Decode(requests, rows, MOST_STEPS, fewest=0, shared=shared, top_logprobs=0)
+    requests = {row: Sequence([5] * HELD, MAX_STEPS) for row in range(rows)}
+    call = Decode(requests, rows, MAX_STEPS, fewest=0, shared=shared, top_logprobs=0)
     return lambda: runner.decode(call)()
 
 

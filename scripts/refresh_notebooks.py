@@ -22,7 +22,7 @@ from tests import real
 CHECKOUT = Path(__file__).resolve().parent.parent
 NOTEBOOKS = sorted(CHECKOUT.glob("notebooks/*.ipynb"))
 NOTE = "> The saved outputs are from "
-MOST_BYTES = 400_000
+MAX_BYTES = 400_000
 
 _NEEDS_GEMMA = ("4", "5")  # These show its layers. The others need a model that can chat.
 _GEMMA_FOLDER = "gemma-3-270m"
@@ -81,8 +81,8 @@ def faults(notebook: NotebookNode) -> list[str]:
     lines = shown_text(notebook).splitlines()
     found = [f"A path or a host: {line}" for line in lines if _OF_THE_MACHINE.search(line)]
     found += [f"A warning: {line}" for line in lines if "Warning" in line]
-    if (size := len(nbformat.writes(notebook))) > MOST_BYTES:
-        found.append(f"It has {size:,} bytes, and may have {MOST_BYTES:,}.")
+    if (size := len(nbformat.writes(notebook))) > MAX_BYTES:
+        found.append(f"It has {size:,} bytes, and may have {MAX_BYTES:,}.")
     return found
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import gemma_jax as gj
 from gemma_jax.api.jobs import Generation
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.engine.request import Pick
+from gemma_jax.engine.request import SampledToken
 from gemma_jax.text.tokenizer import Tokenizer
 
 
@@ -90,7 +90,9 @@ def steered(model, choose, **options):
     reader, deltas = job.reader(request), []
     while not job.done:
         bits = np.unpackbits(request.constraint.allowed.view(np.uint8), bitorder="little")
-        request.add(Pick(choose(np.flatnonzero(bits[: model.config.vocab_size]).tolist()), 0.0))
+        request.add(
+            SampledToken(choose(np.flatnonzero(bits[: model.config.vocab_size]).tolist()), 0.0)
+        )
         deltas += reader.read()
     return job.completions()[0], deltas
 

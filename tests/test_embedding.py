@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import gemma_jax as gj
 from gemma_jax.engine.embedding import compiled
-from gemma_jax.engine.packing import most_texts, packed_rows
+from gemma_jax.engine.packing import max_texts, packed_rows
 from gemma_jax.model.pooling import Packed
 from gemma_jax.ops import banded, portable
 from gemma_jax.ops.attention import NOWHERE, KeyValues, Queries
@@ -244,7 +244,7 @@ def test_packing_places_each_text_once_in_a_row_that_holds_it(counts):
     assert sorted(text for row in rows for text in row.texts) == list(range(len(counts)))
     for row in rows:
         assert sum(counts[text] for text in row.texts) <= row.length
-        assert 0 < len(row.texts) <= most_texts(row.length)
+        assert 0 < len(row.texts) <= max_texts(row.length)
 
 
 @pytest.mark.parametrize("counts", [[20] * 999, [600] * 99, list(range(3, 700))])

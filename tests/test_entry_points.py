@@ -12,7 +12,7 @@ from gemma_jax.cli.main import main
 from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.server.app import make_app
 from gemma_jax.server.options import ServerOptions
-from gemma_jax.server.service import Service
+from gemma_jax.server.service import CompletionService
 from gemma_jax.train.data import read_dataset
 from gemma_jax.train.options import TrainingOptions
 from tests.calling import TEMPLATES
@@ -86,7 +86,7 @@ def test_every_entry_point_gives_the_same_ids_and_constraints(
     flags = ["--prompts", str(tmp_path / "rows.jsonl"), "--max-new-tokens", "1"]
     main(["generate", "--model", str(folder), *flags])
     with RelayEngine(model, 1) as engine:
-        app = make_app(Service(engine, "m", 8), ServerOptions(), local=True)
+        app = make_app(CompletionService(engine, "m", 8), ServerOptions(), local=True)
         client = TestClient(app, base_url="http://localhost")
         assert client.post("/v1/chat/completions", json=row | {"max_tokens": 1}).status_code == 200
     answered = {"messages": [*MESSAGES, {"role": "assistant", "content": "4"}], "tools": [tool]}

@@ -15,10 +15,10 @@ import gemma_jax as gj
 from gemma_jax.api.jobs import Generation
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.relay import RelayEngine
-from gemma_jax.engine.request import Pick
+from gemma_jax.engine.request import SampledToken
 from gemma_jax.server.app import make_app
 from gemma_jax.server.options import ServerOptions
-from gemma_jax.server.service import Service
+from gemma_jax.server.service import CompletionService
 from gemma_jax.text.tokenizer import load_tokenizer
 from gemma_jax.train.learned import conversation_example
 from tests import gemma4_text, producers
@@ -97,7 +97,7 @@ def steered(model, reply, messages=(QUESTION,), **options):
         token = reply(allowed) if callable(reply) else ids[len(request.tokens)]
         if token not in allowed:
             raise LookupError(model.tokenizer.piece(token))
-        request.add(Pick(token, 0.0))
+        request.add(SampledToken(token, 0.0))
         deltas += reader.read()
     (out,) = job.completions()
     assert "".join(delta.thought for delta in deltas) == (out.thought or "")
@@ -146,7 +146,7 @@ def test_the_command_and_batch_files_keep_the_thought_apart(trained, cli, tmp_pa
 
 def test_over_http_the_thought_is_reasoning_content(trained):
     with RelayEngine(trained.model, 1, {}, 0) as engine:
-        app = make_app(Service(engine, "m", 8), ServerOptions(), local=True)
+        app = make_app(CompletionService(engine, "m", 8), ServerOptions(), local=True)
         client = TestClient(app, base_url="http://localhost")
 
         def post(route="/v1/chat/completions", **fields):

@@ -14,9 +14,9 @@ import numpy as np
 from gemma_jax import processes, sharding
 from gemma_jax.checkpoints import (
     FLOAT32,
+    AdapterState,
     Checkpoint,
     Precision,
-    Remainder,
     Update,
     apply_adapter,
     as_checkpoint,
@@ -94,14 +94,14 @@ class Unmerged:
             weights[name] = LowRank(weights[name], a, b, scale)
         return build_params(self._checkpoint.config, lambda spec: weights[spec.name])
 
-    def remainder(self) -> Remainder:
+    def remainder(self) -> AdapterState:
         """For a checkpoint with one adapter."""
         (adapter,) = self._checkpoint.adapters
         others = other_updates(self._untied_config, adapter, self._factors)
         precision, rounded_to = self._precision, self._checkpoint.base_precision
         if rounded_to.dtype == "bfloat16":  # It has only those values, even if held in float32.
             precision = dataclasses.replace(precision, dtype="bfloat16")
-        return Remainder(adapter.settings, others, self._checkpoint.history[-1:], precision)
+        return AdapterState(adapter.settings, others, self._checkpoint.history[-1:], precision)
 
     def warn_if_larger(self) -> None:
         """Than the options would lead one to expect."""
@@ -189,7 +189,7 @@ def check_adapter_base(model: "Model") -> None:
 
 def save_adapter(model: "Model", path: str | os.PathLike[str], overwrite: bool) -> None:
     """Every process must call this, and the first one writes."""
-    rest = model.adapter or Remainder()
+    rest = model.adapter or AdapterState()
     updates = dict(rest.merged)
     for name, weight in unmerged(model.params).items():
         a, b = np.asarray(weight.a), np.asarray(weight.b)

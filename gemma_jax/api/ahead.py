@@ -23,9 +23,9 @@ from gemma_jax.api.options import GenerationOptions
 from gemma_jax.devices.placement import free_memory
 from gemma_jax.devices.plan import device_bytes
 from gemma_jax.engine import programs
-from gemma_jax.engine.core import Core
+from gemma_jax.engine.core import EngineCore
 from gemma_jax.engine.limits import Shape
-from gemma_jax.engine.programs import Layers
+from gemma_jax.engine.programs import KVCache
 from gemma_jax.engine.runner import Found, Runner, Weights, compiled
 from gemma_jax.engine.scheduler import Decode, Result, Scheduler
 
@@ -55,7 +55,7 @@ class _Rehearsal(Runner):
         self.over = threading.Event()
 
     def call(
-        self, function: Callable[..., tuple[Layers, Found]], *args: object, **static: object
+        self, function: Callable[..., tuple[KVCache, Found]], *args: object, **static: object
     ) -> Found:
         weights = self.weights
         program = compiled(function, weights.config, weights.target, **static)
@@ -83,7 +83,7 @@ def _rehearse(runner: _Rehearsal, model: LoadedModel, call: FirstCall) -> None:
     check_options(model, options)
     check_length(model, call.prompt, options)
     (job,) = generations(model, [call.prompt], options, call.streamed)
-    core = Core(runner.weights, default_rows(options, None))
+    core = EngineCore(runner.weights, default_rows(options, None))
     core.scheduler = Scheduler(runner, core.limits)
     job.check_room(core)
     job.start(core)

@@ -10,9 +10,9 @@ from gemma_jax.api.defaults import options_for
 from gemma_jax.api.jobs import Generation, fresh_seeds
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of, weights_of
 from gemma_jax.api.options import GenerationKeywords, GenerationOptions
-from gemma_jax.api.reader import Delta, Pieces
+from gemma_jax.api.reader import Delta, ReplyStream
 from gemma_jax.api.results import Completion
-from gemma_jax.engine.core import Core
+from gemma_jax.engine.core import EngineCore
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.text.chat_template import render_chat
 from gemma_jax.text.messages import Json, Message, read_messages
@@ -31,7 +31,7 @@ class Chat:
 
     def __init__(self, model: LoadedModel, system: str | None, messages: History | None) -> None:
         self._model, self._tokenizer = model, tokenizer_of(model, "A chat")
-        self._core: Core | None = None
+        self._core: EngineCore | None = None
         self._current: Generation | None = None
         self._lock = threading.Lock()
         self.messages: list[Json] = (
@@ -61,17 +61,17 @@ class Chat:
             self.messages += [*new, self._answer(reply.text or "", reply.tool_calls, reply.thought)]
         return reply
 
-    def stream(self, text: Said, **options: Unpack[GenerationKeywords]) -> Pieces:
+    def stream(self, text: Said, **options: Unpack[GenerationKeywords]) -> ReplyStream:
         """Like `send`, piece by piece. The history has as much of the reply as has been read."""
         checked = options_for(self._model, options)
         check_stream(checked)
         with self._lock:
             new = _as_messages(text)
             job = self._begin(new, checked, streamed=True)
-        return Pieces(self._recorded(job, new))
+        return ReplyStream(self._recorded(job, new))
 
     def _recorded(self, job: Generation, new: list[Json]) -> Generator[Delta, None, None]:
-        pieces = Pieces(job.deltas(self._step))
+        pieces = ReplyStream(job.deltas(self._step))
         deltas, text = pieces.deltas(), ""
         answer: Json = {}
         while True:
@@ -100,7 +100,7 @@ class Chat:
         job = Generation(self._model, ids, options, fresh_seeds(), streamed=streamed)
         # The history drops a thought, so the next turn goes back further than a ring allows.
         goes_back = channel_of(self._tokenizer) is not None
-        self._core = self._core or Core(weights_of(self._model), 1, keep_prompts=goes_back)
+        self._core = self._core or EngineCore(weights_of(self._model), 1, cache_prompts=goes_back)
         job.check_room(self._core)
         if self._current:
             self._current.cancel()

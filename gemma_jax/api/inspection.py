@@ -14,7 +14,7 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import check_edits, for_call
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.decoder import Inputs
-from gemma_jax.model.forward import tapped_pass
+from gemma_jax.model.forward import hooked_pass
 from gemma_jax.model.params import Params
 from gemma_jax.model.staging import StagedEdits
 from gemma_jax.model.taps import sites_named
@@ -69,7 +69,7 @@ def _program(config: ModelConfig, target: Target, read: tuple[str, ...]) -> Prog
     """`trace` without the logits, which are larger than all the rest for a short prompt."""
 
     def look_inside(params: Params, tokens: Array, mask: Array, edits: StagedEdits) -> object:
-        found = tapped_pass(config, params, Inputs(tokens, mask), None, False, edits, read)[2]
+        found = hooked_pass(config, params, Inputs(tokens, mask), None, False, edits, read)[2]
         return sharding.constrain(found, target.mesh)
 
     return Program(look_inside, target)

@@ -11,17 +11,17 @@ from gemma_jax.api.constraints import ending_tokens, format_of_calls, reply_matc
 from gemma_jax.api.defaults import banned_sequences, suppressed_ids
 from gemma_jax.api.loaded import LoadedModel, weights_of
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.api.reader import Delta, Reader
+from gemma_jax.api.reader import Delta, ReplyReader
 from gemma_jax.api.results import Completion
 from gemma_jax.api.thinking import thought_channel
 from gemma_jax.engine.beams import BeamGroup
-from gemma_jax.engine.core import Core
-from gemma_jax.engine.request import MOST_STEPS, Guesser, Request, SamplingParams, random_key
+from gemma_jax.engine.core import EngineCore
+from gemma_jax.engine.request import MAX_STEPS, Proposer, SamplingParams, Sequence, random_key
 from gemma_jax.engine.speculation import DraftModel, PromptLookup
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.text.call_reader import CallReader
+from gemma_jax.text.call_reader import ToolCallParser
 from gemma_jax.text.chat_template import ChatIds
-from gemma_jax.text.stream import TextStream
+from gemma_jax.text.stream import Detokenizer
 from gemma_jax.text.thoughts import ThoughtReader
 from gemma_jax.text.turn_end import TurnEnd
 
@@ -55,7 +55,7 @@ class Repeats:
 class Job:
     """Requests that are submitted together, and are done when all are."""
 
-    def __init__(self, requests: list[Request]) -> None:
+    def __init__(self, requests: list[Sequence]) -> None:
         self.requests = requests
 
     @property
@@ -66,10 +66,10 @@ class Job:
     def error(self) -> GemmaJaxError | None:
         return next((request.error for request in self.requests if request.error), None)
 
-    def check_room(self, core: Core) -> None:
+    def check_room(self, core: EngineCore) -> None:
         core.check_room(max((request.final_length for request in self.requests), default=1))
 
-    def start(self, core: Core) -> None:
+    def start(self, core: EngineCore) -> None:
         for request in self.requests:
             core.scheduler.submit(request)
 
@@ -90,7 +90,7 @@ class Generation(Job):
         *,
         streamed: bool = False,
         adapter: int = 0,
-        after: Request | None = None,
+        after: Sequence | None = None,
         first_sample: int = 0,
     ) -> None:
         self._model, self.options = model, options
@@ -111,7 +111,7 @@ class Generation(Job):
         sampling = _sampling(model, options, stop_ids)
         seed = next(seeds) if options.seed is None else options.seed
         requests = [
-            Request(
+            Sequence(
                 prompt,
                 options.max_new_tokens,
                 sampling,
@@ -119,20 +119,20 @@ class Generation(Job):
                 adapter=adapter,
                 after=after,
                 watch=self._stop_watch(),
-                pace=_WATCHED_PACE if streamed or self._stop else MOST_STEPS,
+                pace=_WATCHED_PACE if streamed or self._stop else MAX_STEPS,
             )
             for copy in range(first_sample, first_sample + options.copies)
         ]
         super().__init__(requests)
 
-    def check_room(self, core: Core) -> None:
+    def check_room(self, core: EngineCore) -> None:
         core.check_room(self.requests[0].final_length, self.options.num_beams)
 
-    def start(self, core: Core) -> None:
+    def start(self, core: EngineCore) -> None:
         if self.options.num_beams > 1:
             return core.search(BeamGroup(self.requests, self.options.length_penalty))
         for request in self.requests:
-            request.guesser = self._guesser()
+            request.proposer = self._guesser()
             if self._matcher:  # A grammar may need the very tokens that the checkpoint bans.
                 request.constraint = self._matcher.copy()
             else:
@@ -151,15 +151,15 @@ class Generation(Job):
         if self.error:
             raise self.error
 
-    def reader(self, request: Request) -> Reader:
-        return Reader(request, self._text_stream(self.requests.index(request)))
+    def reader(self, request: Sequence) -> ReplyReader:
+        return ReplyReader(request, self._text_stream(self.requests.index(request)))
 
     def completions(self) -> list[Completion]:
         if self.error:
             raise self.error
         return list(map(self._completion, self.requests[: self.options.num_return or 1]))
 
-    def _completion(self, request: Request) -> Completion:
+    def _completion(self, request: Sequence) -> Completion:
         text, stopped, calls = None, request.finish_reason == "stop", []
         thought = None
         if self._model.tokenizer is not None:
@@ -181,20 +181,22 @@ class Generation(Job):
             thought,
         )
 
-    def _call_reader(self, copy: int) -> CallReader | None:
+    def _call_reader(self, copy: int) -> ToolCallParser | None:
         if self._call_format is None:
             return None
         assert self._model.tokenizer is not None
         alone = self.options.json_schema is not None
         salt = f"{self._first_sample + copy} {self._prompt}"
-        return CallReader(self._model.tokenizer, self._call_format, self._functions, alone, salt)
+        return ToolCallParser(
+            self._model.tokenizer, self._call_format, self._functions, alone, salt
+        )
 
-    def _text_stream(self, copy: int) -> TextStream:
+    def _text_stream(self, copy: int) -> Detokenizer:
         tokenizer, channel = self._model.tokenizer, self._channel
         assert tokenizer is not None
         thoughts = ThoughtReader(tokenizer, channel, self._prompt) if channel else None
         calls = self._call_reader(copy)
-        return TextStream(tokenizer, self._text_follows, self._stop, calls, thoughts)
+        return Detokenizer(tokenizer, self._text_follows, self._stop, calls, thoughts)
 
     def _stop_watch(self) -> Callable[[int], bool] | None:
         if not self._stop:
@@ -207,7 +209,7 @@ class Generation(Job):
 
         return completes_a_stop
 
-    def _guesser(self) -> Guesser | None:
+    def _guesser(self) -> Proposer | None:
         draft = self.options.draft
         if isinstance(draft, LoadedModel):
             return DraftModel(weights_of(draft), self._model.config.vocab_size)

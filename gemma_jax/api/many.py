@@ -9,8 +9,8 @@ from gemma_jax import processes
 from gemma_jax.api.jobs import Generation, Job, Repeats, fresh_seeds
 from gemma_jax.api.loaded import LoadedModel, weights_of
 from gemma_jax.api.options import GenerationOptions, ListOptions
-from gemma_jax.engine.core import Core
-from gemma_jax.engine.limits import pool_length
+from gemma_jax.engine.core import EngineCore
+from gemma_jax.engine.limits import cache_length
 from gemma_jax.engine.scheduler import LOOKAHEAD
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.progress import progress_bar
@@ -18,12 +18,14 @@ from gemma_jax.progress import progress_bar
 AnyJob = TypeVar("AnyJob", bound=Job)
 
 
-def finished(core: Core, jobs: Iterable[AnyJob], most_open: int = sys.maxsize) -> Iterator[AnyJob]:
-    """Each job once it is done, in their order. At most `most_open` are held at a time."""
+def finished(
+    core: EngineCore, jobs: Iterable[AnyJob], max_open: int = sys.maxsize
+) -> Iterator[AnyJob]:
+    """Each job once it is done, in their order. At most `max_open` are held at a time."""
     remaining: Iterator[AnyJob] = iter(jobs)
     taken: collections.deque[AnyJob] = collections.deque()
     while True:
-        while len(taken) < most_open and core.waiting < LOOKAHEAD:
+        while len(taken) < max_open and core.waiting < LOOKAHEAD:
             if (job := next(remaining, None)) is None:
                 break
             job.start(core)
@@ -37,27 +39,29 @@ def finished(core: Core, jobs: Iterable[AnyJob], most_open: int = sys.maxsize) -
 
 
 def core_for(
-    model: LoadedModel, jobs: Sequence[Job], batch_size: int | None, steady: bool = False
-) -> Core:
+    model: LoadedModel, jobs: Sequence[Job], batch_size: int | None, fixed_shapes: bool = False
+) -> EngineCore:
     """An engine that has room for each job."""
     lengths = [request.final_length for job in jobs for request in job.requests]
-    core = Core(weights_of(model), batch_size, longest=max(lengths, default=1), steady=steady)
+    core = EngineCore(
+        weights_of(model), batch_size, longest=max(lengths, default=1), fixed_shapes=fixed_shapes
+    )
     for job in jobs:
         job.check_room(core)
     return core
 
 
 def run_all(
-    model: LoadedModel, jobs: Sequence[Job], options: ListOptions, steady: bool = False
+    model: LoadedModel, jobs: Sequence[Job], options: ListOptions, fixed_shapes: bool = False
 ) -> None:
     """Finish every job, or raise the first error."""
 
     def longest_first_then_by_prompt(job: Job) -> tuple[int, list[int]]:
         """So the pool only shrinks, and prompts that start alike come together."""
         first = job.requests[0]
-        return -pool_length(first.final_length, sys.maxsize), first.prompt
+        return -cache_length(first.final_length, sys.maxsize), first.prompt
 
-    core = core_for(model, jobs, options.batch_size, steady)
+    core = core_for(model, jobs, options.batch_size, fixed_shapes)
     done: Iterable[Job] = finished(core, sorted(jobs, key=longest_first_then_by_prompt))
     if options.progress and processes.is_leader():
         done = _with_bar(done, len(jobs))

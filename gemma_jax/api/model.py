@@ -21,10 +21,10 @@ from gemma_jax.api.loaded import LoadedModel, prompt_ids, refuse_edits, tokenize
 from gemma_jax.api.many import core_for, default_rows, generations, run_all
 from gemma_jax.api.options import GenerationKeywords, GenerationOptions, ListOptions
 from gemma_jax.api.prompts import Prompt, split_prompts
-from gemma_jax.api.reader import Pieces
+from gemma_jax.api.reader import ReplyStream
 from gemma_jax.api.results import Completion, Score
 from gemma_jax.api.thinking import check_thinking
-from gemma_jax.checkpoints import EmbeddingSettings, Origin, Remainder, save_model
+from gemma_jax.checkpoints import AdapterState, EmbeddingSettings, Origin, save_model
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import with_more
 from gemma_jax.errors import GemmaJaxError, Option, counted
@@ -41,7 +41,7 @@ class Model(LoadedModel):
     """Weights with what is needed to use them. Made by `load`, and never changed."""
 
     origin: Origin = field(default_factory=Origin)
-    adapter: Remainder | None = None  # The factors themselves are in `params`.
+    adapter: AdapterState | None = None  # The factors themselves are in `params`.
     own_tokenizer: bool = False  # Whether `origin` may have another, so an adapter must carry it.
     embedding_settings: EmbeddingSettings = field(default_factory=EmbeddingSettings)
 
@@ -118,7 +118,7 @@ class Model(LoadedModel):
             return results if many else results[0]
         return [only for (only,) in results] if many else results[0][0]
 
-    def stream(self, prompt: Prompt, **options: Unpack[GenerationKeywords]) -> Pieces:
+    def stream(self, prompt: Prompt, **options: Unpack[GenerationKeywords]) -> ReplyStream:
         """The text of `generate`, piece by piece."""
         tokenizer_of(self, "Streaming")
         checked = options_for(self, options)
@@ -126,7 +126,7 @@ class Model(LoadedModel):
         (job,) = self._jobs([prompt], checked, streamed=True)
         core = core_for(self, [job], batch_size=1)
         job.start(core)
-        return Pieces(job.deltas(core.step))
+        return ReplyStream(job.deltas(core.step))
 
     def chat(self, system: str | None = None, messages: History | None = ()) -> Chat:
         """A conversation in the checkpoint's own chat format, which keeps its cache."""

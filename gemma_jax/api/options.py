@@ -12,7 +12,7 @@ from gemma_jax.option_table import OptionTable, option
 from gemma_jax.text.schemas import schema_text
 from gemma_jax.text.tools import Callables, callables, choice_value, tools_text
 
-MOST_ROWS = 256  # Samples or beams for one prompt.
+MAX_ROWS = 256  # Samples or beams for one prompt.
 
 _CONSTRAINTS = ("json_schema", "regex", "choices", "tools")
 _GOES_WITH = {"json_schema": "tools", "tools": "stop"}
@@ -133,12 +133,12 @@ class GenerationOptions(OptionTable):
     )
     ignore_eos: bool = option(False, bool, "go on past ending tokens")
     seed: int | None = option(None, int, "make sampling repeatable")
-    num_beams: int = option(1, int, "search with N beams", low=1, high=MOST_ROWS)
+    num_beams: int = option(1, int, "search with N beams", low=1, high=MAX_ROWS)
     # Within these bounds, the powers of a length stay in float32.
     length_penalty: float = option(1.0, float, "the power of a beam's length", low=-7, high=7)
     top_logprobs: int = option(0, int, "record each step's N likeliest tokens")
     num_return: int | None = option(
-        None, int, "give N samples, or the N best beams", low=1, high=MOST_ROWS
+        None, int, "give N samples, or the N best beams", low=1, high=MAX_ROWS
     )
     # None, "prompt" or a `Model`, which the model that it drafts for checks.
     draft: object = option(

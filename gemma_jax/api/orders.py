@@ -10,10 +10,10 @@ from gemma_jax.api.jobs import Generation, Job
 from gemma_jax.api.lineup import Lineup
 from gemma_jax.api.loaded import prompt_ids, tokenizer_of
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.api.reader import Delta, Pieces
+from gemma_jax.api.reader import Delta, ReplyStream
 from gemma_jax.api.thinking import check_thinking
-from gemma_jax.engine.core import Core
-from gemma_jax.engine.request import Request, SamplingParams
+from gemma_jax.engine.core import EngineCore
+from gemma_jax.engine.request import SamplingParams, Sequence
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.text.chat_template import ChatIds
 from gemma_jax.text.turn_end import TurnEnd
@@ -106,11 +106,11 @@ class Submitted(Generic[Result]):
         """The thought, the text and the tool calls, as they come."""
         return self._pieces().deltas()
 
-    def _pieces(self) -> Pieces:
+    def _pieces(self) -> ReplyStream:
         tokenizer_of(self._model, "Streaming")
         if self.job.options.num_beams > 1 or self.job.options.num_return is not None:
             raise GemmaJaxError("Only one sequence can be streamed. Use the request's result().")
-        return Pieces(self._deltas())
+        return ReplyStream(self._deltas())
 
     @property
     def error(self) -> GemmaJaxError | None:
@@ -121,7 +121,7 @@ class Submitted(Generic[Result]):
         """Whether the engine has nothing more to do for it."""
         return all(job.done for job in self._jobs)
 
-    def start(self, core: Core) -> None:
+    def start(self, core: EngineCore) -> None:
         for job in self._jobs:
             job.start(core)
 
@@ -169,8 +169,8 @@ class _Cancelled(GemmaJaxError):
     pass
 
 
-def _scoring(order: Order, adapter: int) -> Request:
+def _scoring(order: Order, adapter: int) -> Sequence:
     """Its row ends up holding just what the first new token needs."""
     first, rest = order.prompt[:1], order.prompt[1:]
     sampling = SamplingParams(top_logprobs=order.options.top_logprobs)
-    return Request(first, len(rest), sampling, forced=rest, adapter=adapter)
+    return Sequence(first, len(rest), sampling, forced=rest, adapter=adapter)

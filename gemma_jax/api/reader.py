@@ -5,9 +5,9 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from gemma_jax.engine.request import Request
+from gemma_jax.engine.request import Sequence
 from gemma_jax.text.messages import Json
-from gemma_jax.text.stream import TextStream
+from gemma_jax.text.stream import Detokenizer
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,10 @@ class Delta:
     finish_reason: Literal["stop", "length"] | None = None  # Only the last has one.
 
 
-class Reader:
+class ReplyReader:
     """It may be on another thread than the engine."""
 
-    def __init__(self, request: Request, stream: TextStream) -> None:
+    def __init__(self, request: Sequence, stream: Detokenizer) -> None:
         self.request, self._stream, self._calls = request, stream, stream.calls
         self._count = 0
         self.tool_calls: list[Json] = []  # All that have been read.
@@ -61,7 +61,7 @@ class Reader:
         return Delta(index, text, tuple(new), thoughts.read() if thoughts else "")
 
 
-class Pieces(Iterator[str]):
+class ReplyStream(Iterator[str]):
     """An answer's text, piece by piece. `thought` and `tool_calls` have what has come so far."""
 
     def __init__(self, deltas: Generator[Delta, None, None]) -> None:

@@ -7,27 +7,27 @@ from gemma_jax.api.lineup import Adapters, Lineup
 from gemma_jax.api.model import Model
 from gemma_jax.api.orders import Order, Submitted
 from gemma_jax.api.threaded import Engine
-from gemma_jax.engine.core import Core
-from gemma_jax.engine.limits import Limits
+from gemma_jax.engine.core import EngineCore
+from gemma_jax.engine.limits import SchedulerConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops import mmap_limit
 
-_LEAST_OPEN_REPLY = 1024  # Tokens for a reply with no limit, even if that costs others their rows.
+_MIN_OPEN_REPLY = 1024  # Tokens for a reply with no limit, even if that costs others their rows.
 # Clients can ask for over a thousand shapes, and each of even the demo's programs holds 5 MiB.
 MAX_PROGRAMS = 256
 
 
 class RelayEngine(Engine):
-    """With `standing_tokens`, the pool keeps one shape for as long as the requests fit in it."""
+    """With `reserved_tokens`, the pool keeps one shape for as long as the requests fit in it."""
 
     def __init__(
         self,
         model: Model,
         batch_size: int | None = None,
         adapters: Adapters | None = None,
-        standing_tokens: int = 0,
+        reserved_tokens: int = 0,
     ) -> None:
-        self._standing_tokens = standing_tokens
+        self._standing_tokens = reserved_tokens
         super().__init__(model, batch_size, adapters)
 
     @property
@@ -35,7 +35,7 @@ class RelayEngine(Engine):
         return self._lineup
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> SchedulerConfig:
         return self._core.limits
 
     @property
@@ -46,18 +46,18 @@ class RelayEngine(Engine):
     def room_after(self, prompt_tokens: int) -> int:
         """For a reply with no limit: the rest of the context, as far as that costs no row."""
         limits = self.limits
-        length = limits.pool_length(prompt_tokens + _LEAST_OPEN_REPLY)
+        length = limits.cache_length(prompt_tokens + _MIN_OPEN_REPLY)
         rows = limits.running_rows(length)
         while length < limits.context_length and limits.fitting_rows(2 * length) >= rows:
-            length = limits.pool_length(2 * length)
+            length = limits.cache_length(2 * length)
         return length - prompt_tokens
 
-    def place(self, orders: list[Order], most_waiting: int | None = None) -> list[Submitted] | None:
+    def place(self, orders: list[Order], max_waiting: int | None = None) -> list[Submitted] | None:
         """Queue all, or none if more sequences would then wait. Only for process 0."""
         accepted = [self._accept(order, next(self._seeds)) for order in orders]
         sequences = sum(order.options.copies for order in orders)
         with self._changed:
-            if most_waiting is not None and self.stats()["waiting"] + sequences > most_waiting:
+            if max_waiting is not None and self.stats()["waiting"] + sequences > max_waiting:
                 return None
             return list(map(self._queue, accepted))
 
@@ -75,9 +75,9 @@ class RelayEngine(Engine):
         if self._closed and self._closed.__cause__:
             raise self._closed
 
-    def _new_core(self, batch_size: int | None) -> Core:
-        weights, standing = self._lineup.weights(), self._standing_tokens
-        return Core(weights, batch_size, keep_prompts=True, standing_tokens=standing)
+    def _new_core(self, batch_size: int | None) -> EngineCore:
+        weights, reserved_shape = self._lineup.weights(), self._standing_tokens
+        return EngineCore(weights, batch_size, cache_prompts=True, reserved_tokens=reserved_shape)
 
     def _take_in(self) -> bool:
         mmap_limit.keep_at_most(MAX_PROGRAMS)

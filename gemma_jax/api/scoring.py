@@ -1,6 +1,6 @@
 """How likely given tokens are. One chunk's logits exist at a time."""
 
-from collections.abc import Sequence
+from collections import abc
 
 from gemma_jax.api.jobs import Job
 from gemma_jax.api.loaded import LoadedModel, prompt_ids, tokenizer_of
@@ -8,7 +8,7 @@ from gemma_jax.api.many import run_all
 from gemma_jax.api.options import ListOptions
 from gemma_jax.api.prompts import as_ids, is_conversation, split_prompts
 from gemma_jax.api.results import Score
-from gemma_jax.engine.request import Request
+from gemma_jax.engine.request import Sequence
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.text.chat_template import ChatIds
 
@@ -16,10 +16,10 @@ Pair = tuple[list[int], list[int]]  # A prompt and its continuation.
 
 
 def score_pairs(
-    model: LoadedModel, pairs: Sequence[Pair], options: ListOptions, steady: bool = False
+    model: LoadedModel, pairs: abc.Sequence[Pair], options: ListOptions, fixed_shapes: bool = False
 ) -> list[Score]:
-    requests = [Request(prompt, len(forced), forced=forced) for prompt, forced in pairs]
-    run_all(model, [Job([request]) for request in requests], options, steady)
+    requests = [Sequence(prompt, len(forced), forced=forced) for prompt, forced in pairs]
+    run_all(model, [Job([request]) for request in requests], options, fixed_shapes)
     return [Score(request.tokens, request.logprobs, request.is_greedy) for request in requests]
 
 

@@ -15,7 +15,7 @@ from gemma_jax.api.options import GenerationKeywords, ListOptions
 from gemma_jax.api.orders import Order, Submitted
 from gemma_jax.api.prompts import Prompt
 from gemma_jax.api.results import Completion
-from gemma_jax.engine.core import Core
+from gemma_jax.engine.core import EngineCore
 from gemma_jax.engine.scheduler import LOOKAHEAD
 from gemma_jax.errors import GemmaJaxError
 
@@ -93,8 +93,8 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _new_core(self, batch_size: int | None) -> Core:
-        return Core(self._lineup.weights(), batch_size, keep_prompts=True)
+    def _new_core(self, batch_size: int | None) -> EngineCore:
+        return EngineCore(self._lineup.weights(), batch_size, cache_prompts=True)
 
     def _accept(self, order: Order, seed: int) -> Submitted:
         submitted: Submitted = Submitted(self._lineup, order, seed)

@@ -20,7 +20,7 @@ from gemma_jax.data.record import Record
 from gemma_jax.errors import GemmaJaxError, Option
 
 # Of the rows that are held at one time. More would pack no better.
-_MOST_ROWS, _MOST_TOKENS, _MOST_CHARACTERS = 4096, 1 << 17, 1 << 24
+_MAX_ROWS, _MAX_TOKENS, _MAX_CHARACTERS = 4096, 1 << 17, 1 << 24
 _RESERVED = {"line", "embedding", "error"}
 
 
@@ -117,7 +117,7 @@ def _groups(rows: Iterable[Embedded]) -> Iterator[list[Embedded]]:
         group.append(row)
         tokens += len(row.ids)
         characters += len(str(row.record.fields))
-        if len(group) >= _MOST_ROWS or tokens >= _MOST_TOKENS or characters >= _MOST_CHARACTERS:
+        if len(group) >= _MAX_ROWS or tokens >= _MAX_TOKENS or characters >= _MAX_CHARACTERS:
             yield group
             group, tokens, characters = [], 0, 0
     yield group

@@ -9,7 +9,7 @@ from typing import Any
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.batch.template import Filled, Template
+from gemma_jax.batch.template import Filled, PromptTemplate
 from gemma_jax.data import turns
 from gemma_jax.data.fields import Fields, is_empty
 from gemma_jax.data.marked import Segments
@@ -28,7 +28,7 @@ from gemma_jax.text.chat_template import render_prompt
 from gemma_jax.text.messages import read_messages
 
 _ESCAPES = {"\\n": "\n", "\\t": "\t", "\\\\": "\\"}
-_parsed = functools.lru_cache(maxsize=1)(Template)
+_parsed = functools.lru_cache(maxsize=1)(PromptTemplate)
 
 
 def unescaped(text: str) -> str:
@@ -50,7 +50,7 @@ class Prompter:
         _ = self.layout  # One with no slot is refused before a model is loaded.
 
     @property
-    def layout(self) -> Template | None:
+    def layout(self) -> PromptTemplate | None:
         return None if self.template is None else _parsed(self.template, self.legacy)
 
     @property
@@ -77,7 +77,7 @@ class Prompter:
             ) from None
 
     def _read_with_template(
-        self, layout: Template, given: Mapping[str, Any]
+        self, layout: PromptTemplate, given: Mapping[str, Any]
     ) -> tuple[Row | Filled, Fields]:
         filled, used = layout.fill(given)
         if all(is_empty(given[name]) for name in used):

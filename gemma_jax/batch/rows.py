@@ -27,11 +27,11 @@ from gemma_jax.errors import GemmaJaxError
 
 # Rows that have been read and not yet written: all that a kill can lose. There are several for each
 # row of the pool, so that it stays full while the oldest of them is still running.
-LEAST_OPEN_ROWS, _OPEN_PER_POOL_ROW = 128, 8
+MIN_OPEN_ROWS, _OPEN_PER_POOL_ROW = 128, 8
 
 
 @dataclass(frozen=True)
-class Run:
+class BatchRun:
     """All that decides a row's result, but for the row."""
 
     model: Model
@@ -50,7 +50,7 @@ class Run:
 
 
 @dataclass
-class Row:
+class BatchRow:
     """It ends with its completions or an error, or with both if a constrained reply was cut."""
 
     record: NumberedRecord
@@ -60,7 +60,7 @@ class Row:
     error: GemmaJaxError | None = None
 
 
-def numbered(run: Run, records: Iterator[Record]) -> Iterator[NumberedRecord]:
+def numbered(run: BatchRun, records: Iterator[Record]) -> Iterator[NumberedRecord]:
     """The rows that a resumed run keeps pass through here too, so the numbers are the same."""
     repeats = Repeats()
     for record in records:
@@ -74,7 +74,7 @@ def numbered(run: Run, records: Iterator[Record]) -> Iterator[NumberedRecord]:
             yield first
 
 
-def _may_repeat(run: Run, record: Record) -> bool:
+def _may_repeat(run: BatchRun, record: Record) -> bool:
     """Whether the row may have a seed. The others needn't be tokenised to be counted."""
     if run.legacy:
         return False
@@ -84,11 +84,11 @@ def _may_repeat(run: Run, record: Record) -> bool:
     return run.options.seed is not None
 
 
-def prepared(run: Run, record: NumberedRecord, notes: Notes) -> Row:
+def prepared(run: BatchRun, record: NumberedRecord, notes: Notes) -> BatchRow:
     """A record with its options and its prompt's ids, or with the reason why it can't run."""
     model, prompter, options = run.model, run.prompter, run.options
     if record.fields is None:
-        return Row(record, options, error=GemmaJaxError(record.error))
+        return BatchRow(record, options, error=GemmaJaxError(record.error))
     try:
         if record.plain:
             ids = prompter.encode(model, prompter.prompt_of_text(record.fields["text"]), options)
@@ -108,23 +108,25 @@ def prepared(run: Run, record: NumberedRecord, notes: Notes) -> Row:
         check_thinking(model, ids, options)
         check_length(model, ids, options)
     except GemmaJaxError as error:
-        return Row(record, options, error=error)
-    return Row(record, options, ids)
+        return BatchRow(record, options, error=error)
+    return BatchRow(record, options, ids)
 
 
-def _with_own(run: Run, values: dict[str, Any], names: list[str]) -> GenerationOptions:
+def _with_own(run: BatchRun, values: dict[str, Any], names: list[str]) -> GenerationOptions:
     try:
         return options_for(run.model, {**run.given, **values})
     except GemmaJaxError as error:  # As text, since they are fields here and not flags.
         raise GemmaJaxError(f"With its {', '.join(names)}: {error}") from None
 
 
-def completed(run: Run, rows: Iterator[Row], batch_size: int | None) -> Iterator[Row]:
+def completed(
+    run: BatchRun, rows: Iterator[BatchRow], batch_size: int | None
+) -> Iterator[BatchRow]:
     """The rows in their own order, with their results. One that fails fails alone."""
     core, seeds = core_for(run.model, [], default_rows(run.options, batch_size)), fresh_seeds()
-    open_rows: collections.deque[Row] = collections.deque()
+    open_rows: collections.deque[BatchRow] = collections.deque()
 
-    def job_for(row: Row) -> Job:
+    def job_for(row: BatchRow) -> Job:
         open_rows.append(row)
         if row.error is None:
             first_sample = row.record.first_sample
@@ -136,8 +138,8 @@ def completed(run: Run, rows: Iterator[Row], batch_size: int | None) -> Iterator
                 row.error = error
         return Job([])
 
-    most_open = max(LEAST_OPEN_ROWS, _OPEN_PER_POOL_ROW * core.limits.most_rows)
-    for job in finished(core, map(job_for, rows), most_open):
+    max_open = max(MIN_OPEN_ROWS, _OPEN_PER_POOL_ROW * core.limits.max_rows)
+    for job in finished(core, map(job_for, rows), max_open):
         row = open_rows.popleft()
         row.error = row.error or job.error
         if isinstance(job, Generation) and row.error is None:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from gemma_jax.api.fingerprint import weights_digest
 from gemma_jax.api.model import Model
-from gemma_jax.batch.rows import Run
+from gemma_jax.batch.rows import BatchRun
 from gemma_jax.model.params import named_tensors, tensor_specs
 from gemma_jax.ops.target import Program
 from gemma_jax.ops.weights import Weight, stored_mode
@@ -32,7 +32,7 @@ def is_legacy(output: Path) -> bool:
     return False
 
 
-def run_ids(run: Run, draft_name: str | None = None) -> list[str]:
+def run_ids(run: BatchRun, draft_name: str | None = None) -> list[str]:
     """The id for new rows, and then any other that the rows of this run may have.
 
     The model counts by its content. A draft model counts by `draft_name`, or else by its own name.

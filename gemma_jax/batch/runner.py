@@ -18,7 +18,7 @@ from gemma_jax.batch.notes import Notes
 from gemma_jax.batch.output import BatchOutput, check_name
 from gemma_jax.batch.prompter import Prompter
 from gemma_jax.batch.results import as_json, result_names
-from gemma_jax.batch.rows import Row, Run, completed, numbered, prepared
+from gemma_jax.batch.rows import BatchRow, BatchRun, completed, numbered, prepared
 from gemma_jax.batch.run_id import is_legacy, run_ids
 from gemma_jax.batch.written import NumberedRecord, RowFormat, Tally
 from gemma_jax.data.record import Record
@@ -95,7 +95,7 @@ def run_batch(
     draft_name: str | None = None,
     spell: Callable[[Option], str] = str,
     on_resume: Callable[[int], None] | None = None,
-    on_row: Callable[[Row], None] | None = None,
+    on_row: Callable[[BatchRow], None] | None = None,
     on_note: Callable[[str], None] | None = warnings.warn,
 ) -> Tally:
     """Write a result or an error for each row that the output doesn't have yet.
@@ -113,10 +113,10 @@ def run_batch(
         prompter = dataclasses.replace(prompter, legacy=True)
         row_options = True
     is_data = files.tabular or prompter.template is not None
-    run = Run(model, given, prompter, row_options or not is_data)
+    run = BatchRun(model, given, prompter, row_options or not is_data)
     notes = Notes(on_note)
 
-    def rows_of(records: Iterator[NumberedRecord]) -> Iterator[Row]:
+    def rows_of(records: Iterator[NumberedRecord]) -> Iterator[BatchRow]:
         for record in records:
             row = prepared(run, record, notes)
             if on_row:

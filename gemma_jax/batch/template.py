@@ -44,7 +44,7 @@ class Filled:
         return any(start < name.end() and name.start() < end for start, end in self.spans)
 
 
-class Template:
+class PromptTemplate:
     """Words in braces must be filled. Any other name is a slot where a field has that name."""
 
     def __init__(self, text: str, legacy: bool = False) -> None:

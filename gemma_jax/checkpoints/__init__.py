@@ -27,7 +27,7 @@ from gemma_jax.checkpoints.layout import CONFIG_FILES
 from gemma_jax.checkpoints.load import abstract_params, load_params, load_weight, weight_shapes
 from gemma_jax.checkpoints.locking import replace_entries, replace_file, sole_writer
 from gemma_jax.checkpoints.peft.apply import apply_adapter, open_adapter
-from gemma_jax.checkpoints.peft.factors import Remainder, Update, low_rank_factors, other_updates
+from gemma_jax.checkpoints.peft.factors import AdapterState, Update, low_rank_factors, other_updates
 from gemma_jax.checkpoints.peft.names import LAYER_INPUT_MODULES, LORA_MODULES
 from gemma_jax.checkpoints.peft.precision import Precision, check_quantize
 from gemma_jax.checkpoints.peft.read import Adapter
@@ -61,11 +61,11 @@ __all__ = [
     "ROUND_TRIPS",
     "WORRYING_LOSS",
     "Adapter",
+    "AdapterState",
     "Checkpoint",
     "EmbeddingSettings",
     "Origin",
     "Precision",
-    "Remainder",
     "Tensor",
     "Update",
     "abstract_params",

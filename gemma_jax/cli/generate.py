@@ -20,7 +20,7 @@ from gemma_jax.api.reader import Delta
 from gemma_jax.api.results import Completion
 from gemma_jax.batch.prompter import Prompter
 from gemma_jax.batch.results import as_json, cut_error, json_line
-from gemma_jax.batch.rows import Row
+from gemma_jax.batch.rows import BatchRow
 from gemma_jax.batch.runner import open_batch, run_batch
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note, printable
@@ -151,7 +151,7 @@ def _run_file(
         if files.legacy:
             note("An earlier release began it, so it is finished by that release's rules.")
 
-    def on_row(row: Row) -> None:
+    def on_row(row: BatchRow) -> None:
         nonlocal tokens_to_show
         if row.record.plain and row.record.fields:
             escapes.hint(row.record.fields["text"])

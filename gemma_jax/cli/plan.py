@@ -14,7 +14,7 @@ from gemma_jax.devices.plan import Plan, gib
 from gemma_jax.devices.unseen import missing_triton
 from gemma_jax.errors import GemmaJaxError, counted, whole_number
 
-_MOST_ROWS = 2**31 - 1  # Rows are indexed by an int32.
+_MAX_ROWS = 2**31 - 1  # Rows are indexed by an int32.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         quantize,
         args.cache_dtype,
         context,
-        whole_number("--batch", args.batch, 1, _MOST_ROWS),
+        whole_number("--batch", args.batch, 1, _MAX_ROWS),
         sharding.mesh_shape(args.mesh, config, count),
         attention="xla" if no_kernels else "auto",
     )

@@ -11,14 +11,14 @@ from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 from gemma_jax.data.records import open_text
 from gemma_jax.errors import GemmaJaxError, Option, counted
-from gemma_jax.text.schemas import MOST_GRAMMAR_CHARACTERS
+from gemma_jax.text.schemas import MAX_GRAMMAR_CHARACTERS
 
 # Only a flag can name a file. The options themselves never do, whoever sets them.
 FILE_HELPS = {
     name: f"{GenerationOptions.specs()[name].help}, or a file of that JSON"
     for name in ("json_schema", "tools")
 }
-_MOST_FILE_CHARACTERS = 16 * MOST_GRAMMAR_CHARACTERS  # That limit doesn't count indentation.
+_MAX_FILE_CHARACTERS = 16 * MAX_GRAMMAR_CHARACTERS  # That limit doesn't count indentation.
 
 
 class Escapes:
@@ -68,12 +68,12 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
 def _json_file(name: str, path: str) -> str:
     try:
         with open_text(path) as file:
-            text = file.read(_MOST_FILE_CHARACTERS)
+            text = file.read(_MAX_FILE_CHARACTERS)
     except GemmaJaxError as error:
         raise GemmaJaxError(Option(name), " takes JSON or a file's path. ", error) from None
-    if len(text) == _MOST_FILE_CHARACTERS:
+    if len(text) == _MAX_FILE_CHARACTERS:
         raise GemmaJaxError(
-            Option(name, path), f" is over the limit of {MOST_GRAMMAR_CHARACTERS:,} characters."
+            Option(name, path), f" is over the limit of {MAX_GRAMMAR_CHARACTERS:,} characters."
         )
     return text
 

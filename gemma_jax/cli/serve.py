@@ -33,7 +33,7 @@ from gemma_jax.server.options import KEY_VARIABLE, ServerOptions
 from gemma_jax.server.warm_up import warm_up
 
 if TYPE_CHECKING:
-    from gemma_jax.server.front import Front
+    from gemma_jax.server.front import BaseService
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 
@@ -79,11 +79,11 @@ def _check_generation_settings(engine: RelayEngine) -> None:
 
 
 def _serve_text(engine: RelayEngine, name: str, options: ServerOptions, listener: Listener) -> int:
-    from gemma_jax.server.service import Service
+    from gemma_jax.server.service import CompletionService
 
     if options.warm_up:
         warm_up(engine, options.warm_up)
-    return _serve(Service(engine, name, options.max_queue), options, listener)
+    return _serve(CompletionService(engine, name, options.max_queue), options, listener)
 
 
 def _check_for_embedding(args: argparse.Namespace, model: Model) -> None:
@@ -102,7 +102,7 @@ def _serve_embeddings(model: Model, name: str, options: ServerOptions, listener:
         return _serve(EmbeddingService(worker, model, name, options.max_queue), options, listener)
 
 
-def _serve(service: "Front", options: ServerOptions, listener: Listener) -> int:
+def _serve(service: "BaseService", options: ServerOptions, listener: Listener) -> int:
     from gemma_jax.server.app import make_app
     from gemma_jax.server.lifetime import Server
 

@@ -10,7 +10,7 @@ from typing import Any
 from gemma_jax.data import names
 from gemma_jax.errors import GemmaJaxError
 
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["']""")
 _ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 
@@ -90,7 +90,7 @@ class UnusedFields:
             if name not in self._named and not names.is_bookkeeping(name)
         ]
         # Rows that each have names of their own must not fill the memory, or the screen.
-        room = _MOST_NAMED - len(self._named)
+        room = _MAX_NAMED - len(self._named)
         meaningful = [name for name in new if name in names.MEANINGFUL]
         others = [name for name in new if name not in names.MEANINGFUL]
         shown = meaningful + others[: max(room, 0)]

@@ -8,7 +8,7 @@ from jax.stages import Lowered
 from gemma_jax.devices.plan import Plan
 from gemma_jax.engine import programs
 from gemma_jax.engine.chunks import Chunk, Segment
-from gemma_jax.engine.request import MOST_STEPS, Request, SamplingParams
+from gemma_jax.engine.request import MAX_STEPS, SamplingParams, Sequence
 from gemma_jax.engine.runner import Runner, Weights, compiled
 from gemma_jax.engine.scheduler import Decode
 from gemma_jax.ops.target import AnyMesh, Target
@@ -19,7 +19,12 @@ _FILTERED = SamplingParams(temperature=1, top_p=0.9)  # Greedy decoding takes le
 def lower_decode(plan: Plan, mesh: AnyMesh, target: Target) -> Lowered:
     runner = _runner(plan, mesh, target)
     call = Decode(
-        {0: Request([0], 1, _FILTERED)}, plan.batch, MOST_STEPS, fewest=0, shared=0, top_logprobs=0
+        {0: Sequence([0], 1, _FILTERED)},
+        plan.batch,
+        MAX_STEPS,
+        min_live=0,
+        shared=0,
+        top_logprobs=0,
     )
     program = compiled(programs.decode, plan.config, target, **runner.decode_form(call)).jitted
     return program.lower(runner.weights.params, plan.cache(mesh), *runner.decode_arguments(call))

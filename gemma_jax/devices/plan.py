@@ -12,9 +12,9 @@ from jax.sharding import AbstractMesh
 from gemma_jax import ops, sharding
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.catalog import GIB, LARGE_GPU_SHARE, gpu_share, share_variable
-from gemma_jax.engine.limits import Shape, pool_length
+from gemma_jax.engine.limits import Shape, cache_length
 from gemma_jax.engine.memory import Temporaries
-from gemma_jax.engine.programs import Layers
+from gemma_jax.engine.programs import KVCache
 from gemma_jax.model.cache import init_cache
 from gemma_jax.model.params import Params, TensorSpec, build_params, named_tensors, tensor_specs
 from gemma_jax.ops import quantize
@@ -42,7 +42,7 @@ class Plan:
     @property
     def pool(self) -> Shape:
         """The shape that `generate` would have grown the pool to."""
-        return Shape(self.batch, pool_length(self.context, self.config.context_length, self.batch))
+        return Shape(self.batch, cache_length(self.context, self.config.context_length, self.batch))
 
     @property
     def temporaries(self) -> Temporaries:
@@ -69,7 +69,7 @@ class Plan:
 
         return build_params(self.config, weight)
 
-    def cache(self, mesh: AnyMesh) -> Layers:
+    def cache(self, mesh: AnyMesh) -> KVCache:
         """An abstract pool."""
         if self.config.embedding_size:
             return ()

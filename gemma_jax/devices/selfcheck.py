@@ -17,7 +17,7 @@ import numpy as np
 from gemma_jax import ops
 from gemma_jax.devices.measure import best_of, seconds
 from gemma_jax.ops import experts, quantize
-from gemma_jax.ops.attention import NOWHERE, KeyValues, PoolRows, Queries
+from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8, Weight
 
@@ -174,7 +174,7 @@ def attention_error(
         stored = [keys.astype(queries.dtype), values.astype(queries.dtype)]
     held = KeyValues(stored[0], stored[1], jnp.asarray(positions))
     in_place = ops.backend_for(target).reads_in_place
-    rows = PoolRows(jnp.arange(2), jnp.int32(0)) if in_place else None
+    rows = CacheRows(jnp.arange(2), jnp.int32(0)) if in_place else None
 
     found = Program(lambda *args: ops.current().attend_cache(*args), target)(queries, held, rows)
     expected = _attention_on_host(queries, keys, values, positions)

@@ -3,7 +3,8 @@
 It reorders the rows of its cache at each step, so it runs on a pool of its own.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -15,31 +16,31 @@ from jaxtyping import Array, Bool, Float, Int
 from gemma_jax import ops
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.chunks import Chunk, Segment, next_chunk
-from gemma_jax.engine.limits import Limits, Shape, power_of_two
+from gemma_jax.engine.limits import SchedulerConfig, Shape, power_of_two
 from gemma_jax.engine.penalties import penalize
-from gemma_jax.engine.programs import Feed, Layers, run, scan_steps
-from gemma_jax.engine.request import MOST_STEPS, NO_TOKEN, Request
+from gemma_jax.engine.programs import KVCache, ModelInput, run, scan_steps
+from gemma_jax.engine.request import MAX_STEPS, NO_TOKEN, Sequence
 from gemma_jax.engine.runner import Runner
-from gemma_jax.engine.sampling import Sampling, log_softmax, stack_sampling
+from gemma_jax.engine.sampling import SamplingTensors, log_softmax, stack_sampling
 from gemma_jax.engine.scheduler import Counters
 from gemma_jax.model.params import Params
 
 
 class BeamGroup(NamedTuple):
-    """One prompt's search. Its requests get the beams, best first."""
+    """One prompt's search. Its sequences get the beams, best first."""
 
-    requests: list[Request]
+    sequences: list[Sequence]
     length_penalty: float
 
     @property
     def settings(self) -> tuple[object, ...]:
         """Groups that agree on these can share a pool."""
-        first = self.requests[0]
-        return len(self.requests), self.length_penalty, first.sampling, first.max_new_tokens
+        first = self.sequences[0]
+        return len(self.sequences), self.length_penalty, first.sampling, first.max_new_tokens
 
     @property
     def unfinished(self) -> bool:
-        return self.requests[0].finish_reason is None
+        return self.sequences[0].finish_reason is None
 
 
 class Beams(NamedTuple):
@@ -64,20 +65,20 @@ class Search(NamedTuple):
 def beam_steps(
     config: ModelConfig,
     params: Params,
-    pool: Layers,
+    pool: KVCache,
     search: Search,
-    first: Feed,
-    sampling: Sampling,
+    first: ModelInput,
+    sampling: SamplingTensors,
     repetition_penalty: Float[Array, "1"],
     suppressed_ids: Int[Array, "count"],
     length_penalty: Float[Array, ""],
     limit: Int[Array, ""],
-) -> tuple[Layers, Search]:
+) -> tuple[KVCache, Search]:
     prompts, width = search.running.score.shape
     vocab = config.vocab_size
     is_stop = (jnp.arange(vocab)[:, None] == sampling.stop_ids[0]).any(1)
 
-    def step(state: tuple[Layers, Search], _: Array) -> tuple[tuple[Layers, Search], None]:
+    def step(state: tuple[KVCache, Search], _: Array) -> tuple[tuple[KVCache, Search], None]:
         pool, search = state
         fed = jnp.where(jnp.repeat(search.open, width), search.token, NO_TOKEN)
         feed = first._replace(tokens=fed[:, None], start=first.start + search.drawn)
@@ -123,21 +124,21 @@ def beam_steps(
 
 
 def search_beams(
-    runner: Runner, limits: Limits, groups: Sequence[BeamGroup], counters: Counters
+    runner: Runner, limits: SchedulerConfig, groups: abc.Sequence[BeamGroup], counters: Counters
 ) -> Iterator[None]:
-    """Fill in the requests of groups with equal settings. It yields after each call."""
-    first, width = groups[0].requests[0], len(groups[0].requests)
-    rows: list[Request | None] = [request for group in groups for request in group.requests]
+    """Fill in the sequences of groups with equal settings. It yields after each call."""
+    first, width = groups[0].sequences[0], len(groups[0].sequences)
+    rows: list[Sequence | None] = [sequence for group in groups for sequence in group.sequences]
     rows += [None] * (width * power_of_two(len(groups)) - len(rows))
-    longest = max(len(group.requests[0].prompt) for group in groups)
-    runner.allocate(Shape(len(rows), limits.pool_length(longest)))
+    longest = max(len(group.sequences[0].prompt) for group in groups)
+    runner.allocate(Shape(len(rows), limits.cache_length(longest)))
     yield from _prefill(runner, limits, groups, counters)
 
     search = _first_search(rows, width, first.max_new_tokens, runner.weights.config.vocab_size)
     segments = [
-        Segment(row, len(request.prompt) - 1, [], request.adapter)
-        for row, request in enumerate(rows)
-        if request
+        Segment(row, len(sequence.prompt) - 1, [], sequence.adapter)
+        for row, sequence in enumerate(rows)
+        if sequence
     ]
     settings = (
         stack_sampling(rows),
@@ -147,27 +148,27 @@ def search_beams(
         np.int32(first.max_new_tokens),
     )
     while search.open.any() and any(group.unfinished for group in groups):
-        needed = longest - 1 + min(int(search.drawn) + MOST_STEPS, first.max_new_tokens)
+        needed = longest - 1 + min(int(search.drawn) + MAX_STEPS, first.max_new_tokens)
         if needed > runner.shape.length:
-            _grow(runner, limits.pool_length(needed))
+            _grow(runner, limits.cache_length(needed))
         feed = runner.feed(Chunk(Shape(len(rows), 1), segments))._replace(rows=None)
         search = jax.device_get(runner.call(beam_steps, search, feed, *settings))
         yield
     counters.row_steps += int(search.drawn) * len(rows)
     for number, group in enumerate(groups):
         if group.unfinished:
-            _record(search, number, group.requests)
-            counters.new_tokens += sum(len(request.tokens) for request in group.requests)
+            _record(search, number, group.sequences)
+            counters.new_tokens += sum(len(sequence.tokens) for sequence in group.sequences)
 
 
 def _prefill(
-    runner: Runner, limits: Limits, groups: Sequence[BeamGroup], counters: Counters
+    runner: Runner, limits: SchedulerConfig, groups: abc.Sequence[BeamGroup], counters: Counters
 ) -> Iterator[None]:
     """Each prompt goes into its group's first row, and is copied to the others."""
-    width = len(groups[0].requests)
+    width = len(groups[0].sequences)
     for number, group in enumerate(groups):
-        ids = group.requests[0].prompt[:-1]
-        rest = Segment(number * width, 0, ids, group.requests[0].adapter)
+        ids = group.sequences[0].prompt[:-1]
+        rest = Segment(number * width, 0, ids, group.sequences[0].adapter)
         while rest.tokens and group.unfinished:
             chunk = next_chunk([rest], limits.single_chunks, limits)
             runner.prefill(chunk)()
@@ -186,34 +187,34 @@ def _grow(runner: Runner, length: int) -> None:
         runner.write(row, blocks)
 
 
-def _first_search(rows: list[Request | None], width: int, limit: int, vocab_size: int) -> Search:
+def _first_search(rows: list[Sequence | None], width: int, limit: int, vocab_size: int) -> Search:
     shape = (len(rows) // width, width)
     room = (*shape, max(256, power_of_two(limit)))
     token, appeared = np.zeros(len(rows), np.int32), np.zeros((len(rows), vocab_size), bool)
-    for row, request in enumerate(rows):
-        if request:
-            token[row] = request.last_token
-            appeared[row, request.prompt] = True
+    for row, sequence in enumerate(rows):
+        if sequence:
+            token[row] = sequence.last_token
+            appeared[row, sequence.prompt] = True
     absent = np.full(shape, -np.inf, np.float32)
     only_the_first = np.where(np.arange(width) == 0, np.float32(0), absent)
     empty = np.zeros(shape, np.int32), np.zeros(room, np.int32), np.zeros(room, np.float32)
-    is_open = np.array([request is not None for request in rows[::width]])
+    is_open = np.array([sequence is not None for sequence in rows[::width]])
     fields = token, appeared, is_open, np.zeros(shape[0], np.int32), np.int32(0)
     return Search._make(
         (Beams._make((only_the_first, *empty)), Beams._make((absent, *empty)), *fields)
     )
 
 
-def _record(search: Search, number: int, requests: list[Request]) -> None:
-    for beam, request in enumerate(requests):
+def _record(search: Search, number: int, sequences: list[Sequence]) -> None:
+    for beam, sequence in enumerate(sequences):
         if search.failed_at[number]:
-            request.fail_at(int(search.failed_at[number]))
+            sequence.fail_at(int(search.failed_at[number]))
             continue
         score, length, tokens, logprobs = (leaf[number, beam] for leaf in search.finished)
-        request.tokens, request.logprobs = tokens[:length].tolist(), logprobs[:length].tolist()
-        request.score = float(score)
-        request.finish_reason = (
-            "stop" if request.last_token in request.sampling.stop_ids else "length"
+        sequence.tokens, sequence.logprobs = tokens[:length].tolist(), logprobs[:length].tolist()
+        sequence.score = float(score)
+        sequence.finish_reason = (
+            "stop" if sequence.last_token in sequence.sampling.stop_ids else "length"
         )
 
 

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from gemma_jax.engine.limits import Limits, Shape
+from gemma_jax.engine.limits import SchedulerConfig, Shape
 
 
 class Segment(NamedTuple):
@@ -32,7 +32,7 @@ class Chunk(NamedTuple):
         return sum(len(segment.tokens) for segment in self.segments)
 
 
-def next_chunk(wanted: list[Segment], shapes: Sequence[Shape], limits: Limits) -> Chunk:
+def next_chunk(wanted: list[Segment], shapes: Sequence[Shape], limits: SchedulerConfig) -> Chunk:
     """The call that gets the most of `wanted` done for its cost."""
 
     def packed(shape: Shape) -> Chunk:
@@ -46,7 +46,7 @@ def next_chunk(wanted: list[Segment], shapes: Sequence[Shape], limits: Limits) -
     return max(map(packed, shapes), key=efficiency)
 
 
-def _parts(whole: Segment, length: int, limits: Limits) -> Iterator[Segment]:
+def _parts(whole: Segment, length: int, limits: SchedulerConfig) -> Iterator[Segment]:
     """The parts of one row that can go in one call.
 
     Short parts are all written to the cache before any attends to it, so they see one another.

@@ -1,4 +1,4 @@
-"""`Core`: the engine with no thread of its own. Submit requests, and step it while it is busy."""
+"""`EngineCore`: the engine with no thread of its own. Submit sequences, and step it while it is busy."""
 
 import collections
 import dataclasses
@@ -10,35 +10,35 @@ from gemma_jax.engine.runner import Runner, Weights
 from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.errors import GemmaJaxError, Option, counted
 
-_MOST_BEAM_ROWS = 16  # A step copies every row, so more gain nothing.
+_MAX_BEAM_ROWS = 16  # A step copies every row, so more gain nothing.
 
 
-class Core:
+class EngineCore:
     def __init__(
         self,
         weights: Weights,
         batch_size: int | None = None,
         *,
         longest: int = 1,
-        steady: bool = False,
-        keep_prompts: bool = False,
-        standing_tokens: int = 0,
+        fixed_shapes: bool = False,
+        cache_prompts: bool = False,
+        reserved_tokens: int = 0,
     ) -> None:
-        """A `batch_size` must fit with rows of `longest` tokens. Longer requests get fewer rows."""
+        """A `batch_size` must fit with rows of `longest` tokens. Longer sequences get fewer rows."""
         self.weights = weights
         # An engine that keeps prompts serves clients, who may ask for a prompt's top logprobs.
-        self.limits = weights.limits(batch_size, steady, scores_top=keep_prompts)
-        if standing_tokens:
-            self.limits = self.limits.with_standing(standing_tokens)
+        self.limits = weights.limits(batch_size, fixed_shapes, scores_top=cache_prompts)
+        if reserved_tokens:
+            self.limits = self.limits.with_reserved_shape(reserved_tokens)
         fitting = max(1, self.limits.fitting_rows(longest))
         if batch_size is not None and batch_size > fitting:
             raise GemmaJaxError(
                 Option("batch_size", batch_size),
-                f" doesn't fit with rows of {self.limits.pool_length(longest):,} tokens. Pass ",
+                f" doesn't fit with rows of {self.limits.cache_length(longest):,} tokens. Pass ",
                 Option("batch_size", fitting),
                 " or fewer, or leave it out.",
             )
-        self.scheduler = Scheduler(Runner(weights), self.limits, keep_prompts=keep_prompts)
+        self.scheduler = Scheduler(Runner(weights), self.limits, cache_prompts=cache_prompts)
         self._waiting_groups: collections.deque[BeamGroup] = collections.deque()
         self._running_groups: list[BeamGroup] = []
         self._search: Iterator[None] = iter(())
@@ -57,8 +57,8 @@ class Core:
         return counters | {"running": running, "waiting": self.waiting}
 
     def check_room(self, tokens: int, rows: int = 1) -> None:
-        """Refuse a request whose rows couldn't fit even with the device to themselves."""
-        size = rows * self.limits.row_bytes(self.limits.pool_length(tokens))
+        """Refuse a sequence whose rows couldn't fit even with the device to themselves."""
+        size = rows * self.limits.row_bytes(self.limits.cache_length(tokens))
         if size > self.limits.memory:
             raise GemmaJaxError(
                 f"The cache for {counted(rows, 'row')} of {tokens:,} tokens needs "
@@ -91,11 +91,11 @@ class Core:
 
     def _start_search(self) -> None:
         queue, groups = self._waiting_groups, [self._waiting_groups.popleft()]
-        width = len(groups[0].requests)
+        width = len(groups[0].sequences)
         while queue and queue[0].settings == groups[0].settings:
-            longest = max(group.requests[0].final_length for group in [*groups, queue[0]])
-            most_rows = min(_MOST_BEAM_ROWS, self.limits.running_rows(longest))
-            if width * power_of_two(len(groups) + 1) > most_rows:
+            longest = max(group.sequences[0].final_length for group in [*groups, queue[0]])
+            max_rows = min(_MAX_BEAM_ROWS, self.limits.running_rows(longest))
+            if width * power_of_two(len(groups) + 1) > max_rows:
                 break
             groups.append(queue.popleft())
         self._running_groups = [group for group in groups if group.unfinished]

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from gemma_jax import ops, sharding
 from gemma_jax.config import ModelConfig
-from gemma_jax.engine.packing import ONE_ROW, Row, most_texts, packed_rows
+from gemma_jax.engine.packing import ONE_ROW, PackedRow, max_texts, packed_rows
 from gemma_jax.engine.runner import launching
 from gemma_jax.model.params import Params
 from gemma_jax.model.pooling import Packed, pooled
@@ -25,7 +25,7 @@ def vectors(
     """For each row as it is done: the indices of its texts, and their vectors."""
     program = compiled(config, target)
 
-    def run(call: list[Row]) -> list[tuple[list[int], np.ndarray]]:
+    def run(call: list[PackedRow]) -> list[tuple[list[int], np.ndarray]]:
         with launching(target.mesh):
             result = program(params, _packed(call, texts))
         pairs = zip(call, np.asarray(result), strict=True)
@@ -49,24 +49,24 @@ def vectors(
 @functools.lru_cache(maxsize=16)
 def compiled(config: ModelConfig, target: Target) -> Program:
     def embed(params: Params, packed: Packed) -> Array:
-        found = pooled(config, params, packed, most_texts(packed.tokens.shape[1]))
+        found = pooled(config, params, packed, max_texts(packed.tokens.shape[1]))
         return sharding.constrain(found, target.mesh)
 
     return Program(embed, target)
 
 
-def _calls(target: Target, rows: list[Row]) -> list[list[Row]]:
+def _calls(target: Target, rows: list[PackedRow]) -> list[list[PackedRow]]:
     """Rows of one length together: as many as pay, or else one for each device."""
     length = rows[0].length
     fewest = target.mesh.shape["data"] if target.mesh else 1
     tokens = _READS_A_CALL * ops.backend_for(target).sizes.call_tokens
     most = fewest * max(1, tokens // length)
     size = most if len(rows) >= most else fewest
-    rows = rows + [Row(length, [])] * (-len(rows) % size)
+    rows = rows + [PackedRow(length, [])] * (-len(rows) % size)
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def _packed(call: list[Row], texts: Sequence[Sequence[int]]) -> Packed:
+def _packed(call: list[PackedRow], texts: Sequence[Sequence[int]]) -> Packed:
     shape = len(call), call[0].length
     arrays: list[Any] = [np.full(shape, fill, np.int32) for fill in (0, 0, -1)]
     tokens, positions, numbers = arrays

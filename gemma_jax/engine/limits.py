@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 BLOCK = 256  # Slots are copied in and out of the pool this many at a time.
-SHORTEST_POOL = 2 * BLOCK
+MIN_CACHE_LENGTH = 2 * BLOCK
 
-_POOL_SHARE, _SNAPSHOT_SHARE = 0.6, 0.15  # Of the memory, at most. Resizing needs some too.
-_MOST_SNAPSHOT_BYTES = 4 << 30
-_STANDING_ROWS = 8  # Where a step runs the idle rows too.
+_CACHE_SHARE, _SNAPSHOT_SHARE = 0.6, 0.15  # Of the memory, at most. Resizing needs some too.
+_MAX_SNAPSHOT_BYTES = 4 << 30
+_RESERVED_ROWS = 8  # Where a step runs the idle rows too.
 
 
 class Shape(NamedTuple):
@@ -24,12 +24,12 @@ class Shape(NamedTuple):
         return self.rows * self.length
 
 
-NO_POOL = Shape(0, 0)
+NO_CACHE = Shape(0, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
-    most_rows: int
+class SchedulerConfig:
+    max_rows: int
     context_length: int
     window: int | None  # Of the local layers, if there are any.
     spare_slots: int  # A ring has this many more than its window.
@@ -43,62 +43,62 @@ class Limits:
     packed_scoring: Shape
     call_tokens: int  # What a chunk costs before its first token, as a count of tokens.
     step_rows: int  # The same for a decode step, as a count of rows.
-    steady: bool = False  # Use one shape of each call, so that nothing compiles later.
-    standing: Shape = NO_POOL  # The pool's shape whenever the requests fit in it.
+    fixed_shapes: bool = False  # Use one shape of each call, so that nothing compiles later.
+    reserved_shape: Shape = NO_CACHE  # The pool's shape whenever the sequences fit in it.
 
     @property
     def snapshot_bytes(self) -> float:
-        return min(_SNAPSHOT_SHARE * self.memory, _MOST_SNAPSHOT_BYTES)
+        return min(_SNAPSHOT_SHARE * self.memory, _MAX_SNAPSHOT_BYTES)
 
-    def with_standing(self, tokens: int) -> "Limits":
+    def with_reserved_shape(self, tokens: int) -> "SchedulerConfig":
         """Each new shape compiles while every client waits, so a server keeps one for most."""
-        length = self.pool_length(tokens)
-        rows = self.pool_rows(self.most_rows if self.in_place else _STANDING_ROWS, length)
-        return replace(self, standing=Shape(rows, length))
+        length = self.cache_length(tokens)
+        rows = self.cache_rows(self.max_rows if self.in_place else _RESERVED_ROWS, length)
+        return replace(self, reserved_shape=Shape(rows, length))
 
-    def pool_length(self, tokens: int, rows: int = 1) -> int:
-        return pool_length(tokens, self.context_length, rows)
+    def cache_length(self, tokens: int, rows: int = 1) -> int:
+        return cache_length(tokens, self.context_length, rows)
 
-    def pool_rows(self, requests: int, tokens: int) -> int:
-        """Rows for so many requests, of which the longest may reach `tokens`."""
+    def cache_rows(self, sequences: int, tokens: int) -> int:
+        """Rows for so many sequences, of which the longest may reach `tokens`."""
         rows = 1
-        while rows < requests:
+        while rows < sequences:
             rows *= 4 if self.in_place else 2
         rows = min(rows, self.running_rows(tokens))
         return 1 if rows == 1 else rows + -rows % self.row_shards
 
     def running_rows(self, tokens: int) -> int:
-        """How many requests may run while one may reach `tokens`."""
-        return min(self.most_rows, max(1, self.fitting_rows(tokens)))
+        """How many sequences may run while one may reach `tokens`."""
+        return min(self.max_rows, max(1, self.fitting_rows(tokens)))
 
     def fitting_rows(self, tokens: int) -> int:
-        """How many rows of `tokens` leave room for their calls, counted as far as `most_rows`."""
-        length = self.pool_length(tokens)
+        """How many rows of `tokens` leave room for their calls, counted as far as `max_rows`."""
+        length = self.cache_length(tokens)
 
         def is_too_many(rows: int) -> bool:
             pool = Shape(rows, length)
-            over_its_share = self.pool_bytes(pool) > _POOL_SHARE * self.memory
+            over_its_share = self.cache_bytes(pool) > _CACHE_SHARE * self.memory
             return over_its_share or self.spare_bytes(pool) < self.snapshot_bytes
 
-        counts = range(self.row_shards, self.most_rows + self.row_shards, self.row_shards)
+        counts = range(self.row_shards, self.max_rows + self.row_shards, self.row_shards)
         if not is_too_many(counts[-1]):
             return counts[-1]
         return bisect.bisect_left(counts, True, key=is_too_many) * self.row_shards
 
     def spare_bytes(self, pool: Shape) -> float:
         """What is left beside a pool while its largest call runs."""
-        return self.memory - self.pool_bytes(pool) - self.temporary_bytes(pool)
+        return self.memory - self.cache_bytes(pool) - self.temporary_bytes(pool)
 
     def snapshot_bytes_beside(self, pool: Shape) -> float:
         """Less than `snapshot_bytes` only where a single row takes most of the memory."""
         return max(0, min(self.snapshot_bytes, self.spare_bytes(pool)))
 
-    def pool_bytes(self, pool: Shape) -> int:
+    def cache_bytes(self, pool: Shape) -> int:
         return -(-pool.rows // self.row_shards) * self.row_bytes(pool.length)
 
     def widths(self, pool: Shape) -> list[int]:
         """The counts of rows that a decode step may have, in rising order."""
-        if self.steady or not self.in_place:
+        if self.fixed_shapes or not self.in_place:
             return [pool.rows]
         doubling = (1 << bit for bit in range(pool.rows.bit_length()))
         # Two rows take nearly as long as four, which isn't worth a compilation to a large pool.
@@ -113,14 +113,14 @@ class Limits:
 
     def chunk_shapes(self, pool: Shape, scoring: bool, running: int = 1) -> tuple[Shape, ...]:
         if pool.rows == 1:
-            return self.single_chunks[:1] if self.steady else self.single_chunks
+            return self.single_chunks[:1] if self.fixed_shapes else self.single_chunks
         packed = self.packed_scoring if scoring else self.packed_prefill
         if not self.in_place:
             packed = packed._replace(rows=min(packed.rows, pool.rows))
-        if self.steady:
+        if self.fixed_shapes:
             return (packed,)
         short, long = self.single_chunks
-        # Beside other requests, a short chunk would save too little to be worth compiling.
+        # Beside other sequences, a short chunk would save too little to be worth compiling.
         return (short, long, packed) if running == 1 else (long, packed)
 
     def wraps(self, tokens: int) -> bool:
@@ -132,11 +132,11 @@ class Limits:
         return not self.wraps(furthest) or furthest - length <= self.spare_slots + 1
 
 
-def pool_length(tokens: int, context_length: int, rows: int = 1) -> int:
+def cache_length(tokens: int, context_length: int, rows: int = 1) -> int:
     """It doubles, so that at most half is unused. Many rows get a step in between."""
-    length = max(SHORTEST_POOL, power_of_two(tokens))
+    length = max(MIN_CACHE_LENGTH, power_of_two(tokens))
     between = length * 3 // 4
-    if rows >= 8 and between > SHORTEST_POOL and tokens <= between:
+    if rows >= 8 and between > MIN_CACHE_LENGTH and tokens <= between:
         length = between
     return min(length, context_length)
 

@@ -95,7 +95,7 @@ class Temporaries:
         choices = self.backend.sizes.long_chunk * config.experts_per_token
         size = experts.tile_size(choices, count, 1)
         held = count if count % self.model_shards else count // self.model_shards
-        places = size * experts.most_tiles(choices, held, size)
+        places = size * experts.max_tiles(choices, held, size)
         return 4 * places * (config.expert_width + config.width)
 
     def _mlp(self, spec: LayerSpec) -> int:

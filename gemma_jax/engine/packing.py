@@ -11,17 +11,17 @@ _USUAL = 1024
 _FULL_ENOUGH = 0.85
 
 
-class Row(NamedTuple):
+class PackedRow(NamedTuple):
     length: int
     texts: list[int]  # Indices.
 
 
-def most_texts(length: int) -> int:
+def max_texts(length: int) -> int:
     """In a row. BOS, a word and EOS are three tokens."""
     return min(length, LENGTHS[-1]) // 3
 
 
-def packed_rows(counts: Sequence[int]) -> Iterator[Row]:
+def packed_rows(counts: Sequence[int]) -> Iterator[PackedRow]:
     """Rows that hold each text once, the longest first, given how many tokens each has."""
     waiting = _Waiting(counts)
     least = _holding(sum(counts)) if sum(counts) <= ONE_ROW else _USUAL
@@ -31,7 +31,7 @@ def packed_rows(counts: Sequence[int]) -> Iterator[Row]:
         longer = [length for length in LENGTHS if shortest < length <= 2 * shortest]
         tried = {length: waiting.filling(length) for length in (shortest, *longer)}
         length = max(tried, key=lambda length: min(sum(tried[length]) / length, _FULL_ENOUGH))
-        yield Row(length, [waiting.take(count) for count in tried[length]])
+        yield PackedRow(length, [waiting.take(count) for count in tried[length]])
 
 
 def _holding(tokens: int) -> int:
@@ -58,7 +58,7 @@ class _Waiting:
             copies = min(len(self._texts[count]), room // count)
             chosen += [count] * copies
             room -= count * copies
-        return chosen[: most_texts(length)]
+        return chosen[: max_texts(length)]
 
     def take(self, count: int) -> int:
         index = self._texts[count].pop()

@@ -1,6 +1,6 @@
 """What changes a row's scores before a token is chosen: biases, penalties and bans."""
 
-from collections.abc import Sequence
+from collections import abc
 from typing import NamedTuple, cast
 
 import jax.numpy as jnp
@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from gemma_jax.engine.limits import power_of_two
-from gemma_jax.engine.request import NO_TOKEN, Request, SamplingParams
+from gemma_jax.engine.request import NO_TOKEN, SamplingParams, Sequence
 
-LEAST_BIASES = 512  # Room for biased tokens. More compile the model again.
+MIN_BIASES = 512  # Room for biased tokens. More compile the model again.
 
 # Not -inf, below which lie only NaNs: the search for top-k's cutoff would step on those.
 _BANNED = np.finfo(np.float32).min
@@ -44,9 +44,9 @@ class BannedSequences:
         self,
         prompt: list[int],
         vocab_size: int,
-        phrases: Sequence[list[int]],
+        phrases: abc.Sequence[list[int]],
         ngram_size: int,
-        first_tokens: Sequence[int],
+        first_tokens: abc.Sequence[int],
     ) -> None:
         self._ids: list[int] = []
         self._words = -(-vocab_size // 32)
@@ -83,10 +83,12 @@ class BannedSequences:
         return np.packbits(allowed, bitorder="little").view(np.uint32)
 
 
-def stack_penalties(requests: Sequence[Request | None], length: int, vocab_size: int) -> Penalties:
+def stack_penalties(
+    sequences: abc.Sequence[Sequence | None], length: int, vocab_size: int
+) -> Penalties:
     """On the host."""
-    rows = [request.sampling if request else SamplingParams() for request in requests]
-    biases = max(LEAST_BIASES, power_of_two(max(len(row.logit_bias) for row in rows)))
+    rows = [sequence.sampling if sequence else SamplingParams() for sequence in sequences]
+    biases = max(MIN_BIASES, power_of_two(max(len(row.logit_bias) for row in rows)))
     stacked = Penalties._make(
         (
             np.array([row.repetition_penalty for row in rows], np.float32),
@@ -100,9 +102,9 @@ def stack_penalties(requests: Sequence[Request | None], length: int, vocab_size:
             np.full((len(rows), length), NO_TOKEN, np.int32),
         )
     )
-    for row, request in enumerate(requests):
-        if request and request.is_penalized:
-            _fill(stacked, row, request)
+    for row, sequence in enumerate(sequences):
+        if sequence and sequence.is_penalized:
+            _fill(stacked, row, sequence)
     return stacked
 
 
@@ -142,18 +144,18 @@ def penalize(
     return jnp.where(appeared, lowered, scores)
 
 
-def _fill(stacked: Penalties, row: int, request: Request) -> None:
-    def put(column: Array, values: Sequence[float] | np.ndarray) -> None:
+def _fill(stacked: Penalties, row: int, sequence: Sequence) -> None:
+    def put(column: Array, values: abc.Sequence[float] | np.ndarray) -> None:
         cast(np.ndarray, column)[row, : len(values)] = values
 
-    put(stacked.biased_ids, [token for token, _ in request.sampling.logit_bias])
-    put(stacked.biases, [bias for _, bias in request.sampling.logit_bias])
-    put(stacked.prompt, request.prompt)
-    put(stacked.new_tokens, request.tokens)
-    if request.constraint:
-        put(stacked.banned, ~request.constraint.allowed[: stacked.banned.shape[1]])
+    put(stacked.biased_ids, [token for token, _ in sequence.sampling.logit_bias])
+    put(stacked.biases, [bias for _, bias in sequence.sampling.logit_bias])
+    put(stacked.prompt, sequence.prompt)
+    put(stacked.new_tokens, sequence.tokens)
+    if sequence.constraint:
+        put(stacked.banned, ~sequence.constraint.allowed[: stacked.banned.shape[1]])
     banned = cast(np.ndarray, stacked.banned)[row]
-    for word, bit in (divmod(token, 32) for token in request.sampling.suppressed_ids):
+    for word, bit in (divmod(token, 32) for token in sequence.sampling.suppressed_ids):
         if word < len(banned):  # A draft model may have fewer rows.
             banned[word] |= 1 << bit
 

@@ -1,13 +1,21 @@
 """The host's record of the pool: its size, what each row holds, and the snapshots beside it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import abc
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
-from gemma_jax.engine.limits import BLOCK, Limits, Shape
-from gemma_jax.engine.prefixes import LEAST_SHARED, Held, Row, Snapshot, Snapshots, may_share
-from gemma_jax.engine.request import Request
+from gemma_jax.engine.limits import BLOCK, SchedulerConfig, Shape
+from gemma_jax.engine.prefixes import (
+    MIN_SHARED_PREFIX,
+    CachedPrefix,
+    CacheRow,
+    PrefixCache,
+    Snapshot,
+    may_share,
+)
+from gemma_jax.engine.request import Sequence
 
-_HEADROOM = 256  # New tokens that a request gets room for at first. Most end sooner.
+_HEADROOM = 256  # New tokens that a sequence gets room for at first. Most end sooner.
 
 
 class Storage(Protocol):
@@ -20,57 +28,57 @@ class Storage(Protocol):
     def write(self, row: int, blocks: Iterable[object]) -> None: ...
 
 
-class Pool:
-    def __init__(self, storage: Storage, limits: Limits) -> None:
+class KVCacheManager:
+    def __init__(self, storage: Storage, limits: SchedulerConfig) -> None:
         self._storage, self._limits = storage, limits
         self.shape = Shape(0, 0)
-        self.running: list[Row] = []
-        self.free: list[Row] = []  # The least recently used comes first.
-        self.snapshots = Snapshots(limits.snapshot_bytes)
+        self.running: list[CacheRow] = []
+        self.free: list[CacheRow] = []  # The least recently used comes first.
+        self.snapshots = PrefixCache(limits.snapshot_bytes)
 
-    def holders(self, request: Request) -> list[Held]:
+    def holders(self, sequence: Sequence) -> list[CachedPrefix]:
         """Those that it may take tokens from, in rising order of what that costs."""
         everyone = [*reversed(self.free), *self.snapshots, *self.running]
-        return [holder for holder in everyone if may_share(holder, request)]
+        return [holder for holder in everyone if may_share(holder, sequence)]
 
-    def best_source(self, ids: list[int], request: Request) -> tuple[Held | None, int]:
+    def best_source(self, ids: list[int], sequence: Sequence) -> tuple[CachedPrefix | None, int]:
         """Where the longest usable start of `ids` is, and its length."""
         best, longest = None, 0
-        for holder in self.holders(request):
-            worthwhile = 1 if _is_free(holder) else LEAST_SHARED
+        for holder in self.holders(sequence):
+            worthwhile = 1 if _is_free(holder) else MIN_SHARED_PREFIX
             if length := holder.reusable(ids, max(worthwhile, longest + 1), self._limits):
                 best, longest = holder, length
         # A free row is reused where it lies, but not at the price of most of what it holds.
-        if best and _is_free(best) and longest < min(LEAST_SHARED, len(best.ids) // 2):
+        if best and _is_free(best) and longest < min(MIN_SHARED_PREFIX, len(best.ids) // 2):
             return None, 0
         return best, longest
 
-    def occupy(self, request: Request, source: Held | None, length: int) -> Row:
-        """A row for `request`, which holds the first `length` tokens of `source`."""
-        row = source if isinstance(source, Row) and _is_free(source) else self.free[0]
+    def occupy(self, sequence: Sequence, source: CachedPrefix | None, length: int) -> CacheRow:
+        """A row for `sequence`, which holds the first `length` tokens of `source`."""
+        row = source if isinstance(source, CacheRow) and _is_free(source) else self.free[0]
         if isinstance(source, Snapshot):
             self.snapshots.use(source)
             self._storage.write(row.index, source.blocks[: -(-length // BLOCK)])
-        elif isinstance(source, Row) and source is not row:
+        elif isinstance(source, CacheRow) and source is not row:
             self._storage.write(row.index, self._storage.read(source.index, length))
         row.ids, row.furthest = (source.ids[:length], source.furthest) if source else ([], 0)
-        row.request, row.adapter, row.cache_salt = request, request.adapter, request.cache_salt
+        row.sequence, row.adapter, row.cache_salt = sequence, sequence.adapter, sequence.cache_salt
         self.free.remove(row)
         self.running.append(row)
         return row
 
-    def release(self, row: Row) -> None:
-        assert row.request
-        row.request.guesser = row.request.constraint = None  # Either may hold much memory.
-        row.request, row.forks = None, set()
+    def release(self, row: CacheRow) -> None:
+        assert row.sequence
+        row.sequence.proposer = row.sequence.constraint = None  # Either may hold much memory.
+        row.sequence, row.branch_points = None, set()
         self.running.remove(row)
         self.free.append(row)
 
-    def move_to_back(self, rows: list[Row]) -> None:
+    def move_to_back(self, rows: list[CacheRow]) -> None:
         """They have had their turn."""
         self.running = [row for row in self.running if row not in rows] + rows
 
-    def take_snapshot(self, row: Row) -> None:
+    def take_snapshot(self, row: CacheRow) -> None:
         size = self._copy_bytes(row)
         if self.snapshots.make_room(size):
             blocks = list(self._storage.read(row.index, len(row.ids)))
@@ -79,11 +87,11 @@ class Pool:
 
     def resize(self, shape: Shape) -> None:
         """Running rows move over, and so does the last that was freed, which a chat wants back."""
-        self.snapshots.most_bytes = self._limits.snapshot_bytes_beside(shape)
+        self.snapshots.max_bytes = self._limits.snapshot_bytes_beside(shape)
         self.snapshots.make_room(0)
         last_freed = [row for row in self.free[-1:] if len(row.ids) <= shape.length]
         kept = (self.running + last_freed)[: shape.rows]
-        room = self._limits.memory - max(map(self._limits.pool_bytes, (self.shape, shape)))
+        room = self._limits.memory - max(map(self._limits.cache_bytes, (self.shape, shape)))
         if sum(map(self._copy_bytes, kept)) > room - self.snapshots.size:
             for row in kept:  # They will be prefilled again.
                 row.ids, row.furthest = [], 0
@@ -92,31 +100,31 @@ class Pool:
         for index, row in enumerate(kept):
             row.index = index
             self._storage.write(index, contents.pop(0))
-        empty = [Row(index=index) for index in range(len(kept), shape.rows)]
+        empty = [CacheRow(index=index) for index in range(len(kept), shape.rows)]
         self.shape, self.free = shape, empty + kept[len(self.running) :]
 
-    def wanted_shape(self, active: Sequence[Request], queued: Sequence[Request]) -> Shape:
-        """For the requests that run or are about to, with an eye to those that will follow."""
+    def wanted_shape(self, active: abc.Sequence[Sequence], queued: abc.Sequence[Sequence]) -> Shape:
+        """For the sequences that run or are about to, with an eye to those that will follow."""
         limits = self._limits
-        longest = max(request.final_length for request in active)
-        rows = limits.pool_rows(len(active) + len(queued), longest)
+        longest = max(sequence.final_length for sequence in active)
+        rows = limits.cache_rows(len(active) + len(queued), longest)
         length = max(map(self._room_for, active))
         if limits.in_place and queued:  # Length costs only memory, so grow once.
             later = max(map(self._room_for, queued))
             if limits.fitting_rows(later) >= rows:
                 length = max(length, later)
-        length = limits.pool_length(length, rows)
-        fits = rows <= limits.standing.rows and length <= limits.standing.length
-        return limits.standing if fits else Shape(rows, length)
+        length = limits.cache_length(length, rows)
+        fits = rows <= limits.reserved_shape.rows and length <= limits.reserved_shape.length
+        return limits.reserved_shape if fits else Shape(rows, length)
 
-    def _room_for(self, request: Request) -> int:
-        if self._limits.steady or request.forced is not None:
-            return request.final_length - 1
-        return min(request.final_length - 1, request.length + _HEADROOM)
+    def _room_for(self, sequence: Sequence) -> int:
+        if self._limits.fixed_shapes or sequence.forced is not None:
+            return sequence.final_length - 1
+        return min(sequence.final_length - 1, sequence.length + _HEADROOM)
 
-    def _copy_bytes(self, row: Row) -> int:
+    def _copy_bytes(self, row: CacheRow) -> int:
         return self._limits.row_bytes(len(row.ids) + -len(row.ids) % BLOCK)
 
 
-def _is_free(holder: Held) -> bool:
-    return isinstance(holder, Row) and holder.request is None
+def _is_free(holder: CachedPrefix) -> bool:
+    return isinstance(holder, CacheRow) and holder.sequence is None

@@ -1,6 +1,6 @@
 """The compiled half of the engine. Each program maps (params, pool, ...) to (pool, result).
 
-Every value that a request can set is traced, so a new prompt or option compiles nothing.
+Every value that a sequence can set is traced, so a new prompt or option compiles nothing.
 """
 
 from collections.abc import Callable
@@ -16,37 +16,44 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.engine.adapters import for_rows
 from gemma_jax.engine.limits import BLOCK
 from gemma_jax.engine.penalties import Penalties, Seen, penalized, seen_so_far
-from gemma_jax.engine.request import MOST_STEPS, NO_TOKEN
-from gemma_jax.engine.sampling import Needs, Sampling, argmax, choose, log_softmax, when
+from gemma_jax.engine.request import MAX_STEPS, NO_TOKEN
+from gemma_jax.engine.sampling import (
+    SamplingFlags,
+    SamplingTensors,
+    argmax,
+    choose,
+    log_softmax,
+    when,
+)
 from gemma_jax.model.cache import Cache, init_cache
 from gemma_jax.model.decoder import Inputs, decoder, positions_of, unembed
 from gemma_jax.model.params import Params
 from gemma_jax.model.staging import StagedEdits
-from gemma_jax.model.taps import Taps
-from gemma_jax.ops.attention import HIDDEN, KeyValues, PoolRows, slot_axis
+from gemma_jax.model.taps import Hooks
+from gemma_jax.ops.attention import HIDDEN, CacheRows, KeyValues, slot_axis
 
-Layers: TypeAlias = tuple[KeyValues, ...]  # The pool, or a block of one row's slots.
+KVCache: TypeAlias = tuple[KeyValues, ...]  # The pool, or a block of one row's slots.
 State = TypeVar("State")
 
 
 @jax.tree_util.register_static
-class PoolLength(int):
+class CacheLength(int):
     """The most tokens that a row can have. Its shape doesn't say, where every layer is a ring."""
 
 
-class Feed(NamedTuple):
+class ModelInput(NamedTuple):
     """Tokens that continue some rows."""
 
     tokens: Int[Array, "rows time"]  # NO_TOKEN is padding.
     start: Int[Array, "rows"]
-    rows: PoolRows | None  # None: every row of the pool, in order.
+    rows: CacheRows | None  # None: every row of the pool, in order.
     adapters: Int[Array, "rows"] | None  # Where the weights have several.
     edits: StagedEdits  # For this shape of `tokens`.
-    length: PoolLength
+    length: CacheLength
 
 
 class Progress(NamedTuple):
-    """How far each row's request has come."""
+    """How far each row's sequence has come."""
 
     drawn: Int[Array, "rows"]  # Its new tokens so far.
     limit: Int[Array, "rows"]
@@ -57,10 +64,10 @@ class Fixed(NamedTuple):
     """What a decode call is compiled for, on a device where it can't branch."""
 
     steps: int
-    needs: Needs
+    needs: SamplingFlags
 
 
-class Picks(NamedTuple):
+class SamplerOutput(NamedTuple):
     token: Int[Array, "*steps rows"]
     logprob: Float[Array, "*steps rows"]  # NaN if any logit wasn't finite.
     top_logprobs: Float[Array, "*steps rows top"] | None
@@ -69,13 +76,13 @@ class Picks(NamedTuple):
 
 def allocate(
     config: ModelConfig, _: Params, __: None, *, rows: int, length: int, dtype: str
-) -> tuple[Layers, None]:
+) -> tuple[KVCache, None]:
     return init_cache(config, rows, length, dtype).layers, None
 
 
 def read_block(
-    config: ModelConfig, _: Params, pool: Layers, row: Int[Array, ""], start: Int[Array, ""]
-) -> tuple[Layers, Layers]:
+    config: ModelConfig, _: Params, pool: KVCache, row: Int[Array, ""], start: Int[Array, ""]
+) -> tuple[KVCache, KVCache]:
     """A block that would pass a layer's end is moved back, here and in `write_block` alike."""
 
     def cut(leaf: Array) -> Array:
@@ -89,57 +96,59 @@ def read_block(
 def write_block(
     config: ModelConfig,
     _: Params,
-    pool: Layers,
+    pool: KVCache,
     row: Int[Array, ""],
     start: Int[Array, ""],
-    block: Layers,
-) -> tuple[Layers, None]:
+    block: KVCache,
+) -> tuple[KVCache, None]:
     def put(leaf: Array, part: Array) -> Array:
         return lax.dynamic_update_slice(leaf, part, _corner(leaf, row, start))
 
     return jax.tree.map(put, pool, block), None
 
 
-def prefill(config: ModelConfig, params: Params, pool: Layers, feed: Feed) -> tuple[Layers, None]:
+def prefill(
+    config: ModelConfig, params: Params, pool: KVCache, feed: ModelInput
+) -> tuple[KVCache, None]:
     return run(config, params, pool, feed)[0], None
 
 
 def score(
     config: ModelConfig,
     params: Params,
-    pool: Layers,
-    feed: Feed,
+    pool: KVCache,
+    feed: ModelInput,
     targets: Int[Array, "rows time"],
     *,
     top: int,
-) -> tuple[Layers, tuple[Picks, Bool[Array, "rows time"]]]:
+) -> tuple[KVCache, tuple[SamplerOutput, Bool[Array, "rows time"]]]:
     """The log-probability of each target, and whether it is the likeliest token."""
     pool, logits = run(config, params, pool, feed)
-    return pool, (rated(logits, targets, top), argmax(logits) == targets)
+    return pool, (gather_logprobs(logits, targets, top), argmax(logits) == targets)
 
 
 def decode(
     config: ModelConfig,
     params: Params,
-    pool: Layers,
-    feed: Feed,
+    pool: KVCache,
+    feed: ModelInput,
     progress: Progress,
-    sampling: Sampling,
+    sampling: SamplingTensors,
     steps: Int[Array, ""],
-    fewest: Int[Array, ""],
+    min_live: Int[Array, ""],
     *,
     top: int,
     fixed: Fixed | None,
-) -> tuple[Layers, Picks]:
-    """Up to `steps` tokens for each row while more than `fewest` are live, or else as `fixed`."""
-    needs = fixed.needs if fixed else Needs.of(sampling)
+) -> tuple[KVCache, SamplerOutput]:
+    """Up to `steps` tokens for each row while more than `min_live` are live, or else as `fixed`."""
+    needs = fixed.needs if fixed else SamplingFlags.of(sampling)
 
     class Loop(NamedTuple):
-        pool: Layers
+        pool: KVCache
         token: Int[Array, "rows"]  # NO_TOKEN once a row has ended.
         seen: Seen
 
-    def step(loop: Loop, index: Array) -> tuple[Loop, Picks]:
+    def step(loop: Loop, index: Array) -> tuple[Loop, SamplerOutput]:
         fed = feed._replace(tokens=loop.token[:, None], start=feed.start + index)
         pool, logits = run(config, params, loop.pool, fed)
         now = progress._replace(drawn=progress.drawn + index)
@@ -151,7 +160,7 @@ def decode(
         return Loop(pool, jnp.where(ends, NO_TOKEN, token), seen), picks._replace(token=token)
 
     def goes_on(loop: Loop, index: Array) -> Array:
-        return (index < steps) & ((loop.token != NO_TOKEN).sum() > fewest)
+        return (index < steps) & ((loop.token != NO_TOKEN).sum() > min_live)
 
     start = Loop(pool, feed.tokens[:, 0], seen_so_far(progress.penalties, config.vocab_size))
     if fixed:
@@ -161,33 +170,33 @@ def decode(
     return end.pool, picks
 
 
-def check_guesses(
+def verify_draft(
     config: ModelConfig,
     params: Params,
-    pool: Layers,
-    feed: Feed,
+    pool: KVCache,
+    feed: ModelInput,
     progress: Progress,
-    sampling: Sampling,
+    sampling: SamplingTensors,
     *,
     top: int,
-    needs: Needs | None,
-) -> tuple[Layers, Picks]:
+    needs: SamplingFlags | None,
+) -> tuple[KVCache, SamplerOutput]:
     """One pass over one row. Entry i of `progress` and `sampling` is that row after i guesses."""
     pool, logits = run(config, params, pool, feed)
     seen = seen_so_far(progress.penalties, config.vocab_size)
-    return pool, pick(logits[0], seen, progress, sampling, needs or Needs.of(sampling), top)
+    return pool, pick(logits[0], seen, progress, sampling, needs or SamplingFlags.of(sampling), top)
 
 
 def run(
-    config: ModelConfig, params: Params, pool: Layers, feed: Feed
-) -> tuple[Layers, Float[Array, "rows time vocab"]]:
+    config: ModelConfig, params: Params, pool: KVCache, feed: ModelInput
+) -> tuple[KVCache, Float[Array, "rows time vocab"]]:
     """Where the logits go unused, the compiler drops the head and any layers that share keys."""
     cache = Cache(pool, feed.start, jnp.zeros_like(feed.start), int(feed.length))
     inputs = Inputs(jnp.maximum(feed.tokens, 0), feed.tokens != NO_TOKEN, rows=feed.rows)
-    taps = Taps(positions_of(inputs, cache), feed.edits)
-    x, written = decoder(config, for_rows(params, feed.adapters), inputs, cache, taps=taps)
+    hooks = Hooks(positions_of(inputs, cache), feed.edits)
+    x, written = decoder(config, for_rows(params, feed.adapters), inputs, cache, hooks=hooks)
     assert written is not None
-    logits = unembed(config, params, x, taps)
+    logits = unembed(config, params, x, hooks)
     if "logits" in feed.edits:  # An edit bans a token with -inf, which would count as damage.
         logits = jnp.maximum(logits, HIDDEN)
     return written.layers, logits
@@ -198,26 +207,28 @@ def pick(
     logits: Float[Array, "rows vocab"],
     seen: Seen,
     progress: Progress,
-    sampling: Sampling,
-    needs: Needs,
+    sampling: SamplingTensors,
+    needs: SamplingFlags,
     top: int,
-) -> Picks:
+) -> SamplerOutput:
     def penalize(scores: Array) -> Array:
         return penalized(scores, progress.penalties, seen, progress.drawn, sampling.stop_ids)
 
     scores = when(needs.penalties, penalize, logits)
-    return rated(logits, choose(scores, sampling, progress.drawn, needs), top)
+    return gather_logprobs(logits, choose(scores, sampling, progress.drawn, needs), top)
 
 
-def rated(logits: Float[Array, "*rows vocab"], token: Int[Array, "*rows"], top: int) -> Picks:
+def gather_logprobs(
+    logits: Float[Array, "*rows vocab"], token: Int[Array, "*rows"], top: int
+) -> SamplerOutput:
     """Each token with the model's own log-probability for it, and the `top` likeliest."""
     logprobs = log_softmax(logits)
     logprob = jnp.take_along_axis(logprobs, token[..., None], -1)[..., 0]
     logprob = jnp.where(jnp.isfinite(logits).all(-1), logprob, jnp.nan)
     if not top:
-        return Picks(token, logprob, None, None)
+        return SamplerOutput(token, logprob, None, None)
     best = ops.current().top_ids(logits, top)  # For `logprobs`, all would be written to memory.
-    return Picks(token, logprob, jnp.take_along_axis(logprobs, best, -1), best)
+    return SamplerOutput(token, logprob, jnp.take_along_axis(logprobs, best, -1), best)
 
 
 Found = TypeVar("Found")
@@ -229,16 +240,18 @@ def scan_steps(
     state: State,
     nothing: Found,
 ) -> tuple[State, Found]:
-    """Scan `MOST_STEPS` steps. One that `goes_on` refuses is skipped, and finds `nothing`."""
+    """Scan `MAX_STEPS` steps. One that `goes_on` refuses is skipped, and finds `nothing`."""
 
     def body(state: State, index: Array) -> tuple[State, Found]:
         return lax.cond(goes_on(state, index), step, lambda same, _: (same, nothing), state, index)
 
-    return lax.scan(body, state, jnp.arange(MOST_STEPS, dtype=jnp.int32))
+    return lax.scan(body, state, jnp.arange(MAX_STEPS, dtype=jnp.int32))
 
 
-def _no_picks(rows: int, top: int) -> Picks:
-    none = Picks(jnp.full(rows, NO_TOKEN, jnp.int32), jnp.zeros(rows, jnp.float32), None, None)
+def _no_picks(rows: int, top: int) -> SamplerOutput:
+    none = SamplerOutput(
+        jnp.full(rows, NO_TOKEN, jnp.int32), jnp.zeros(rows, jnp.float32), None, None
+    )
     if not top:
         return none
     top_logprobs, top_tokens = (

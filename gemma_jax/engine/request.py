@@ -11,7 +11,7 @@ import numpy as np
 from gemma_jax.errors import GemmaJaxError
 
 # Steps in one call. No more than a ring's spare slots, so that any of them can be undone.
-MOST_STEPS = 16
+MAX_STEPS = 16
 
 NO_TOKEN = -1
 
@@ -32,7 +32,7 @@ class SamplingParams:
     top_logprobs: int = 0
 
 
-class Pick(NamedTuple):
+class SampledToken(NamedTuple):
     token: int
     logprob: float  # NaN if any logit wasn't finite.
     top_logprobs: dict[int, float] | None = None  # The likeliest first.
@@ -48,26 +48,28 @@ class Constraint(Protocol):
         """It raises `GemmaJaxError` if it can't go on."""
 
 
-class Guesser(Protocol):
-    most: int  # Guesses in one round; under MOST_STEPS.
+class Proposer(Protocol):
+    max_tokens: int  # Guesses in one round; under MAX_STEPS.
 
-    def guess(self, request: "Request", count: int) -> list[int]: ...
+    def propose(self, sequence: "Sequence", count: int) -> list[int]: ...
 
 
 @dataclass(eq=False)
-class Request:
+class Sequence:
     prompt: list[int]
     max_new_tokens: int
     sampling: SamplingParams = field(default_factory=SamplingParams)
     key: tuple[int, int] = (0, 0)
     forced: list[int] | None = None  # Tokens to score, in place of drawing any.
     adapter: int = 0  # Its number among those stacked on the weights; 0 is none.
-    cache_salt: str | None = None  # It shares cached prefixes only with requests of this salt.
-    after: "Request | None" = None  # It waits for that one's end, to reuse its row.
+    cache_salt: str | None = None  # It shares cached prefixes only with sequences of this salt.
+    after: "Sequence | None" = None  # It waits for that one's end, to reuse its row.
     constraint: Constraint | None = None
-    guesser: Guesser | None = None
-    watch: Callable[[int], bool] | None = None  # Is shown each token, and says whether to stop.
-    pace: int = MOST_STEPS  # The most steps between two looks at its tokens.
+    proposer: Proposer | None = None
+    completes_stop: Callable[[int], bool] | None = (
+        None  # Is shown each token, and says whether to stop.
+    )
+    stream_interval: int = MAX_STEPS  # The most steps between two looks at its tokens.
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -116,12 +118,12 @@ class Request:
             or self.constraint
         )
 
-    def continued(self, tokens: list[int]) -> "Request":
+    def continued(self, tokens: list[int]) -> "Sequence":
         """A bare copy with more tokens, which draws as this one would from there."""
         so_far = self.tokens + tokens
-        return Request(self.prompt, self.max_new_tokens, self.sampling, self.key, tokens=so_far)
+        return Sequence(self.prompt, self.max_new_tokens, self.sampling, self.key, tokens=so_far)
 
-    def add(self, pick: Pick) -> None:
+    def add(self, pick: SampledToken) -> None:
         if not math.isfinite(pick.logprob):
             return self.fail_at(len(self.tokens) + 1)
         self.logprobs.append(pick.logprob)
@@ -130,7 +132,9 @@ class Request:
             asked_for = itertools.islice(pick.top_logprobs.items(), self.sampling.top_logprobs)
             self.top_logprobs.append(dict(asked_for))
         self.tokens.append(pick.token)  # Last, since another thread reads as far as the tokens go.
-        if pick.token in self.sampling.stop_ids or (self.watch and self.watch(pick.token)):
+        if pick.token in self.sampling.stop_ids or (
+            self.completes_stop and self.completes_stop(pick.token)
+        ):
             self.finish_reason = "stop"
         elif self.remaining == 0:
             self.finish_reason = "length"
@@ -153,6 +157,6 @@ class Request:
 
 
 def random_key(seed: int, prompt: list[int], sample: int) -> tuple[int, int]:
-    """A request's key, which depends on its prompt but not on its neighbours or its row."""
+    """A sequence's key, which depends on its prompt but not on its neighbours or its row."""
     high, low = np.random.SeedSequence([sample, len(prompt), *prompt, seed]).generate_state(2)
     return int(high), int(low)

@@ -6,7 +6,8 @@ All padding is done here in NumPy, so that only whole calls are ever compiled.
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
@@ -20,22 +21,29 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.engine import programs
 from gemma_jax.engine.chunks import Chunk, Segment
 from gemma_jax.engine.edits import HeldEdits, for_call
-from gemma_jax.engine.limits import BLOCK, Limits, Shape, power_of_two
+from gemma_jax.engine.limits import BLOCK, SchedulerConfig, Shape, power_of_two
 from gemma_jax.engine.memory import Temporaries, row_bytes
 from gemma_jax.engine.penalties import stack_penalties
-from gemma_jax.engine.programs import Feed, Fixed, Layers, Picks, PoolLength, Progress
-from gemma_jax.engine.request import NO_TOKEN, Pick, Request
-from gemma_jax.engine.sampling import Needs, Sampling, stack_sampling
+from gemma_jax.engine.programs import (
+    CacheLength,
+    Fixed,
+    KVCache,
+    ModelInput,
+    Progress,
+    SamplerOutput,
+)
+from gemma_jax.engine.request import NO_TOKEN, SampledToken, Sequence
+from gemma_jax.engine.sampling import SamplingFlags, SamplingTensors, stack_sampling
 from gemma_jax.engine.scheduler import Decode, Result
 from gemma_jax.model.cache import SPARE_SLOTS, ring_slots
 from gemma_jax.model.params import Params
-from gemma_jax.ops.attention import PoolRows
+from gemma_jax.ops.attention import CacheRows
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import stored_mode
 
 Found = TypeVar("Found")
 
-_LEAST_TOP = 32  # Likeliest tokens that a program records, if it records any.
+_MIN_TOP = 32  # Likeliest tokens that a program records, if it records any.
 _mesh_lock = threading.Lock()  # Devices that were given two calls in different orders would hang.
 
 
@@ -52,16 +60,16 @@ class Weights:
     edits: HeldEdits = field(default_factory=dict)
 
     def limits(
-        self, most_rows: int | None = None, steady: bool = False, scores_top: bool = False
-    ) -> Limits:
+        self, max_rows: int | None = None, fixed_shapes: bool = False, scores_top: bool = False
+    ) -> SchedulerConfig:
         config, backend = self.config, ops.backend_for(self.target)
         mesh = self.target.mesh.shape if self.target.mesh else {"data": 1, "model": 1}
         sizes, window = backend.sizes, config.window if "local" in config.layer_kinds else None
         matrix = self.params.layers[0].mlp.gate
         dtypes = matrix.dtype.name, stored_mode(matrix), self.cache_dtype
         temporaries = Temporaries(config, backend, *dtypes, mesh["data"], mesh["model"], scores_top)
-        return Limits(
-            most_rows=most_rows or sizes.most_rows * mesh["data"],
+        return SchedulerConfig(
+            max_rows=max_rows or sizes.max_rows * mesh["data"],
             context_length=config.context_length,
             window=window,
             spare_slots=ring_slots(window) - window if window else SPARE_SLOTS,
@@ -77,18 +85,18 @@ class Weights:
             packed_scoring=Shape(*sizes.packed_scoring),
             call_tokens=sizes.call_tokens,
             step_rows=sizes.step_rows,
-            steady=steady,
+            fixed_shapes=fixed_shapes,
         )
 
 
 @functools.lru_cache(maxsize=256)
 def compiled(
-    function: Callable[..., tuple[Layers, Any]], config: ModelConfig, target: Target, **static: Any
+    function: Callable[..., tuple[KVCache, Any]], config: ModelConfig, target: Target, **static: Any
 ) -> Program:
     """One of `programs`, with the pool donated and kept in place."""
     mesh = target.mesh
 
-    def run(params: Params, pool: Layers | None, *args: object) -> tuple[Layers, object]:
+    def run(params: Params, pool: KVCache | None, *args: object) -> tuple[KVCache, object]:
         pool, result = function(config, params, pool, *args, **static)
         stays_split = function is programs.read_block
         place = sharding.keep_cache if stays_split else sharding.constrain
@@ -113,11 +121,11 @@ class Runner:
         self.weights = weights
         self._in_place = ops.backend_for(weights.target).reads_in_place
         self._fixed_steps = ops.backend_for(weights.target).fixed_steps
-        self._pool: Layers | None = None
+        self._pool: KVCache | None = None
         self.shape = Shape(0, 0)
 
     def call(
-        self, function: Callable[..., tuple[Layers, Found]], *args: object, **static: object
+        self, function: Callable[..., tuple[KVCache, Found]], *args: object, **static: object
     ) -> Found:
         """Start a program on the pool. Its result is ready when it has been read."""
         weights, mesh = self.weights, self.weights.target.mesh
@@ -134,9 +142,9 @@ class Runner:
         if self.weights.target.mesh is None:  # Tied to no device, it would compile all twice.
             self._pool = jax.device_put(self._pool, self.weights.params.final_norm.sharding)
 
-    def read(self, row: int, length: int) -> Iterator[Layers]:
+    def read(self, row: int, length: int) -> Iterator[KVCache]:
         """The blocks that hold a row's first `length` tokens. A ring's aren't kept twice."""
-        last: Layers = ()
+        last: KVCache = ()
         for start in range(0, length, BLOCK):
             block = self.call(programs.read_block, np.int32(row), np.int32(start))
             assert self._pool
@@ -153,7 +161,7 @@ class Runner:
     def prefill(self, chunk: Chunk) -> Result:
         self.call(programs.prefill, self.feed(chunk))
 
-        def wait() -> list[list[Pick]]:
+        def wait() -> list[list[SampledToken]]:
             jax.block_until_ready(self._pool)  # Calls that were queued couldn't be interrupted.
             return []
 
@@ -163,7 +171,7 @@ class Runner:
         targets = _padded([segment.targets for segment in chunk.segments], chunk.shape, NO_TOKEN)
         found = self.call(programs.score, self.feed(chunk), targets, top=self._top(top_logprobs))
 
-        def wait() -> list[list[Pick]]:
+        def wait() -> list[list[SampledToken]]:
             picks, is_greedy = jax.tree.map(np.asarray, found)
             return [
                 [
@@ -178,11 +186,11 @@ class Runner:
     def decode(self, call: Decode) -> Result:
         picks = self.call(programs.decode, *self.decode_arguments(call), **self.decode_form(call))
 
-        def wait() -> list[list[Pick]]:
+        def wait() -> list[list[SampledToken]]:
             by_place = jax.tree.map(lambda leaf: np.asarray(leaf).swapaxes(0, 1), picks)
             return [
                 _as_picks(by_place, order if self._in_place else row)
-                for order, row in enumerate(call.requests)
+                for order, row in enumerate(call.sequences)
             ]
 
         return wait
@@ -191,46 +199,52 @@ class Runner:
         """The static arguments, each value of which compiles the model again."""
         steps, fixed = self._fixed_steps, None
         if steps is not None:
-            requests = list(call.requests.values())
-            one_by_one = any(request.guesser or request.constraint for request in requests)
-            fixed = Fixed(1 if one_by_one else steps, _fixed_needs(requests))
+            sequences = list(call.sequences.values())
+            one_by_one = any(sequence.proposer or sequence.constraint for sequence in sequences)
+            fixed = Fixed(1 if one_by_one else steps, _fixed_needs(sequences))
         return {"top": self._top(call.top_logprobs), "fixed": fixed}
 
-    def decode_arguments(self, call: Decode) -> tuple[Feed, Progress, Sampling, Array, Array]:
-        rows = call.requests if self._in_place else range(self.shape.rows)
-        requests = [call.requests.get(row) for row in rows]
+    def decode_arguments(
+        self, call: Decode
+    ) -> tuple[ModelInput, Progress, SamplingTensors, Array, Array]:
+        rows = call.sequences if self._in_place else range(self.shape.rows)
+        sequences = [call.sequences.get(row) for row in rows]
         segments = [
-            Segment(row, request.length - 1, [request.last_token], request.adapter)
-            if request
+            Segment(row, sequence.length - 1, [sequence.last_token], sequence.adapter)
+            if sequence
             else Segment(row, 0, [])
-            for row, request in zip(rows, requests, strict=True)
+            for row, sequence in zip(rows, sequences, strict=True)
         ]
-        requests += [None] * (call.width - len(requests))
+        sequences += [None] * (call.width - len(sequences))
         feed = self.feed(Chunk(Shape(call.width, 1), segments, call.shared))
-        progress, sampling = self.progress(requests), stack_sampling(requests)
-        return feed, progress, sampling, _ints(call.steps), _ints(call.fewest)
+        progress, sampling = self.progress(sequences), stack_sampling(sequences)
+        return feed, progress, sampling, _ints(call.steps), _ints(call.min_live)
 
-    def check(self, row: int, request: Request, guesses: list[int]) -> list[Pick]:
-        """What the request draws after each number of `guesses`, from none to all."""
-        assert request.guesser
-        size = request.guesser.most + 1
-        futures: list[Request | None] = [
-            request.continued(guesses[:count]) for count in range(len(guesses) + 1)
+    def verify_draft(
+        self, row: int, sequence: Sequence, draft_tokens: list[int]
+    ) -> list[SampledToken]:
+        """What the sequence draws after each number of `draft_tokens`, from none to all."""
+        assert sequence.proposer
+        size = sequence.proposer.max_tokens + 1
+        futures: list[Sequence | None] = [
+            sequence.continued(draft_tokens[:count]) for count in range(len(draft_tokens) + 1)
         ]
         futures += [None] * (size - len(futures))
-        segment = Segment(row, request.length - 1, [request.last_token, *guesses], request.adapter)
+        segment = Segment(
+            row, sequence.length - 1, [sequence.last_token, *draft_tokens], sequence.adapter
+        )
         picks = self.call(
-            programs.check_guesses,
+            programs.verify_draft,
             self.feed(Chunk(Shape(1, size), [segment])),
             self.progress(futures),
             stack_sampling(futures),
-            top=self._top(request.sampling.top_logprobs),
-            needs=_fixed_needs([request]) if self._fixed_steps else None,
+            top=self._top(sequence.sampling.top_logprobs),
+            needs=_fixed_needs([sequence]) if self._fixed_steps else None,
         )
         one_row = jax.tree.map(lambda leaf: np.asarray(leaf)[None], picks)
-        return _as_picks(one_row, 0)[: len(guesses) + 1]
+        return _as_picks(one_row, 0)[: len(draft_tokens) + 1]
 
-    def feed(self, chunk: Chunk) -> Feed:
+    def feed(self, chunk: Chunk) -> ModelInput:
         weights, whole = self.weights, self.weights.params.final_norm.sharding
         padding = chunk.shape.rows - len(chunk.segments)
         rows = [segment.row for segment in chunk.segments]
@@ -238,35 +252,35 @@ class Runner:
         whole_pool = self.shape.rows == 1 or chunk.shape.length == 1
         index = _ints(rows + rows[:1] * padding)
         adapters = _ints([segment.adapter for segment in chunk.segments] + [0] * padding)
-        return Feed(
+        return ModelInput(
             _padded([segment.tokens for segment in chunk.segments], chunk.shape, NO_TOKEN),
             _ints([segment.start for segment in chunk.segments] + [0] * padding),
-            None if whole_pool and not self._in_place else PoolRows(index, _ints(chunk.shared)),
+            None if whole_pool and not self._in_place else CacheRows(index, _ints(chunk.shared)),
             adapters if weights.stacked else None,
             for_call(weights.config, weights.edits, *chunk.shape, self.shape.length, whole),
-            PoolLength(self.shape.length),
+            CacheLength(self.shape.length),
         )
 
-    def progress(self, requests: Sequence[Request | None]) -> Progress:
+    def progress(self, sequences: abc.Sequence[Sequence | None]) -> Progress:
         return Progress(
-            _ints([len(request.tokens) if request else 0 for request in requests]),
-            _ints([request.max_new_tokens if request else 0 for request in requests]),
-            stack_penalties(requests, self.shape.length, self.weights.config.vocab_size),
+            _ints([len(sequence.tokens) if sequence else 0 for sequence in sequences]),
+            _ints([sequence.max_new_tokens if sequence else 0 for sequence in sequences]),
+            stack_penalties(sequences, self.shape.length, self.weights.config.vocab_size),
         )
 
     def _top(self, count: int) -> int:
         """Few values, since each compiles the model again."""
-        return count and min(max(_LEAST_TOP, power_of_two(count)), self.weights.config.vocab_size)
+        return count and min(max(_MIN_TOP, power_of_two(count)), self.weights.config.vocab_size)
 
 
-def _fixed_needs(requests: Sequence[Request]) -> Needs:
+def _fixed_needs(sequences: abc.Sequence[Sequence]) -> SamplingFlags:
     """For a device that can't branch. Top-k and top-p share one form, so fewer are compiled."""
-    needs = Needs.of(stack_sampling(requests))
+    needs = SamplingFlags.of(stack_sampling(sequences))
     filters = bool(needs.top_k or needs.top_p)
-    return Needs(bool(needs.samples), filters, filters, bool(needs.penalties))
+    return SamplingFlags(bool(needs.samples), filters, filters, bool(needs.penalties))
 
 
-def _as_picks(picks: Picks, place: int) -> list[Pick]:
+def _as_picks(picks: SamplerOutput, place: int) -> list[SampledToken]:
     """From NumPy arrays of [rows, steps]."""
     tokens, logprobs = picks.token[place].tolist(), picks.logprob[place].tolist()
     found = []
@@ -277,7 +291,7 @@ def _as_picks(picks: Picks, place: int) -> list[Pick]:
         if picks.top_tokens is not None and picks.top_logprobs is not None:
             ids, values = picks.top_tokens[place, step], picks.top_logprobs[place, step]
             best = dict(zip(ids.tolist(), values.tolist(), strict=True))
-        found.append(Pick(token, logprobs[step], best))
+        found.append(SampledToken(token, logprobs[step], best))
     return found
 
 
@@ -286,7 +300,7 @@ def _ints(values: int | list[int]) -> Array:
     return cast(Array, np.array(values, np.int32))
 
 
-def _padded(rows: Sequence[Sequence[int]], shape: Shape, fill: int) -> Array:
+def _padded(rows: abc.Sequence[abc.Sequence[int]], shape: Shape, fill: int) -> Array:
     array = np.full(shape, fill, np.int32)
     for index, row in enumerate(rows):
         array[index, : len(row)] = row

@@ -1,6 +1,7 @@
 """From logits to a token. Every setting is traced, so a new value compiles nothing."""
 
-from collections.abc import Callable, Sequence
+from collections import abc
+from collections.abc import Callable
 from typing import NamedTuple, Self, cast
 
 import jax
@@ -12,13 +13,13 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from gemma_jax import ops
 from gemma_jax.engine.limits import power_of_two
-from gemma_jax.engine.request import Request, SamplingParams
+from gemma_jax.engine.request import SamplingParams, Sequence
 
 _BLOCK = 512  # The vocabulary is drawn from in blocks of this size.
-_LEAST_STOPS = 8  # Room for stop ids.
+_MIN_STOPS = 8  # Room for stop ids.
 
 
-class Sampling(NamedTuple):
+class SamplingTensors(NamedTuple):
     """`SamplingParams` for each row, and its random key."""
 
     temperature: Float[Array, "rows"]
@@ -30,7 +31,7 @@ class Sampling(NamedTuple):
     key: UInt32[Array, "rows 2"]
 
 
-class Needs(NamedTuple):
+class SamplingFlags(NamedTuple):
     """The parts of sampling that any row uses. A plain bool leaves no branch in the program."""
 
     samples: Bool[Array, ""] | bool
@@ -39,33 +40,33 @@ class Needs(NamedTuple):
     penalties: Bool[Array, ""] | bool
 
     @classmethod
-    def of(cls, sampling: Sampling) -> Self:
+    def of(cls, sampling: SamplingTensors) -> Self:
         used = sampling.temperature > 0, sampling.top_k > 0, sampling.top_p < 1, sampling.penalized
         return cls(*(rows.any() for rows in used))
 
 
-def stack_sampling(requests: Sequence[Request | None]) -> Sampling:
-    """On the host. A row with no request is greedy."""
+def stack_sampling(sequences: abc.Sequence[Sequence | None]) -> SamplingTensors:
+    """On the host. A row with no sequence is greedy."""
     idle = SamplingParams()
-    rows = [request.sampling if request else idle for request in requests]
-    stops = max(_LEAST_STOPS, power_of_two(max(len(row.stop_ids) for row in rows)))
+    rows = [sequence.sampling if sequence else idle for sequence in sequences]
+    stops = max(_MIN_STOPS, power_of_two(max(len(row.stop_ids) for row in rows)))
 
-    def column(values: Sequence[object], dtype: DTypeLike) -> Array:
+    def column(values: abc.Sequence[object], dtype: DTypeLike) -> Array:
         return cast(Array, np.array(values, dtype))
 
-    return Sampling(
+    return SamplingTensors(
         column([row.temperature for row in rows], np.float32),
         column([row.top_k for row in rows], np.int32),
         column([row.top_p for row in rows], np.float32),
         column([row.min_p for row in rows], np.float32),
-        column([bool(request and request.is_penalized) for request in requests], bool),
+        column([bool(sequence and sequence.is_penalized) for sequence in sequences], bool),
         column([row.stop_ids + (-1,) * (stops - len(row.stop_ids)) for row in rows], np.int32),
-        column([request.key if request else (0, 0) for request in requests], np.uint32),
+        column([sequence.key if sequence else (0, 0) for sequence in sequences], np.uint32),
     )
 
 
-def weigh(
-    scores: Float[Array, "rows vocab"], sampling: Sampling, needs: Needs
+def filtered_weights(
+    scores: Float[Array, "rows vocab"], sampling: SamplingTensors, needs: SamplingFlags
 ) -> Float[Array, "rows vocab"]:
     """Unnormalised probabilities after temperature, top-k, top-p and min-p, in that order."""
     temperature = jnp.where(sampling.temperature > 0, sampling.temperature, 1)
@@ -88,7 +89,10 @@ def weigh(
 
 
 def choose(
-    scores: Float[Array, "rows vocab"], sampling: Sampling, count: Int[Array, "rows"], needs: Needs
+    scores: Float[Array, "rows vocab"],
+    sampling: SamplingTensors,
+    count: Int[Array, "rows"],
+    needs: SamplingFlags,
 ) -> Int[Array, "rows"]:
     """A token for each row, which depends only on the row's scores, key and count of tokens."""
 
@@ -101,7 +105,7 @@ def choose(
         return (block * _BLOCK + within).astype(jnp.int32)
 
     def drawn(likeliest: Array) -> Array:
-        tokens = jax.vmap(draw)(weigh(scores, sampling, needs), sampling.key, count)
+        tokens = jax.vmap(draw)(filtered_weights(scores, sampling, needs), sampling.key, count)
         return jnp.where(sampling.temperature > 0, tokens, likeliest)
 
     return when(needs.samples, drawn, argmax(scores))

@@ -9,7 +9,7 @@ import dataclasses
 
 import numpy as np
 
-from gemma_jax.engine.request import Request
+from gemma_jax.engine.request import Sequence
 from gemma_jax.engine.runner import Runner, Weights
 from gemma_jax.engine.scheduler import Scheduler
 
@@ -17,15 +17,15 @@ from gemma_jax.engine.scheduler import Scheduler
 class PromptLookup:
     """Guesses that the text goes on as it did when its last few tokens last appeared."""
 
-    most = 15
+    max_tokens = 15
     _SHORTEST, _LONGEST = 3, 12
 
     def __init__(self) -> None:
         self._needed = self._SHORTEST
         self._last: tuple[int, list[int]] | None = None
 
-    def guess(self, request: Request, count: int) -> list[int]:
-        ids = request.ids
+    def propose(self, sequence: Sequence, count: int) -> list[int]:
+        ids = sequence.ids
         if self._last:  # A check costs a CPU three steps, so after a poor guess ask for more proof.
             at, expected = self._last
             good = ids[at : at + 3] == expected[:3]
@@ -40,31 +40,31 @@ class PromptLookup:
             ends, matched = longer, matched + 1
         if matched < self._needed:
             return []
-        guesses = np.resize(array[ends[-1] + 1 :], count).tolist()  # A short period repeats.
-        self._last = (len(ids), guesses)
-        return guesses
+        draft_tokens = np.resize(array[ends[-1] + 1 :], count).tolist()  # A short period repeats.
+        self._last = (len(ids), draft_tokens)
+        return draft_tokens
 
 
 class DraftModel:
     """Guesses with a smaller model that has the same tokenizer, on a pool of one row."""
 
-    most = 4
+    max_tokens = 4
 
     def __init__(self, draft: Weights, vocab_size: int) -> None:
         """Models of one family may pad their vocabularies differently."""
         self._draft, self._vocab_size = draft, min(vocab_size, draft.config.vocab_size)
-        self._scheduler = Scheduler(Runner(draft), draft.limits(most_rows=1))
+        self._scheduler = Scheduler(Runner(draft), draft.limits(max_rows=1))
 
-    def guess(self, request: Request, count: int) -> list[int]:
-        too_long = request.length + count >= self._draft.config.context_length
-        if too_long or max(request.ids) >= self._vocab_size:
+    def propose(self, sequence: Sequence, count: int) -> list[int]:
+        too_long = sequence.length + count >= self._draft.config.context_length
+        if too_long or max(sequence.ids) >= self._vocab_size:
             return []
         # One step more than is used: if all guesses stand, the cache then holds the last of them.
-        ahead = request.continued([])
-        ahead.max_new_tokens = len(request.tokens) + count + 1
-        ahead.sampling = dataclasses.replace(request.sampling, stop_ids=(), top_logprobs=0)
+        ahead = sequence.continued([])
+        ahead.max_new_tokens = len(sequence.tokens) + count + 1
+        ahead.sampling = dataclasses.replace(sequence.sampling, stop_ids=(), top_logprobs=0)
         self._scheduler.submit(ahead)
         while self._scheduler.busy:
             self._scheduler.step()
-        guesses = ahead.tokens[len(request.tokens) :][:count]
-        return guesses if max(guesses, default=0) < self._vocab_size else []
+        draft_tokens = ahead.tokens[len(sequence.tokens) :][:count]
+        return draft_tokens if max(draft_tokens, default=0) < self._vocab_size else []

@@ -12,29 +12,29 @@ from gemma_jax.config import LayerKind, LayerSpec, ModelConfig
 from gemma_jax.model.cache import extend, in_order
 from gemma_jax.model.layers import Rotation, normalized, rms_norm, rotate
 from gemma_jax.model.params import AttentionParams
-from gemma_jax.model.taps import LayerTaps
+from gemma_jax.model.taps import LayerHooks
 from gemma_jax.ops import portable
-from gemma_jax.ops.attention import KeyValues, PoolRows, Queries, visible
+from gemma_jax.ops.attention import CacheRows, KeyValues, Queries, visible
 from gemma_jax.ops.weights import Weight
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Span:
+class AttentionMetadata:
     """Where a chunk's tokens stand."""
 
     positions: Int[Array, "batch time"]  # The real tokens before each, or NOWHERE for padding.
     rotations: dict[LayerKind, Rotation]
-    rows: PoolRows | None
+    rows: CacheRows | None
     longest: int = field(metadata={"static": True})  # The most tokens that a row can have.
 
 
-class Memory(NamedTuple):
+class LayerKV(NamedTuple):
     """A layer's keys and values. One that shares keys is given what their own layer returned."""
 
     entry: KeyValues | None = None  # In the cache, if there is one.
     seen: KeyValues | None = None  # What the chunk attends to, which a ring may have lost since.
-    rows: PoolRows | None = None  # The chunk's, in `seen`.
+    rows: CacheRows | None = None  # The chunk's, in `seen`.
 
 
 @jax.named_scope("attention")
@@ -43,23 +43,23 @@ def attention(
     spec: LayerSpec,
     params: AttentionParams,
     x: Float[Array, "batch time width"],
-    span: Span,
-    memory: Memory,
-    tap: LayerTaps,
-) -> tuple[Float[Array, "batch time width"], Memory]:
-    queries = _queries(config, spec, params, x, span)
+    metadata: AttentionMetadata,
+    kv: LayerKV,
+    hook: LayerHooks,
+) -> tuple[Float[Array, "batch time width"], LayerKV]:
+    queries = _queries(config, spec, params, x, metadata)
     if not spec.shares_keys:
-        own = _keys_and_values(config, spec, params, x, span)
-        if memory.entry is None:
-            memory = Memory(seen=own)
+        own = _keys_and_values(config, spec, params, x, metadata)
+        if kv.entry is None:
+            kv = LayerKV(seen=own)
         else:
-            memory = Memory(*extend(memory.entry, own, spec.window, span.rows))
-    if "attention.weights" in tap.sites:
-        gathered = _attend_in_the_open(queries, memory, span.longest, tap)
+            kv = LayerKV(*extend(kv.entry, own, spec.window, metadata.rows))
+    if "attention.weights" in hook.sites:
+        gathered = _attend_in_the_open(queries, kv, metadata.longest, hook)
     else:
-        gathered = _attend(queries, memory)
-    gathered = tap("attention.heads", gathered)
-    return ops.current().matmul(gathered.reshape(*x.shape[:2], -1), params.output), memory
+        gathered = _attend(queries, kv)
+    gathered = hook("attention.heads", gathered)
+    return ops.current().matmul(gathered.reshape(*x.shape[:2], -1), params.output), kv
 
 
 def _queries(
@@ -67,13 +67,13 @@ def _queries(
     spec: LayerSpec,
     params: AttentionParams,
     x: Float[Array, "batch time width"],
-    span: Span,
+    metadata: AttentionMetadata,
 ) -> Queries:
     queries = rms_norm(config, _heads(spec, x, params.query), params.query_norm)
-    queries = rotate(queries, span.rotations[spec.kind]) * config.query_scalar**-0.5
+    queries = rotate(queries, metadata.rotations[spec.kind]) * config.query_scalar**-0.5
     both_ways = config.embedding_size is not None
     cap, dtype = config.attention_cap, params.query.dtype
-    return Queries(queries, span.positions, spec.window, cap, dtype, both_ways)
+    return Queries(queries, metadata.positions, spec.window, cap, dtype, both_ways)
 
 
 def _keys_and_values(
@@ -81,42 +81,42 @@ def _keys_and_values(
     spec: LayerSpec,
     params: AttentionParams,
     x: Float[Array, "batch time width"],
-    span: Span,
+    metadata: AttentionMetadata,
 ) -> KeyValues:
     assert params.key is not None
     keys = _heads(spec, x, params.key)
     values = keys if params.value is None else _heads(spec, x, params.value)
-    keys = rotate(rms_norm(config, keys, params.key_norm), span.rotations[spec.kind])
+    keys = rotate(rms_norm(config, keys, params.key_norm), metadata.rotations[spec.kind])
     if config.value_norms:
         values = normalized(config, values)
-    return KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2), span.positions)
+    return KeyValues(keys.swapaxes(1, 2), values.swapaxes(1, 2), metadata.positions)
 
 
 def _heads(spec: LayerSpec, x: Array, weight: Weight) -> Float[Array, "batch time heads head_dim"]:
     return ops.current().matmul(x, weight).reshape(*x.shape[:2], -1, spec.head_dim)
 
 
-def _attend(queries: Queries, memory: Memory) -> Float[Array, "batch time heads head_dim"]:
-    assert memory.seen is not None
-    if memory.entry is not None:
-        return ops.current().attend_cache(queries, memory.seen, memory.rows)
+def _attend(queries: Queries, kv: LayerKV) -> Float[Array, "batch time heads head_dim"]:
+    assert kv.seen is not None
+    if kv.entry is not None:
+        return ops.current().attend_cache(queries, kv.seen, kv.rows)
     if queries.both_ways:
-        return ops.current().attend_both_ways(queries, memory.seen)
-    return ops.current().attend(queries, memory.seen)
+        return ops.current().attend_both_ways(queries, kv.seen)
+    return ops.current().attend(queries, kv.seen)
 
 
 def _attend_in_the_open(
-    queries: Queries, memory: Memory, longest: int, tap: LayerTaps
+    queries: Queries, kv: LayerKV, longest: int, hook: LayerHooks
 ) -> Float[Array, "batch time heads head_dim"]:
     """With no kernel, since those never hold the weights."""
-    assert memory.seen is not None
-    seen = memory.seen.take(memory.rows.index) if memory.rows else memory.seen
-    if memory.entry is not None:
+    assert kv.seen is not None
+    seen = kv.seen.take(kv.rows.index) if kv.rows else kv.seen
+    if kv.entry is not None:
         seen = in_order(seen, longest)
     weights = portable.attention_weights(queries, seen, jnp.float32)
     by_head = weights.reshape(len(weights), -1, queries.time, seen.slots)
-    by_head = tap("attention.weights", by_head)
-    if memory.entry is not None:  # No edit may reach what an earlier user of the row left there.
+    by_head = hook("attention.weights", by_head)
+    if kv.entry is not None:  # No edit may reach what an earlier user of the row left there.
         in_sight = visible(queries.positions, seen.positions, queries.window)
         by_head = jnp.where(in_sight[:, None], by_head, 0)
     return portable.gather(by_head.reshape(weights.shape), queries, seen, jnp.float32)

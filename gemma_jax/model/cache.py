@@ -20,7 +20,7 @@ from gemma_jax import ops, sharding
 from gemma_jax.config import LayerSpec, ModelConfig
 from gemma_jax.errors import whole_number
 from gemma_jax.model.params import float_dtype
-from gemma_jax.ops.attention import NOWHERE, KeyValues, PoolRows, slot_axis
+from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, slot_axis
 from gemma_jax.ops.weights import Int8
 
 # The fewest slots that a ring has beyond its window: how far a row can go back with no prefill.
@@ -90,8 +90,8 @@ def entry_shape(spec: LayerSpec, batch_size: int, max_length: int) -> tuple[int,
 
 
 def extend(
-    held: KeyValues, chunk: KeyValues, window: int | None, rows: PoolRows | None
-) -> tuple[KeyValues, KeyValues, PoolRows | None]:
+    held: KeyValues, chunk: KeyValues, window: int | None, rows: CacheRows | None
+) -> tuple[KeyValues, KeyValues, CacheRows | None]:
     """The layer's cache with the chunk written in; then what the chunk attends to, and its rows."""
     chunk = _as_stored(held, chunk)
     written = _write(held, chunk, rows)
@@ -136,7 +136,7 @@ def _as_stored(held: KeyValues, chunk: KeyValues) -> KeyValues:
     return KeyValues(stored(held.keys, keys), stored(held.values, values), chunk.positions)
 
 
-def _write(held: KeyValues, chunk: KeyValues, rows: PoolRows | None) -> KeyValues:
+def _write(held: KeyValues, chunk: KeyValues, rows: CacheRows | None) -> KeyValues:
     real = chunk.positions != NOWHERE
     newest = jnp.where(real, chunk.positions, -1).max(1, keepdims=True)
     # Padding, and tokens that later ones in the chunk would overwrite, go out of range.

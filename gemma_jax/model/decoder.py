@@ -11,20 +11,21 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gemma_jax import ops
 from gemma_jax.config import LayerKind, LayerSpec, ModelConfig
-from gemma_jax.model.attention import Memory, Span, attention
+from gemma_jax.model.attention import AttentionMetadata, LayerKV, attention
 from gemma_jax.model.cache import Cache
 from gemma_jax.model.experts import with_experts
 from gemma_jax.model.layer_inputs import gated_input, layer_inputs
 from gemma_jax.model.layers import rms_norm, rotation, scaled_rows
 from gemma_jax.model.mlp import feed_forward
 from gemma_jax.model.params import LayerParams, Params
-from gemma_jax.model.taps import NO_TAPS, LayerTaps, Taps, untapped
-from gemma_jax.ops.attention import NOWHERE, PoolRows, soft_cap
+from gemma_jax.model.taps import NO_HOOKS, Hooks, LayerHooks, no_hook
+from gemma_jax.ops.attention import NOWHERE, CacheRows, soft_cap
 from gemma_jax.sharding import by_rows
 
 Hidden: TypeAlias = Float[Array, "batch time width"]
 RunBlock: TypeAlias = Callable[
-    [ModelConfig, LayerSpec, LayerParams, Hidden, Span, Memory, Array | None], tuple[Hidden, Memory]
+    [ModelConfig, LayerSpec, LayerParams, Hidden, AttentionMetadata, LayerKV, Array | None],
+    tuple[Hidden, LayerKV],
 ]
 
 
@@ -32,7 +33,7 @@ class Inputs(NamedTuple):
     tokens: Int[Array, "batch time"]
     mask: Bool[Array, "batch time"]  # True for real tokens.
     positions: Int[Array, "batch time"] | None = None  # They move RoPE, never the masks.
-    rows: PoolRows | None = None  # None: row i of the chunk continues row i of the cache.
+    rows: CacheRows | None = None  # None: row i of the chunk continues row i of the cache.
 
 
 def block(
@@ -40,27 +41,27 @@ def block(
     spec: LayerSpec,
     layer: LayerParams,
     x: Hidden,
-    span: Span,
-    memory: Memory,
+    metadata: AttentionMetadata,
+    kv: LayerKV,
     layer_input: Float[Array, "batch time layer_input"] | None,
-    tap: LayerTaps = NO_TAPS,
-) -> tuple[Hidden, Memory]:
+    hook: LayerHooks = NO_HOOKS,
+) -> tuple[Hidden, LayerKV]:
     """Gemma 2's block. Each `if` is a part that only Gemma 4 has."""
     norm = functools.partial(rms_norm, config)
     normed = norm(x, layer.pre_attention_norm)
-    attended, memory = attention(config, spec, layer.attention, normed, span, memory, tap)
-    x += tap("attention.output", norm(by_rows(attended), layer.post_attention_norm))
+    attended, kv = attention(config, spec, layer.attention, normed, metadata, kv, hook)
+    x += hook("attention.output", norm(by_rows(attended), layer.post_attention_norm))
 
-    fed = by_rows(feed_forward(config, layer.mlp, norm(x, layer.pre_mlp_norm), tap))
+    fed = by_rows(feed_forward(config, layer.mlp, norm(x, layer.pre_mlp_norm), hook))
     if layer.experts is not None:
         fed = with_experts(config, layer.experts, x, fed)
-    x += tap("mlp.output", norm(fed, layer.post_mlp_norm))
+    x += hook("mlp.output", norm(fed, layer.post_mlp_norm))
 
     if layer.layer_input is not None and layer_input is not None:
         x += gated_input(config, layer.layer_input, x, layer_input)
     if layer.output_scale is not None:
         x *= layer.output_scale
-    return tap("output", x), memory
+    return hook("output", x), kv
 
 
 jitted_block = jax.jit(block, static_argnums=(0, 1))  # Traced once for each kind, not each layer.
@@ -73,27 +74,27 @@ def decoder(
     cache: Cache | None = None,
     *,
     run_block: RunBlock = jitted_block,
-    taps: Taps | None = None,
+    hooks: Hooks | None = None,
 ) -> tuple[Hidden, Cache | None]:
     """The last block's output, for `unembed`. `run_block` runs each layer that has no tap."""
-    span, cache = place_tokens(config, inputs, cache)
+    metadata, cache = place_tokens(config, inputs, cache)
     entries = iter(cache.layers if cache else ())
-    latest: dict[LayerKind, Memory] = {}
+    latest: dict[LayerKind, LayerKV] = {}
     written = []
 
-    x = (taps or untapped)("embedding", by_rows(embed(config, params, inputs.tokens)))
+    x = (hooks or no_hook)("embedding", by_rows(embed(config, params, inputs.tokens)))
     by_layer = None
     if params.layer_inputs is not None:
         by_layer = layer_inputs(config, params.layer_inputs, inputs.tokens, x)
     for index, (spec, layer) in enumerate(zip(config.layers, params.layers, strict=True)):
-        memory = latest[spec.kind] if spec.shares_keys else Memory(next(entries, None))
+        kv = latest[spec.kind] if spec.shares_keys else LayerKV(next(entries, None))
         layer_input = None if by_layer is None else by_layer[:, :, index]
-        tap = taps.of_layer(index) if taps else NO_TAPS
-        run = functools.partial(block, tap=tap) if tap.sites else run_block
-        x, memory = run(config, spec, layer, x, span, memory, layer_input)
+        hook = hooks.of_layer(index) if hooks else NO_HOOKS
+        run = functools.partial(block, hook=hook) if hook.sites else run_block
+        x, kv = run(config, spec, layer, x, metadata, kv, layer_input)
         if not spec.shares_keys:
-            latest[spec.kind] = memory
-            written.append(memory.entry)
+            latest[spec.kind] = kv
+            written.append(kv.entry)
 
     if cache is None:
         return x, None
@@ -106,12 +107,12 @@ def embed(config: ModelConfig, params: Params, tokens: Int[Array, "batch time"])
 
 @jax.named_scope("head")
 def unembed(
-    config: ModelConfig, params: Params, x: Float[Array, "*batch width"], taps: Taps | None = None
+    config: ModelConfig, params: Params, x: Float[Array, "*batch width"], hooks: Hooks | None = None
 ) -> Float[Array, "*batch vocab"]:
     head = params.embedding if params.head is None else params.head
-    tap = taps or untapped
-    logits = ops.current().matmul(tap("final_norm", rms_norm(config, x, params.final_norm)), head)
-    return tap("logits", by_rows(soft_cap(logits, config.logit_cap)))
+    hook = hooks or no_hook
+    logits = ops.current().matmul(hook("final_norm", rms_norm(config, x, params.final_norm)), head)
+    return hook("logits", by_rows(soft_cap(logits, config.logit_cap)))
 
 
 def positions_of(inputs: Inputs, cache: Cache | None) -> Int[Array, "batch time"]:
@@ -125,7 +126,7 @@ def positions_of(inputs: Inputs, cache: Cache | None) -> Int[Array, "batch time"
 
 def place_tokens(
     config: ModelConfig, inputs: Inputs, cache: Cache | None
-) -> tuple[Span, Cache | None]:
+) -> tuple[AttentionMetadata, Cache | None]:
     """Count the real tokens on from the cache."""
     mask, positions = inputs.mask, inputs.positions
     counted = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
@@ -140,7 +141,9 @@ def place_tokens(
     kinds = {spec.kind: spec for spec in config.layers}
     rotations = {kind: rotation(spec, positions) for kind, spec in kinds.items()}
     longest = cache.max_length if cache else mask.shape[1]
-    return Span(jnp.where(mask, counted, NOWHERE), rotations, inputs.rows, longest), cache
+    return AttentionMetadata(
+        jnp.where(mask, counted, NOWHERE), rotations, inputs.rows, longest
+    ), cache
 
 
 def last_real(x: Array, mask: Bool[Array, "batch time"]) -> Array:

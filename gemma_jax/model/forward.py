@@ -23,7 +23,7 @@ from gemma_jax.model.taps import (
     HEAD_SITES,
     Edit,
     Edits,
-    Taps,
+    Hooks,
     edits_by_site,
     site_shapes,
     sites_named,
@@ -115,7 +115,7 @@ def _checked_pass(
     with target.on_mesh(mesh), jax.sharding.use_abstract_mesh(_abstract(mesh)):
         inputs = Inputs._make((ids, real, positions, None))
         ready = _staged_for(config, edits, ids.shape, cache, last_only) if edits else {}
-        logits, updated, found = tapped_pass(
+        logits, updated, found = hooked_pass(
             config, params, inputs, cache, last_only, ready, read, start
         )
     return logits, jax.tree.map(_placed_like, updated, cache), found
@@ -133,7 +133,7 @@ def _staged_for(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4, 6))
-def tapped_pass(
+def hooked_pass(
     config: ModelConfig,
     params: Params,
     inputs: Inputs,
@@ -147,16 +147,16 @@ def tapped_pass(
     tokens = jnp.where(mask, inputs.tokens, 0).astype(jnp.int32)
     inputs = inputs._replace(tokens=tokens)
     positions = positions_of(inputs, cache)
-    taps = Taps(positions, {**edits, "embedding": [start.feed]} if start else edits, read)
+    hooks = Hooks(positions, {**edits, "embedding": [start.feed]} if start else edits, read)
     run_block = start.skipping(params) if start else jitted_block
-    x, cache = decoder(config, params, inputs, cache, run_block=run_block, taps=taps)
+    x, cache = decoder(config, params, inputs, cache, run_block=run_block, hooks=hooks)
     sound = ((tokens >= 0) & (tokens < config.vocab_size)).all(1)
     if cache is not None:
         sound &= cache.length <= cache.max_length
     x = jnp.where(sound[:, None, None], last_real(x, mask) if last_only else x, jnp.nan)
-    head_taps = Taps(last_real(positions, mask) if last_only else positions, edits, read)
-    logits = unembed(config, params, x, head_taps)
-    return logits, sharding.keep_cache(cache, target.current().mesh), taps.found | head_taps.found
+    head_hooks = Hooks(last_real(positions, mask) if last_only else positions, edits, read)
+    logits = unembed(config, params, x, head_hooks)
+    return logits, sharding.keep_cache(cache, target.current().mesh), hooks.found | head_hooks.found
 
 
 def _abstract(mesh: sharding.AnyMesh | None) -> AbstractMesh:

@@ -13,13 +13,13 @@ from jax.typing import ArrayLike
 _CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 
 
-class Outline(NamedTuple):
+class JaxprKey(NamedTuple):
     steps: Hashable  # The operations, their wiring and their constants.
     objects: tuple[object, ...]  # Their other settings. A callback is new in every trace.
     has_rules: bool  # For its derivative, which `steps` doesn't describe.
 
 
-def outline(traced: core.ClosedJaxpr) -> Outline:
+def outline(traced: core.ClosedJaxpr) -> JaxprKey:
     objects: list[object] = []
     primitives: set[str] = set()
 
@@ -54,7 +54,7 @@ def outline(traced: core.ClosedJaxpr) -> Outline:
         return types, tuple(steps), tuple(map(operand, jaxpr.outvars))
 
     steps = setting(traced)
-    return Outline(steps, tuple(objects), not primitives.isdisjoint(_CUSTOM_RULES))
+    return JaxprKey(steps, tuple(objects), not primitives.isdisjoint(_CUSTOM_RULES))
 
 
 def mark(value: ArrayLike) -> Hashable:

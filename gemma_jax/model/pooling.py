@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from gemma_jax import ops
 from gemma_jax.config import LayerSpec, ModelConfig
-from gemma_jax.model.attention import Memory, Span
+from gemma_jax.model.attention import AttentionMetadata, LayerKV
 from gemma_jax.model.decoder import Hidden, Inputs, decoder, jitted_block
 from gemma_jax.model.layers import rms_norm
 from gemma_jax.model.params import LayerParams, Params
@@ -26,8 +26,8 @@ class Packed(NamedTuple):
 
 
 def pooled(
-    config: ModelConfig, params: Params, packed: Packed, most_texts: int
-) -> Float[Array, "rows most_texts embedding"]:
+    config: ModelConfig, params: Params, packed: Packed, max_texts: int
+) -> Float[Array, "rows max_texts embedding"]:
     """Each text's vector, of no particular length."""
     real, time = packed.texts >= 0, packed.texts.shape[1]
     # For the masks, texts stand so far apart that a window as long as the row keeps them separate.
@@ -38,17 +38,17 @@ def pooled(
         spec: LayerSpec,
         layer: LayerParams,
         x: Hidden,
-        span: Span,
-        memory: Memory,
+        metadata: AttentionMetadata,
+        kv: LayerKV,
         layer_input: Array | None,
-    ) -> tuple[Hidden, Memory]:
+    ) -> tuple[Hidden, LayerKV]:
         spec = dataclasses.replace(spec, window=min(spec.window or time, time))
-        span = dataclasses.replace(span, positions=apart)
-        return jitted_block(config, spec, layer, x, span, memory, layer_input)
+        metadata = dataclasses.replace(metadata, positions=apart)
+        return jitted_block(config, spec, layer, x, metadata, kv, layer_input)
 
     inputs = Inputs(packed.tokens, real, packed.positions)
     x, _ = decoder(config, params, inputs, run_block=run_block)
-    sum_by_text = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=most_texts))
+    sum_by_text = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=max_texts))
     sums = sum_by_text(rms_norm(config, x, params.final_norm), packed.texts)
     counts = sum_by_text(real.astype(jnp.float32), packed.texts)
     assert params.head is not None

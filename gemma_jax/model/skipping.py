@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from gemma_jax.config import LayerSpec, ModelConfig
 from gemma_jax.errors import GemmaJaxError, whole_number
-from gemma_jax.model.attention import Memory, Span
+from gemma_jax.model.attention import AttentionMetadata, LayerKV
 from gemma_jax.model.cache import Cache
 from gemma_jax.model.decoder import Hidden, RunBlock, jitted_block
 from gemma_jax.model.params import LayerParams, Params
@@ -31,15 +31,15 @@ class Start(NamedTuple):
             spec: LayerSpec,
             layer: LayerParams,
             x: Hidden,
-            span: Span,
-            memory: Memory,
+            metadata: AttentionMetadata,
+            kv: LayerKV,
             layer_input: Array | None,
-        ) -> tuple[Hidden, Memory]:
+        ) -> tuple[Hidden, LayerKV]:
             def run(x: Hidden) -> Hidden:
-                return jitted_block(config, spec, layer, x, span, memory, layer_input)[0]
+                return jitted_block(config, spec, layer, x, metadata, kv, layer_input)[0]
 
             index = [each is layer for each in params.layers].index(True)
-            return jax.lax.cond(index >= self.layer, run, lambda x: x, x), memory
+            return jax.lax.cond(index >= self.layer, run, lambda x: x, x), kv
 
         return run_block
 

@@ -16,14 +16,14 @@ from jax.extend import core
 from jaxtyping import Array, Int
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.model.outline import Outline, outline
+from gemma_jax.model.outline import JaxprKey, outline
 from gemma_jax.model.taps import Edit, Edits, SiteShape
 
 
 @dataclass(frozen=True)
-class Form:
+class EditStructure:
     traced: core.ClosedJaxpr = field(compare=False)  # A function of (*numbers, x, positions).
-    outline: Outline
+    outline: JaxprKey
     gradient: object  # Its outline, where a custom rule decides it.
 
 
@@ -33,7 +33,7 @@ class Staged:
     """An `Edit` for one shape, as a pytree."""
 
     numbers: list[Array]
-    form: Form = field(metadata={"static": True})
+    form: EditStructure = field(metadata={"static": True})
 
     def __call__(self, x: Array, positions: Int[Array, "batch time"]) -> Array:
         (edited,) = core.jaxpr_as_fun(self.form.traced)(*self.numbers, x, positions)
@@ -74,8 +74,8 @@ def stage(site: str, edit: Edit, shape: SiteShape) -> Staged:
         try:
             of_gradient = outline(jax.make_jaxpr(gradient)(types, x, positions))
         except (ValueError, NotImplementedError):  # It has none, as with a `while_loop`.
-            return Staged(numbers, Form(traced, own, object()))
-    return Staged(numbers, Form(traced, own, of_gradient))
+            return Staged(numbers, EditStructure(traced, own, object()))
+    return Staged(numbers, EditStructure(traced, own, of_gradient))
 
 
 def _split(traced: core.ClosedJaxpr) -> tuple[core.Jaxpr, list[Array]]:

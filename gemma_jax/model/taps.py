@@ -15,7 +15,7 @@ from gemma_jax.errors import GemmaJaxError
 
 Edit: TypeAlias = Callable[[Array, Int[Array, "batch time"]], Array]
 Edits: TypeAlias = Mapping[str, Sequence[Edit]]  # By site, in the order that they apply.
-Tap: TypeAlias = Callable[[str, Array], Array]  # Is shown a site, and gives what to go on with.
+Hook: TypeAlias = Callable[[str, Array], Array]  # Is shown a site, and gives what to go on with.
 
 LAYER_SITES = (
     "attention.weights",
@@ -28,11 +28,11 @@ LAYER_SITES = (
 HEAD_SITES = ("final_norm", "logits")
 
 
-def untapped(site: str, x: Array) -> Array:
+def no_hook(site: str, x: Array) -> Array:
     return x
 
 
-class Taps:
+class Hooks:
     """For one pass, while it is traced. `found` gets the sites that are read, after any edit."""
 
     def __init__(
@@ -53,23 +53,23 @@ class Taps:
             self.found[site] = x
         return x
 
-    def of_layer(self, index: int) -> "LayerTaps":
+    def of_layer(self, index: int) -> "LayerHooks":
         prefix = f"layers.{index}."
         used = {*self._edits, *self._read}
-        return LayerTaps(self, prefix, {site for site in LAYER_SITES if prefix + site in used})
+        return LayerHooks(self, prefix, {site for site in LAYER_SITES if prefix + site in used})
 
 
-class LayerTaps:
+class LayerHooks:
     """Those of one block, by their names within it."""
 
-    def __init__(self, tap: Tap = untapped, prefix: str = "", sites: Collection[str] = ()) -> None:
-        self._tap, self._prefix, self.sites = tap, prefix, sites
+    def __init__(self, hook: Hook = no_hook, prefix: str = "", sites: Collection[str] = ()) -> None:
+        self._hook, self._prefix, self.sites = hook, prefix, sites
 
     def __call__(self, site: str, x: Array) -> Array:
-        return self._tap(self._prefix + site, x)
+        return self._hook(self._prefix + site, x)
 
 
-NO_TAPS = LayerTaps()
+NO_HOOKS = LayerHooks()
 
 
 class SiteShape(NamedTuple):

@@ -48,7 +48,7 @@ class KeyValues:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class PoolRows:
+class CacheRows:
     """The rows of a larger cache that a chunk continues."""
 
     index: Int[Array, "batch"]

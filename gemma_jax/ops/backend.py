@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from gemma_jax.ops import banded, experts, portable
-from gemma_jax.ops.attention import KeyValues, PoolRows, Queries
+from gemma_jax.ops.attention import CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Target
 from gemma_jax.ops.weights import Int4, Int8, LowRank, Quantized, Weight
 
@@ -31,7 +31,7 @@ class Sizes:
     packed_scoring: tuple[int, int]  # Continuations are shorter than prompts.
     call_tokens: int  # What reading the weights once costs, as a count of tokens.
     step_rows: int  # The same for a decode step, as a count of rows.
-    most_rows: int  # More rows in a decode step gain next to nothing.
+    max_rows: int  # More rows in a decode step gain next to nothing.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Backend:
         packed_scoring=(32, 16),
         call_tokens=256,
         step_rows=128,
-        most_rows=128,
+        max_rows=128,
     )
 
     # Steps in a decode call where a branch would stall the host; None lets a call end early.
@@ -91,11 +91,11 @@ class Backend:
         self, expert: experts.Expert, weights: Sequence[Weight], count: int, tokens: experts.Routed
     ) -> Float[Array, "batch time width"]:
         alone = dataclasses.replace(self, target=dataclasses.replace(self.target, mesh=None))
-        least = self.least_tile(weights, count)
+        least = self.min_tile(weights, count)
         mesh = self.target.mesh
         return experts.mix(expert, weights, count, tokens, alone.tile_product, least, mesh)
 
-    def least_tile(self, weights: Sequence[Weight], count: int) -> int:
+    def min_tile(self, weights: Sequence[Weight], count: int) -> int:
         """So many tokens cost no more than one, for the same expert."""
         return 16
 
@@ -115,7 +115,7 @@ class Backend:
         return portable.attend(queries, own, own.keys.dtype)
 
     def attend_cache(
-        self, queries: Queries, held: KeyValues, rows: PoolRows | None
+        self, queries: Queries, held: KeyValues, rows: CacheRows | None
     ) -> Float[Array, "batch time heads head_dim"]:
         """With `rows`, the key of position p is in slot `p % slots` of those rows of `held`."""
         if rows is None:

@@ -45,7 +45,7 @@ def mix(
     count: int,
     tokens: Routed,
     product: TileProduct,
-    least_tile: int,
+    min_tile: int,
     mesh: AnyMesh | None,
 ) -> Float[Array, "batch time width"]:
     """The outputs of each token's experts, added in their shares."""
@@ -58,7 +58,7 @@ def mix(
         x, chosen, shares = tokens
         local = chosen - first[0]
         is_held = (local >= 0) & (local < held)
-        size = tile_size(chosen.size, count, least_tile)
+        size = tile_size(chosen.size, count, min_tile)
         places, owners = _tiles(jnp.where(is_held, local, held).ravel(), held, size)
 
         sources = jnp.zeros(len(owners.index) * size, jnp.int32)
@@ -82,7 +82,7 @@ def tile_size(choices: int, count: int, least: int) -> int:
     return max(least, 1 << (share.bit_length() - 1)) if share else 1
 
 
-def most_tiles(choices: int, count: int, size: int) -> int:
+def max_tiles(choices: int, count: int, size: int) -> int:
     return min(choices, (choices + count * (size - 1)) // size)
 
 
@@ -92,7 +92,7 @@ def _tiles(
     """Each choice's place in tiles of `size`. One of `count`, which is no expert, needs none."""
     if size == 1:
         return jnp.arange(len(experts)), Owners(experts, count)
-    tiles = most_tiles(len(experts), count, size)
+    tiles = max_tiles(len(experts), count, size)
     so_far = jnp.cumsum(experts[:, None] == jnp.arange(count), 0)
     needed = -(-so_far[-1] // size)
     ends = jnp.cumsum(needed)

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from gemma_jax.ops import portable
-from gemma_jax.ops.attention import NOWHERE, KeyValues, PoolRows, Queries
+from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
 from gemma_jax.ops.backend import Backend
 from gemma_jax.ops.weights import Int8
 
@@ -41,7 +41,7 @@ class FusedBackend(Backend):
             return f"the kernels take heads of size 128, 256 or 512, not {head_dim}"
         return None
 
-    def attend_cache(self, queries: Queries, held: KeyValues, rows: PoolRows | None) -> Array:
+    def attend_cache(self, queries: Queries, held: KeyValues, rows: CacheRows | None) -> Array:
         if self.target.attention == "fused" and queries.time >= _SHORTEST:
             return self._prefill(queries, held, rows)
         if self.target.attention == "fused" and rows is None and self._decodes(queries, held):
@@ -101,7 +101,7 @@ class FusedBackend(Backend):
             kernel, mesh=mesh, in_specs=splits, out_specs=splits[0], check_vma=False
         )
 
-    def _prefill(self, queries: Queries, held: KeyValues, rows: PoolRows | None) -> Array:
+    def _prefill(self, queries: Queries, held: KeyValues, rows: CacheRows | None) -> Array:
         kernel, mesh = self.kernels(), self.target.mesh
         held = held.take(rows.index) if rows else held
         keys, values = _expanded(held.keys), _expanded(held.values)

@@ -15,28 +15,28 @@ from starlette.routing import Route
 from gemma_jax.api.model import Model
 from gemma_jax.server import tokens
 from gemma_jax.server.embeddings import EmbeddingService
-from gemma_jax.server.front import Front
-from gemma_jax.server.gate import Gate
+from gemma_jax.server.front import BaseService
+from gemma_jax.server.gate import AuthMiddleware
 from gemma_jax.server.metrics import Metrics
 from gemma_jax.server.options import ServerOptions
-from gemma_jax.server.outcome import Outcome
-from gemma_jax.server.reply import Reply
-from gemma_jax.server.service import Service
-from gemma_jax.server.wire import Refusal, json_response, parsed, read_body
+from gemma_jax.server.outcome import ErrorMiddleware
+from gemma_jax.server.reply import ResponseWriter
+from gemma_jax.server.service import CompletionService
+from gemma_jax.server.wire import APIError, json_response, parsed, read_body
 from gemma_jax.text.messages import Json
 
 
-def make_app(service: Front, options: ServerOptions, local: bool) -> Starlette:
+def make_app(service: BaseService, options: ServerOptions, local: bool) -> Starlette:
     metrics = Metrics(service.engine)
-    layers = [Middleware(Outcome, metrics)]
+    layers = [Middleware(ErrorMiddleware, metrics)]
     if options.allow_origin:  # Before the gate, since a browser asks leave without the key.
         cors = Middleware(CORSMiddleware, options.allow_origin, ("GET", "POST"), ("*",))
         layers.append(cors)
-    layers.append(Middleware(Gate, options, local))
+    layers.append(Middleware(AuthMiddleware, options, local))
     app = Starlette(
         routes=ROUTES,
         middleware=layers,
-        exception_handlers={Refusal: _refused, HTTPException: _no_such_route},
+        exception_handlers={APIError: _refused, HTTPException: _no_such_route},
     )
     app.router.redirect_slashes = False
     app.state.service, app.state.metrics, app.state.created = service, metrics, int(time.time())
@@ -55,7 +55,9 @@ async def embeddings(request: Request) -> Response:
     service = _service(request)
     if not isinstance(service, EmbeddingService):
         advice = "Serve an embedding model, such as google/embeddinggemma-2."
-        raise Refusal(400, f"This model generates text, and gives no embeddings. {advice}", "model")
+        raise APIError(
+            400, f"This model generates text, and gives no embeddings. {advice}", "model"
+        )
     return await service.answer(request)
 
 
@@ -107,18 +109,18 @@ ROUTES = [
 ]
 
 
-def _service(request: Request) -> Front:
+def _service(request: Request) -> BaseService:
     return request.app.state.service
 
 
 async def _generate(request: Request, chat: bool) -> Response:
     began, metrics = time.monotonic(), request.app.state.metrics
     service = _service(request)
-    if not isinstance(service, Service):
-        raise Refusal(400, "This is an embedding model. Use /v1/embeddings.", "model")
+    if not isinstance(service, CompletionService):
+        raise APIError(400, "This is an embedding model. Use /v1/embeddings.", "model")
     exchange = await service.start(await read_body(request), chat)
     metrics.prompt_tokens.inc(exchange.prompt_tokens)
-    return Reply(exchange, lambda: metrics.first_token.observe(time.monotonic() - began))
+    return ResponseWriter(exchange, lambda: metrics.first_token.observe(time.monotonic() - began))
 
 
 async def _with_model(request: Request, answer: Callable[[Model, Json], Json]) -> Response:
@@ -143,7 +145,7 @@ def _card(request: Request, name: str) -> Json:
 
 
 async def _refused(request: Request, error: Exception) -> Response:
-    assert isinstance(error, Refusal)
+    assert isinstance(error, APIError)
     return error.response()
 
 
@@ -152,5 +154,5 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     routes = ", ".join(route.path_format for route in ROUTES)
     message = f"There is no {request.method} {request.scope['path']!r:.80}. The routes: {routes}."
     return json_response(
-        Refusal(error.status_code, message).as_json(), error.status_code, error.headers
+        APIError(error.status_code, message).as_json(), error.status_code, error.headers
     )

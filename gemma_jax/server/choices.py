@@ -3,17 +3,17 @@
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import abc
 from typing import NamedTuple
 
 from gemma_jax.api.orders import Submitted
 from gemma_jax.api.reader import Delta
-from gemma_jax.engine.request import Request
-from gemma_jax.server.fields import Asked
+from gemma_jax.engine.request import Sequence
+from gemma_jax.server.fields import CompletionRequest
 from gemma_jax.text.messages import Json
 from gemma_jax.text.tokenizer import Tokenizer
 
-_LEAST_LOGPROB = -9999.0  # As OpenAI's. JSON has no infinity.
+_MIN_LOGPROB = -9999.0  # As OpenAI's. JSON has no infinity.
 
 
 class Rated(NamedTuple):
@@ -22,17 +22,22 @@ class Rated(NamedTuple):
     likeliest: dict[int, float]
 
     @classmethod
-    def of(cls, request: Request, index: int) -> "Rated":
+    def of(cls, request: Sequence, index: int) -> "Rated":
         top = request.top_logprobs[index] if request.sampling.top_logprobs else {}
-        likeliest = {token: max(value, _LEAST_LOGPROB) for token, value in top.items()}
-        return cls(request.tokens[index], max(request.logprobs[index], _LEAST_LOGPROB), likeliest)
+        likeliest = {token: max(value, _MIN_LOGPROB) for token, value in top.items()}
+        return cls(request.tokens[index], max(request.logprobs[index], _MIN_LOGPROB), likeliest)
 
 
 class Choice(ABC):
     """Its tokens are read once: as the parts of a stream, or whole."""
 
     def __init__(
-        self, index: int, asked: Asked, submitted: Submitted, request: Request, tokenizer: Tokenizer
+        self,
+        index: int,
+        asked: CompletionRequest,
+        submitted: Submitted,
+        request: Sequence,
+        tokenizer: Tokenizer,
     ) -> None:
         self.submitted, self.request = submitted, request
         self._index, self._asked, self._tokenizer = index, asked, tokenizer
@@ -61,7 +66,7 @@ class Choice(ABC):
         """Once the request has ended well."""
         return self._part(self._reader.read(), last=True)
 
-    def _part(self, deltas: Sequence[Delta], last: bool) -> Json:
+    def _part(self, deltas: abc.Sequence[Delta], last: bool) -> Json:
         rated = None
         if self._asked.logprobs:
             rated = [Rated.of(self.request, d.index) for d in deltas if d.index is not None]
@@ -70,7 +75,7 @@ class Choice(ABC):
         return {"index": self._index, **fields, "finish_reason": self._reason() if last else None}
 
     @abstractmethod
-    def _fields(self, deltas: Sequence[Delta], rated: list[Rated] | None) -> Json: ...
+    def _fields(self, deltas: abc.Sequence[Delta], rated: list[Rated] | None) -> Json: ...
 
     def _reason(self) -> str:
         return self._reader.finish_reason
@@ -86,7 +91,7 @@ class Choice(ABC):
 class ChatChoice(Choice):
     _calls = 0
 
-    def _fields(self, deltas: Sequence[Delta], rated: list[Rated] | None) -> Json:
+    def _fields(self, deltas: abc.Sequence[Delta], rated: list[Rated] | None) -> Json:
         message: Json = {} if self._begun else {"role": "assistant"}
         text = "".join(delta.text for delta in deltas)
         calls = [self._call(call) for delta in deltas for call in delta.tool_calls]
@@ -136,9 +141,9 @@ class TextChoice(Choice):
     def __init__(
         self,
         index: int,
-        asked: Asked,
+        asked: CompletionRequest,
         submitted: Submitted,
-        request: Request,
+        request: Sequence,
         tokenizer: Tokenizer,
         prompt: str | list[int],
     ) -> None:
@@ -147,7 +152,7 @@ class TextChoice(Choice):
         self._decode = tokenizer.decoder(continuing=True)
         self._offset = 0  # Of the next token's text. As OpenAI's, it counts the prompt's.
 
-    def _fields(self, deltas: Sequence[Delta], rated: list[Rated] | None) -> Json:
+    def _fields(self, deltas: abc.Sequence[Delta], rated: list[Rated] | None) -> Json:
         text = "".join(delta.text for delta in deltas)
         if not self._begun and (self._asked.echo or rated is not None):
             prompt = self._prompt_text()

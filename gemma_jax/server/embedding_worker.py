@@ -54,13 +54,13 @@ class EmbeddingWorker:
             if length <= ONE_ROW and time.monotonic() < deadline:
                 self._vectors([[0] * length])
 
-    def submit(self, texts: list[list[int]], most_waiting: int) -> Future[np.ndarray] | None:
+    def submit(self, texts: list[list[int]], max_waiting: int) -> Future[np.ndarray] | None:
         """For vectors of full size and no set length; None if there is no room. It can cancel."""
         job = _Job(texts)
         with self._changed:
             if self.stopped_by:
                 job.future.set_exception(self.stopped_by)
-            elif self.stats()["waiting"] + len(texts) > most_waiting:
+            elif self.stats()["waiting"] + len(texts) > max_waiting:
                 return None
             else:
                 self._jobs.append(job)

@@ -15,12 +15,12 @@ from gemma_jax.api.model import Model
 from gemma_jax.api.prompts import split_prompts
 from gemma_jax.errors import GemmaJaxError, Option, counted
 from gemma_jax.server.embedding_worker import EmbeddingWorker
-from gemma_jax.server.front import Front
+from gemma_jax.server.front import BaseService
 from gemma_jax.server.unsupported import refuse_unsupported
-from gemma_jax.server.wire import TOO_LONG, Refusal, bad_field, encoded, parsed, read_body
+from gemma_jax.server.wire import TOO_LONG, APIError, bad_field, encoded, parsed, read_body
 from gemma_jax.text.messages import Json
 
-MOST_TEXTS, MOST_TOKENS = 2048, 300_000  # In a request. They are OpenAI's.
+MAX_TEXTS, MAX_TOKENS = 2048, 300_000  # In a request. They are OpenAI's.
 
 # Other servers' fields, with the values at which they ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -39,7 +39,7 @@ class _Asked:
     as_base64: bool
 
 
-class EmbeddingService(Front):
+class EmbeddingService(BaseService):
     engine: EmbeddingWorker
 
     def __init__(self, engine: EmbeddingWorker, model: Model, name: str, max_queue: int) -> None:
@@ -62,7 +62,7 @@ class EmbeddingService(Front):
                 raise ClientDisconnect
             found = computing.result()
         except GemmaJaxError as error:
-            raise Refusal(503, str(error)) from None
+            raise APIError(503, str(error)) from None
         finally:
             computing.cancel()
             leaving.cancel()
@@ -77,7 +77,7 @@ class EmbeddingService(Front):
         given, many = split_prompts(fields.get("input", []))
         if not given:
             raise bad_field("input", "must be a string, a list of ids, or a list of either.")
-        if len(given) > (most := min(MOST_TEXTS, self._max_queue)):
+        if len(given) > (most := min(MAX_TEXTS, self._max_queue)):
             count = counted(len(given), "text")
             raise bad_field("input", f"has {count}; the limit is {most:,}. Split the request.")
         options = {key: fields[key] for key in EmbeddingOptions.specs() if key in fields}
@@ -87,22 +87,22 @@ class EmbeddingService(Front):
             for index, text in enumerate(given):
                 texts.append(embedder.encode(text, f"input[{index}]" if many else "input"))
                 tokens += len(texts[-1])
-                if tokens > MOST_TOKENS:
-                    raise bad_field("input", f"has over {MOST_TOKENS:,} tokens. Split the request.")
+                if tokens > MAX_TOKENS:
+                    raise bad_field("input", f"has over {MAX_TOKENS:,} tokens. Split the request.")
         except GemmaJaxError as error:
             raise _refusal(error) from None
         return _Asked(name, embedder, texts, form == "base64")
 
 
-def _refusal(error: GemmaJaxError) -> Refusal:
+def _refusal(error: GemmaJaxError) -> APIError:
     def spell(option: Option) -> str:
         value = "" if option.value is None else f"={json.dumps(option.value):.80}"
         return option.name + value
 
     if isinstance(error, TooLong):
-        return Refusal(400, error.spelled(spell), "input", TOO_LONG)
+        return APIError(400, error.spelled(spell), "input", TOO_LONG)
     field = next((part.name for part in error.args if isinstance(part, Option)), "input")
-    return Refusal(400, error.spelled(spell), field)
+    return APIError(400, error.spelled(spell), field)
 
 
 def _response(asked: _Asked, found: np.ndarray) -> Response:

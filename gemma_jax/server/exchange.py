@@ -5,14 +5,14 @@ import time
 
 from gemma_jax.api.orders import Submitted
 from gemma_jax.server.choices import Choice
-from gemma_jax.server.fields import Asked
-from gemma_jax.server.wire import Refusal, encoded, unavailable
+from gemma_jax.server.fields import CompletionRequest
+from gemma_jax.server.wire import APIError, encoded, unavailable
 from gemma_jax.text.messages import Json
 
 
-class Exchange:
+class CompletionResponse:
     def __init__(
-        self, model: str, asked: Asked, placed: list[Submitted], choices: list[Choice]
+        self, model: str, asked: CompletionRequest, placed: list[Submitted], choices: list[Choice]
     ) -> None:
         self.asked, self.placed, self.choices = asked, placed, choices
         chat_object = "chat.completion.chunk" if asked.stream else "chat.completion"
@@ -32,7 +32,7 @@ class Exchange:
                 raise unavailable(submitted.stopped_by)
             if error := submitted.error:
                 refusal = self.asked.refusal(error)
-                raise refusal if refusal.param else Refusal(500, str(error))
+                raise refusal if refusal.param else APIError(500, str(error))
 
     def cancel(self) -> None:
         for submitted in self.placed:

@@ -7,9 +7,9 @@ from gemma_jax.api.defaults import default_options, options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.server.options import MAX_SALT_CHARACTERS, MOST, MOST_STOP_CHARACTERS
+from gemma_jax.server.options import MAX_SALT_CHARACTERS, MAX_STOP_CHARACTERS, OPTION_LIMITS
 from gemma_jax.server.thinking import THINKING_FIELDS, thinking_field
-from gemma_jax.server.wire import Refusal, bad_field, flag
+from gemma_jax.server.wire import APIError, bad_field, flag
 from gemma_jax.text.messages import Json
 from gemma_jax.text.schemas import response_schema
 
@@ -22,7 +22,7 @@ _OPENAI_NAMES = {
 }
 
 
-class Asked:
+class CompletionRequest:
     """What a request to either route asks for, but for its model and its prompts."""
 
     def __init__(self, fields: Json, model: Model, chat: bool) -> None:
@@ -47,14 +47,14 @@ class Asked:
         except GemmaJaxError as error:
             raise self.refusal(error) from None
 
-    def refusal(self, error: GemmaJaxError, where: str | None = None) -> Refusal:
+    def refusal(self, error: GemmaJaxError, where: str | None = None) -> APIError:
         """`where` is the field at fault if the error names no option, such as "prompt[2]"."""
         message = error.spelled(self._spell)
         if at_fault := next(_options_in(error), None):
-            return Refusal(400, message, self.field_of(at_fault.name))
+            return APIError(400, message, self.field_of(at_fault.name))
         if where is None:
-            return Refusal(400, message)
-        return Refusal(400, f"In {where}: {message}", where.partition("[")[0])
+            return APIError(400, message)
+        return APIError(400, f"In {where}: {message}", where.partition("[")[0])
 
     def field_of(self, option: str) -> str:
         return self._names.get(option) or _OPENAI_NAMES.get(option, option)
@@ -108,8 +108,8 @@ class Asked:
         options = options_for(model, given)
         if options.draft not in (None, "prompt"):
             raise GemmaJaxError(Option("draft"), ' can only be "prompt" here.')
-        if any(len(stop) > MOST_STOP_CHARACTERS for stop in options.stop):
-            limit = f"{MOST_STOP_CHARACTERS:,} characters"
+        if any(len(stop) > MAX_STOP_CHARACTERS for stop in options.stop):
+            limit = f"{MAX_STOP_CHARACTERS:,} characters"
             raise GemmaJaxError(Option("stop"), f" has a string of over {limit}. Shorten it.")
         if options.top_logprobs and not self.logprobs:
             raise GemmaJaxError(Option("top_logprobs"), " needs logprobs too. Add that.")
@@ -120,7 +120,7 @@ class Asked:
     def _check_limits(self, given: Json) -> None:
         if isinstance(given.get("logit_bias"), str):  # Only a flag gives it as text.
             raise GemmaJaxError(Option("logit_bias"), ' must be an object, such as {"42": -1.5}.')
-        for name, most in MOST.items():
+        for name, most in OPTION_LIMITS.items():
             value = given.get(name)
             if isinstance(value, list | dict) and len(value) > most:
                 raise GemmaJaxError(Option(name), f" can have at most {most:,} entries.")

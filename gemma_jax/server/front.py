@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from gemma_jax.api.model import Model
 from gemma_jax.errors import GemmaJaxError, counted
-from gemma_jax.server.wire import Refusal, bad_field, unavailable
+from gemma_jax.server.wire import APIError, bad_field, unavailable
 from gemma_jax.text.messages import Json
 
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ class Worker(Protocol):
     def stop(self, reason: GemmaJaxError) -> None: ...
 
 
-class Front:
+class BaseService:
     engine: Worker
 
     def __init__(self, models: Mapping[str, Model], max_queue: int) -> None:
@@ -44,7 +44,7 @@ class Front:
         if name not in self.models:
             known = ", ".join(map(repr, self.models))
             message = f"There is no model {name!r:.80} here. This server has {known}."
-            raise Refusal(404, message, "model", "model_not_found")
+            raise APIError(404, message, "model", "model_not_found")
         return name, self.models[name]
 
     def check_running(self) -> None:
@@ -67,6 +67,6 @@ class Front:
         finally:
             self._preparing -= 1
 
-    def _full(self) -> Refusal:
+    def _full(self) -> APIError:
         message = f"The queue of {counted(self._max_queue, 'sequence')} is full. Try again soon."
-        return Refusal(429, message, code="queue_full")
+        return APIError(429, message, code="queue_full")

@@ -9,13 +9,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gemma_jax.server.options import ServerOptions
-from gemma_jax.server.wire import Refusal
+from gemma_jax.server.wire import APIError
 
 _OPEN_PATH = "/health"
 _AUTHORITY = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]*))(?::\d*)?")
 
 
-class Gate:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, options: ServerOptions, local: bool) -> None:
         """`local` says whether the server listens on loopback only."""
         self._app, self._local = app, local
@@ -27,21 +27,21 @@ class Gate:
         refusal = self._refusal(Headers(scope=scope), scope["path"])
         await (refusal.response() if refusal else self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers, path: str) -> Refusal | None:
+    def _refusal(self, headers: Headers, path: str) -> APIError | None:
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         if not self._is_ours(_host_name(host)):
             message = f"This server isn't {host!r:.80}. If it is, start it with --allow-host."
-            return Refusal(403, message, code="host_not_allowed")
+            return APIError(403, message, code="host_not_allowed")
         # Browsers send one with every request that a page could read or put a body in.
         if origin not in (None, f"http://{host}") and not self._origins & {origin, "*"}:
             message = f"A page at {origin!r:.80} may not call this server. See --allow-origin."
-            return Refusal(403, message, code="origin_not_allowed")
+            return APIError(403, message, code="origin_not_allowed")
         if self._key and path != _OPEN_PATH:
             scheme, _, key = headers.get("authorization", "").partition(" ")
             given = _digest(key.strip().encode("latin-1"))
             if not hmac.compare_digest(given, self._key) or scheme.lower() != "bearer":
                 message = 'The key is missing or wrong. Send "Authorization: Bearer KEY".'
-                return Refusal(401, message, code="invalid_api_key")
+                return APIError(401, message, code="invalid_api_key")
         return None
 
     def _is_ours(self, name: str) -> bool:

@@ -6,18 +6,24 @@ from gemma_jax.option_table import OptionTable, option
 
 KEY_VARIABLE = "GEMMA_JAX_API_KEY"
 
-MOST_BODY_BYTES = 16 << 20
+MAX_BODY_BYTES = 16 << 20
 # Strings, lists and objects in a body. Parsed, each takes up to 20 times the bytes of its text.
 MAX_BODY_VALUES = 250_000
 MAX_BODY_DEPTH = 128  # Room for the deepest schema, and far from Python's limit of recursion.
 MAX_SALT_CHARACTERS = 1000
-MOST_SEQUENCES = 1024  # Prompts times samples.
-MOST_LOGPROBS = 4_000_000  # In one reply. Each takes about 100 bytes until it is sent.
-MOST_STOP_CHARACTERS = 1000
+MAX_SEQUENCES = 1024  # Prompts times samples.
+MAX_LOGPROBS = 4_000_000  # In one reply. Each takes about 100 bytes until it is sent.
+MAX_STOP_CHARACTERS = 1000
 # For each token of the context. Text has about 4, so more is refused before it is tokenised.
-MOST_CHARACTERS_A_TOKEN = 32
+MAX_CHARACTERS_A_TOKEN = 32
 # By option: its largest value, or its most entries. Each is work on the thread that all share.
-MOST = {"num_return": 128, "num_beams": 16, "top_logprobs": 32, "stop": 64, "logit_bias": 1024}
+OPTION_LIMITS = {
+    "num_return": 128,
+    "num_beams": 16,
+    "top_logprobs": 32,
+    "stop": 64,
+    "logit_bias": 1024,
+}
 
 
 @dataclass(frozen=True, kw_only=True)

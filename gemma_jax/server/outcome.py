@@ -8,12 +8,12 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gemma_jax.server.metrics import Metrics
-from gemma_jax.server.wire import Refusal
+from gemma_jax.server.wire import APIError
 
 _CLIENT_LEFT = 499  # As nginx has it.
 
 
-class Outcome:
+class ErrorMiddleware:
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
 
@@ -32,7 +32,7 @@ class Outcome:
         except Exception as error:
             log_fault("A request failed", error)
             if status is None:
-                refusal = Refusal(500, "The server failed at this request. Its log says where.")
+                refusal = APIError(500, "The server failed at this request. Its log says where.")
                 await refusal.response()(scope, receive, send)
             status = 500
         route = getattr(scope.get("endpoint"), "__name__", "none")

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from gemma_jax.server.options import MOST_CHARACTERS_A_TOKEN, MOST_SEQUENCES
+from gemma_jax.server.options import MAX_CHARACTERS_A_TOKEN, MAX_SEQUENCES
 from gemma_jax.server.unsupported import refuse_unsupported
-from gemma_jax.server.wire import TOO_LONG, Refusal, bad_field
+from gemma_jax.server.wire import TOO_LONG, APIError, bad_field
 from gemma_jax.text.messages import Json
 
 
@@ -47,8 +47,8 @@ def completion_prompts(fields: Json, context: int) -> dict[str, Any]:
     given = fields.get("prompt")
     prompts = {"prompt": given}
     if isinstance(given, list) and given and isinstance(given[0], str | list):
-        if len(given) > MOST_SEQUENCES:
-            limit = f"the limit is {MOST_SEQUENCES:,}"
+        if len(given) > MAX_SEQUENCES:
+            limit = f"the limit is {MAX_SEQUENCES:,}"
             raise bad_field("prompt", f"has {len(given):,} entries; {limit}. Split the request.")
         # lm-eval sends an empty text as no ids.
         prompts = {f"prompt[{i}]": "" if each == [] else each for i, each in enumerate(given)}
@@ -61,6 +61,6 @@ def completion_prompts(fields: Json, context: int) -> dict[str, Any]:
 
 
 def _refuse_far_too_long(field: str, length: int, context: int) -> None:
-    if length > MOST_CHARACTERS_A_TOKEN * context:
+    if length > MAX_CHARACTERS_A_TOKEN * context:
         message = f"{field} is far past this model's context of {context:,} tokens. Shorten it."
-        raise Refusal(400, message, field, TOO_LONG)
+        raise APIError(400, message, field, TOO_LONG)

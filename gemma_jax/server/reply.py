@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.server.exchange import Exchange, event
-from gemma_jax.server.wire import Refusal, json_response
+from gemma_jax.server.exchange import CompletionResponse, event
+from gemma_jax.server.wire import APIError, json_response
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -22,8 +22,8 @@ _STREAM_HEADERS = [
 ]
 
 
-class Reply(Response):
-    def __init__(self, exchange: Exchange, on_first_token: Callable[[], None]) -> None:
+class ResponseWriter(Response):
+    def __init__(self, exchange: CompletionResponse, on_first_token: Callable[[], None]) -> None:
         super().__init__()
         self._exchange = exchange
         self._on_first_token: Callable[[], None] | None = on_first_token
@@ -82,7 +82,7 @@ class Reply(Response):
                 await self._next_change()
                 await self._send_new(send)
             ending = exchange.last_events()
-        except Refusal as refusal:
+        except APIError as refusal:
             ending = event(refusal.as_json())
         await send({"type": "http.response.body", "body": ending})
 

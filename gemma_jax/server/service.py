@@ -8,16 +8,16 @@ from gemma_jax.api.orders import Order, Submitted
 from gemma_jax.api.relay import RelayEngine
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.server.choices import ChatChoice, Choice, TextChoice
-from gemma_jax.server.exchange import Exchange
-from gemma_jax.server.fields import Asked
-from gemma_jax.server.front import Front
-from gemma_jax.server.options import MOST_LOGPROBS, MOST_SEQUENCES
+from gemma_jax.server.exchange import CompletionResponse
+from gemma_jax.server.fields import CompletionRequest
+from gemma_jax.server.front import BaseService
+from gemma_jax.server.options import MAX_LOGPROBS, MAX_SEQUENCES
 from gemma_jax.server.prompts import chat_prompts, completion_prompts
 from gemma_jax.server.wire import TOO_LONG, bad_field, parsed
 from gemma_jax.text.messages import Json
 
 
-class Service(Front):
+class CompletionService(BaseService):
     engine: RelayEngine
 
     def __init__(self, engine: RelayEngine, name: str, max_queue: int) -> None:
@@ -26,16 +26,16 @@ class Service(Front):
         super().__init__(models, max_queue)
         self.engine = engine
 
-    async def start(self, body: bytearray, chat: bool) -> Exchange:
+    async def start(self, body: bytearray, chat: bool) -> CompletionResponse:
         self.check_room()
         return await self.off_the_loop(lambda: self._start(parsed(body), chat), templated=chat)
 
-    def _start(self, fields: Json, chat: bool) -> Exchange:
+    def _start(self, fields: Json, chat: bool) -> CompletionResponse:
         name, model = self.model_of(fields)
         prompts = (chat_prompts if chat else completion_prompts)(
             fields, model.config.context_length
         )
-        asked = Asked(fields, model, chat)
+        asked = CompletionRequest(fields, model, chat)
         self._check_count(asked, len(prompts))
         orders = [self._order(asked, name, where, prompt) for where, prompt in prompts.items()]
         _check_logprobs(asked, orders)
@@ -46,17 +46,17 @@ class Service(Front):
             for request in submitted.job.requests[: asked.options.num_return or 1] * asked.repeats:
                 parts = (len(choices), asked, submitted, request, tokenizer)
                 choices.append(ChatChoice(*parts) if chat else TextChoice(*parts, prompt))
-        return Exchange(name, asked, placed, choices)
+        return CompletionResponse(name, asked, placed, choices)
 
-    def _check_count(self, asked: Asked, prompts: int) -> None:
+    def _check_count(self, asked: CompletionRequest, prompts: int) -> None:
         count = prompts * asked.options.copies * asked.repeats
-        if count > (most := min(MOST_SEQUENCES, self._max_queue)):
+        if count > (most := min(MAX_SEQUENCES, self._max_queue)):
             raise bad_field(
                 "prompt" if prompts > 1 else asked.field_of("num_return"),
                 f"asks for {counted(count, 'sequence')}; the limit is {most:,}. Split the request.",
             )
 
-    def _order(self, asked: Asked, name: str, where: str, prompt: object) -> Order:
+    def _order(self, asked: CompletionRequest, name: str, where: str, prompt: object) -> Order:
         tokenizer = tokenizer_of(self.models[name], "The server")
         try:
             if isinstance(prompt, str) and not asked.adds_bos:
@@ -80,7 +80,7 @@ class Service(Front):
             order, prompt=ids, options=options, scores_prompt=scored, cache_salt=asked.cache_salt
         )
 
-    def _place(self, asked: Asked, orders: list[Order]) -> list[Submitted]:
+    def _place(self, asked: CompletionRequest, orders: list[Order]) -> list[Submitted]:
         try:
             placed = self.engine.place(orders, self._max_queue)
         except GemmaJaxError as error:
@@ -100,12 +100,12 @@ def _with_own_samples(orders: list[Order]) -> list[Order]:
     ]
 
 
-def _check_logprobs(asked: Asked, orders: list[Order]) -> None:
+def _check_logprobs(asked: CompletionRequest, orders: list[Order]) -> None:
     tokens = sum(order.options.max_new_tokens + asked.echo * len(order.prompt) for order in orders)
     count = tokens * asked.options.copies * asked.repeats * (1 + asked.options.top_logprobs)
-    if asked.logprobs and count > MOST_LOGPROBS:
+    if asked.logprobs and count > MAX_LOGPROBS:
         raise bad_field(
             "logprobs",
-            f"could need {count:,} values; the limit is {MOST_LOGPROBS:,}. Lower max_tokens, or "
+            f"could need {count:,} values; the limit is {MAX_LOGPROBS:,}. Lower max_tokens, or "
             "split the request.",
         )

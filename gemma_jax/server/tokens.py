@@ -6,7 +6,7 @@ from gemma_jax.api.prompts import as_ids
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.server.prompts import chat_prompts
 from gemma_jax.server.thinking import thinking_field
-from gemma_jax.server.wire import Refusal, bad_field, flag
+from gemma_jax.server.wire import APIError, bad_field, flag
 from gemma_jax.text.chat_template import render_chat, render_prompt
 from gemma_jax.text.messages import Json
 
@@ -24,7 +24,7 @@ def tokenize(model: Model, fields: Json) -> Json:
         else:
             ids = render_chat(tokenizer, _messages(fields, context), False, tools, thinking)
     except GemmaJaxError as error:
-        raise Refusal(400, f"In {field}: {error}", field) from None
+        raise APIError(400, f"In {field}: {error}", field) from None
     return {"tokens": ids, "count": len(ids), "max_model_len": context}
 
 
@@ -35,7 +35,7 @@ def detokenize(model: Model, fields: Json) -> Json:
     try:
         ids = as_ids(model.config, tokens)
     except GemmaJaxError as error:
-        raise Refusal(400, f"In tokens: {error}", "tokens") from None
+        raise APIError(400, f"In tokens: {error}", "tokens") from None
     return {"prompt": tokenizer_of(model, "Tokenising").decode(ids)}
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.orders import Order
 from gemma_jax.api.relay import RelayEngine
-from gemma_jax.engine.prefixes import LEAST_SHARED
+from gemma_jax.engine.prefixes import MIN_SHARED_PREFIX
 from gemma_jax.errors import GemmaJaxError
 
 
@@ -38,7 +38,7 @@ def _prepare_text(engine: RelayEngine) -> None:
 
 def _rounds(engine: RelayEngine) -> Iterator[list[Order]]:
     """The most needed come first."""
-    limits, pool = engine.limits, engine.limits.standing
+    limits, pool = engine.limits, engine.limits.reserved_shape
     longest = (pool.length or limits.context_length) - 2
     tokens = itertools.cycle(range(engine.lineup.find(None)[1].config.vocab_size))
 
@@ -49,9 +49,11 @@ def _rounds(engine: RelayEngine) -> Iterator[list[Order]]:
 
     yield [order(2, temperature=1.0)]
     yield [order(2), order(2)]  # They are packed into one call.
-    yield [order(2 * LEAST_SHARED, temperature=1.0, num_return=2)]  # One row is copied to another.
+    yield [
+        order(2 * MIN_SHARED_PREFIX, temperature=1.0, num_return=2)
+    ]  # One row is copied to another.
     for width in reversed(limits.widths(pool)):
-        yield [order(2) for _ in range(min(width, limits.most_rows))]
+        yield [order(2) for _ in range(min(width, limits.max_rows))]
     yield [order(limits.single_chunks[-1].length)]
     yield [order(2, temperature=1.0, top_p=0.5)]
     yield [dataclasses.replace(order(2, top_logprobs=1), scores_prompt=True)]

@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.server.options import MAX_BODY_DEPTH, MAX_BODY_VALUES, MOST_BODY_BYTES
+from gemma_jax.server.options import MAX_BODY_BYTES, MAX_BODY_DEPTH, MAX_BODY_VALUES
 from gemma_jax.text.messages import Json
 from gemma_jax.text.sandbox import TEMPLATE_ADVICE
 
@@ -20,7 +20,7 @@ _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
 
-class Refusal(Exception):
+class APIError(Exception):
     """What the client is told in place of an answer. `param` is the field at fault."""
 
     def __init__(
@@ -41,14 +41,14 @@ class Refusal(Exception):
         return json_response(self.as_json(), self.status, _ERROR_HEADERS.get(self.status))
 
 
-def bad_field(name: str, complaint: str) -> Refusal:
-    return Refusal(400, f"{name} {complaint}", name)
+def bad_field(name: str, complaint: str) -> APIError:
+    return APIError(400, f"{name} {complaint}", name)
 
 
-def unavailable(reason: GemmaJaxError) -> Refusal:
+def unavailable(reason: GemmaJaxError) -> APIError:
     """For an engine that has stopped. A failure's own words may quote another client's prompt."""
     failed = "The engine failed. The server's log says where."
-    return Refusal(503, failed if reason.__cause__ else str(reason))
+    return APIError(503, failed if reason.__cause__ else str(reason))
 
 
 def encoded(value: object) -> bytes:
@@ -63,15 +63,15 @@ def json_response(
 
 
 async def read_body(request: Request) -> bytearray:
-    too_large = Refusal(
-        413, f"The body is over the limit of {MOST_BODY_BYTES >> 20} MiB. Send fewer prompts."
+    too_large = APIError(
+        413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB. Send fewer prompts."
     )
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MOST_BODY_BYTES:
+        if len(body) > MAX_BODY_BYTES:
             raise too_large
     return body
 
@@ -82,9 +82,9 @@ def parsed(body: bytearray) -> Json:
     try:
         fields = json.loads(body.decode("utf-8-sig"), parse_constant=_refuse_constant)
     except ValueError as error:
-        raise Refusal(400, f"The body isn't valid JSON: {error!s:.200}.") from None
+        raise APIError(400, f"The body isn't valid JSON: {error!s:.200}.") from None
     if not isinstance(fields, dict):
-        raise Refusal(400, 'The body must be a JSON object, such as {"prompt": "one, two,"}.')
+        raise APIError(400, 'The body must be a JSON object, such as {"prompt": "one, two,"}.')
     return {name: value for name, value in fields.items() if value is not None}
 
 
@@ -97,7 +97,7 @@ def flag(fields: Json, name: str, default: bool = False) -> bool:
 
 def _check_structure(body: bytearray) -> None:
     """Refuse what would be costly to parse, or too deep for the code that reads it."""
-    too_many = Refusal(
+    too_many = APIError(
         400, f"The body has over {MAX_BODY_VALUES:,} strings, lists and objects. Split the request."
     )
     # Without these two escapes, each quote begins or ends a string.
@@ -111,7 +111,7 @@ def _check_structure(body: bytearray) -> None:
         raise too_many
     depths = itertools.accumulate(1 if bracket in b"[{" else -1 for bracket in brackets)
     if max(depths, default=0) > MAX_BODY_DEPTH:
-        raise Refusal(400, f"The body is nested over {MAX_BODY_DEPTH} levels deep. Flatten it.")
+        raise APIError(400, f"The body is nested over {MAX_BODY_DEPTH} levels deep. Flatten it.")
 
 
 def _refuse_constant(name: str) -> NoReturn:

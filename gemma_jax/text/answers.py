@@ -9,9 +9,9 @@ import re
 from collections.abc import Sequence
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.text.chat_template import Conversation, encode_rendered, hidden, with_text_around
+from gemma_jax.text.chat_template import PreparedChat, encode_rendered, hidden, with_text_around
 from gemma_jax.text.messages import Message
-from gemma_jax.text.template import TAG_PATTERN, shared_start, tag
+from gemma_jax.text.template import TAG_PATTERN, common_prefix, tag
 from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.text.turn_end import TurnEnd, is_marker, shared_whole_markers
 from gemma_jax.text.vocabulary import any_of
@@ -35,7 +35,7 @@ class Answers:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        chat: Conversation,
+        chat: PreparedChat,
         prompt: bool,
         end: TurnEnd,
         stop_ids: Sequence[int],
@@ -154,7 +154,7 @@ class Answers:
 
     def _written_with(self, index: int) -> int:
         """How much of the text is there once message `index` is."""
-        shared = shared_start if self._legacy else shared_whole_markers
+        shared = common_prefix if self._legacy else shared_whole_markers
         return len(shared(self._up_to(index + 1, prompt=False), self.text))
 
     def _up_to(self, count: int, prompt: bool) -> str:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.messages import Json, Message
 from gemma_jax.text.sandbox import TEMPLATE_ADVICE
-from gemma_jax.text.template import PROBE_TOOLS, Template, probe_call, tag
+from gemma_jax.text.template import PROBE_TOOLS, ChatTemplate, probe_call, tag
 from gemma_jax.text.tokenizer import Tokenizer
 
 CONTROL = re.compile("\ud800([0-9]+)\ud801")
@@ -86,7 +86,7 @@ def _finite(number: str) -> float:
     return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
-def call_format(tokenizer: Tokenizer, template: Template) -> CallFormat:
+def call_format(tokenizer: Tokenizer, template: ChatTemplate) -> CallFormat:
     def marked(text: str) -> str:
         parts = tokenizer.control_pattern.split(text)
         parts[1::2] = [control(tokenizer.token_id(name) or 0) for name in parts[1::2]]
@@ -123,7 +123,7 @@ def call_format(tokenizer: Tokenizer, template: Template) -> CallFormat:
 
 
 @functools.lru_cache(maxsize=8)
-def _renderings(template: Template) -> tuple[str, str, str]:
+def _renderings(template: ChatTemplate) -> tuple[str, str, str]:
     """An answer, one call and two calls. The last is empty if the template refuses it."""
 
     def render(answer: Message) -> str:

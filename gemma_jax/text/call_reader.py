@@ -22,7 +22,7 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 _SPACES = " \n"
 
 
-class CallReader:
+class ToolCallParser:
     """`salt` tells this reply's ids from any other's. With `alone`, no text can precede a call."""
 
     def __init__(

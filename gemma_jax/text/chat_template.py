@@ -11,7 +11,7 @@ from gemma_jax.text.fitting import fitted
 from gemma_jax.text.messages import Json, Message, read_messages
 from gemma_jax.text.template import (
     PROBE_TOOLS,
-    Template,
+    ChatTemplate,
     probe_call,
     tag,
     template_for_thinking,
@@ -48,10 +48,10 @@ class ChatIds(list[int]):
 
 
 @dataclass(frozen=True)
-class Conversation:
+class PreparedChat:
     """Messages as their template takes them, with typed control tokens hidden."""
 
-    template: Template
+    template: ChatTemplate
     messages: list[Message]
     tools: list[Json] | None
 
@@ -67,7 +67,7 @@ def prepared(
     control_tokens: bool = False,
     thinking: bool = False,
     legacy: bool = False,
-) -> Conversation:
+) -> PreparedChat:
     """With `control_tokens`, one that is typed in the assistant's message stands for the token.
 
     `legacy` gives the rendering of 0.2.0, for the training runs that it stopped.
@@ -89,11 +89,11 @@ def prepared(
         kept = control_tokens and message.role == "assistant"
         fields = {name: hidden(tokenizer, value, kept) for name, value in vars(message).items()}
         shown.append(Message(**fields))
-    return Conversation(template, shown, hidden(tokenizer, schemas))
+    return PreparedChat(template, shown, hidden(tokenizer, schemas))
 
 
 @functools.lru_cache(maxsize=8)
-def _hides_definitions(template: Template) -> bool:
+def _hides_definitions(template: ChatTemplate) -> bool:
     definition = {"type": "object", "properties": {tag(1): {"type": "string"}}}
     parameters = {
         "type": "object",
@@ -139,7 +139,7 @@ def render_chat(
     return ChatIds(ids, end, space=space_before_answer(chat.template), thinking=thinking)
 
 
-def _with_turn_open(chat: Conversation) -> Conversation:
+def _with_turn_open(chat: PreparedChat) -> PreparedChat:
     """Gemma 4's template puts a call's text after its results, and then ends the model's turn.
 
     So where the model is to go on from results, that text becomes a message before the call.
@@ -156,7 +156,7 @@ def _with_turn_open(chat: Conversation) -> Conversation:
 
 
 @functools.lru_cache(maxsize=8)
-def writes_text_after_results(template: Template) -> bool:
+def writes_text_after_results(template: ChatTemplate) -> bool:
     call = probe_call({})
     result = Message("tool", tag(2), tool_call_id=call["id"], name=call["function"]["name"])
     turns = [Message("user", tag(0)), Message("assistant", tag(1), (call,)), result]

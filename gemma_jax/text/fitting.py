@@ -15,7 +15,7 @@ from dataclasses import replace
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.text.messages import Json, Message, message_name, read_messages
 from gemma_jax.text.sandbox import TEMPLATE_ADVICE
-from gemma_jax.text.template import TAG_PATTERN, Template, tag
+from gemma_jax.text.template import TAG_PATTERN, ChatTemplate, tag
 
 # Keys that services and data sets add for their own records.
 _RECORDS = {"id", "index", "timestamp", "created_at", "metadata", "annotations", "cache_control"}
@@ -25,7 +25,7 @@ _TOOL_NAME = 999_999_999  # A tag that no message has.
 
 
 def fitted(
-    template: Template,
+    template: ChatTemplate,
     messages: Sequence[Message],
     prompt: bool,
     tools: list[Json] | None,
@@ -162,7 +162,7 @@ def _tools_outlined(tools: list[Json] | None) -> list[Json] | None:
 
 @functools.lru_cache(maxsize=256)
 def _form(
-    template: Template, outline: str, sources: tuple[int, ...], prompt: bool, tools_json: str
+    template: ChatTemplate, outline: str, sources: tuple[int, ...], prompt: bool, tools_json: str
 ) -> tuple[bool, frozenset[int], bool]:
     """Whether to fold the system prompt, whose parts to join, and if text by a call is lost."""
     outlined, tools = read_messages(json.loads(outline)), json.loads(tools_json)
@@ -223,7 +223,11 @@ def _check_written(text: str, messages: Sequence[Message], tools: list[Json] | N
 
 
 def _check_tool_role(
-    template: Template, messages: list[Message], prompt: bool, tools: list[Json] | None, text: str
+    template: ChatTemplate,
+    messages: list[Message],
+    prompt: bool,
+    tools: list[Json] | None,
+    text: str,
 ) -> None:
     """Some templates take every role but the user's for the assistant's."""
     has_the_role = "tool" in template.source or template.lacks_tools
@@ -277,7 +281,7 @@ def _part_keys(message: Message) -> set[str]:
     return {key for part in parts for key in part} - {"type", "text"} - _RECORDS
 
 
-def _warn_of_unread_keys(template: Template, messages: Sequence[Message]) -> None:
+def _warn_of_unread_keys(template: ChatTemplate, messages: Sequence[Message]) -> None:
     keys: set[str] = set()
     for message in messages:
         keys |= _part_keys(message) | {key for key, value in message.extra.items() if value}

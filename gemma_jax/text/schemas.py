@@ -9,10 +9,10 @@ from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.messages import Json
 from gemma_jax.text.tokenizer import checked_text
 
-MOST_GRAMMAR_CHARACTERS = 256_000  # In a schema, a regex, or all choices together.
-MOST_NESTING = 100  # Objects and arrays inside one another, in a schema's own JSON.
+MAX_GRAMMAR_CHARACTERS = 256_000  # In a schema, a regex, or all choices together.
+MAX_NESTING = 100  # Objects and arrays inside one another, in a schema's own JSON.
 # The depths of its different $refs, added up. llguidance follows them on a stack that can overflow.
-MOST_REFERENCE_DEPTH = 1_000
+MAX_REFERENCE_DEPTH = 1_000
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
@@ -96,18 +96,18 @@ def bounded_json(name: str, value: object) -> str:
     check_size(name, checked_text(text))
     level, depths = [value], {}
     has_scopes = text.count('"$id"') > 1  # Then $refs that are spelled alike can differ.
-    for depth in range(1, MOST_NESTING + 2):
+    for depth in range(1, MAX_NESTING + 2):
         for node in level:
             if isinstance(node, dict) and isinstance(node.get("$ref"), str):
                 depths[id(node) if has_scopes else node["$ref"]] = depth
         level = [child for node in level for child in _children(node)]
     if level:
         raise _too_deep(name)
-    if sum(depths.values()) > MOST_REFERENCE_DEPTH:
+    if sum(depths.values()) > MAX_REFERENCE_DEPTH:
         raise GemmaJaxError(
             Option(name),
             f" has {len(depths):,} different $refs, whose depths add up to over "
-            f"{MOST_REFERENCE_DEPTH:,}. Use fewer definitions.",
+            f"{MAX_REFERENCE_DEPTH:,}. Use fewer definitions.",
         )
     return text
 
@@ -119,14 +119,14 @@ def _children(node: object) -> list[object]:
 
 
 def _too_deep(name: str) -> GemmaJaxError:
-    return GemmaJaxError(Option(name), f" is nested over {MOST_NESTING} levels deep. Flatten it.")
+    return GemmaJaxError(Option(name), f" is nested over {MAX_NESTING} levels deep. Flatten it.")
 
 
 def check_size(name: str, text: str) -> None:
-    if len(text) > MOST_GRAMMAR_CHARACTERS:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
         raise GemmaJaxError(
             Option(name),
-            f" has {len(text):,} characters; the limit is {MOST_GRAMMAR_CHARACTERS:,}. Shorten it.",
+            f" has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARACTERS:,}. Shorten it.",
         )
 
 

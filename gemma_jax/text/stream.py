@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from gemma_jax.text.call_reader import CallReader
+from gemma_jax.text.call_reader import ToolCallParser
 from gemma_jax.text.thoughts import ThoughtReader
 from gemma_jax.text.tokenizer import Tokenizer
 
 
-class TextStream:
+class Detokenizer:
     """Gives out text once it is whole characters and can't be the start of a stop string.
 
     The text continues `prompt_ids`, so a leading space is kept. `text` is all that was given out.
@@ -20,7 +20,7 @@ class TextStream:
         tokenizer: Tokenizer,
         prompt_ids: Sequence[int] = (),
         stop: tuple[str, ...] = (),
-        calls: CallReader | None = None,
+        calls: ToolCallParser | None = None,
         thoughts: ThoughtReader | None = None,
     ):
         decode = tokenizer.decoder(continuing=len(prompt_ids) > 0)

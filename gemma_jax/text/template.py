@@ -73,12 +73,12 @@ def probe_call(arguments: Json) -> Json:
     return {"id": "probecall", "type": "function", "function": function}
 
 
-def shared_start(one: str, other: str) -> str:
+def common_prefix(one: str, other: str) -> str:
     return os.path.commonprefix([one, other])  # noqa: RUF071 (they aren't paths)
 
 
 @dataclass(frozen=True)
-class Template:
+class ChatTemplate:
     source: str
     special_tokens: tuple[tuple[str, str], ...]
     lacks_tools: bool = False  # If so, they are written into the messages.
@@ -100,16 +100,16 @@ class Template:
         return sandbox.render(self.source, dict(self.special_tokens) | variables)
 
 
-def template_of(tokenizer: Tokenizer, with_tools: bool = False) -> Template:
+def template_of(tokenizer: Tokenizer, with_tools: bool = False) -> ChatTemplate:
     own = (with_tools and tokenizer.tool_template) or tokenizer.chat_template
-    return Template(own or _fallback(tokenizer), tuple(tokenizer.special_tokens.items()))
+    return ChatTemplate(own or _fallback(tokenizer), tuple(tokenizer.special_tokens.items()))
 
 
-def can_think(tokenizer: Tokenizer, template: Template) -> bool:
+def can_think(tokenizer: Tokenizer, template: ChatTemplate) -> bool:
     return channel_of(tokenizer) is not None and "enable_thinking" in template.source
 
 
-def template_for_thinking(tokenizer: Tokenizer, template: Template) -> Template:
+def template_for_thinking(tokenizer: Tokenizer, template: ChatTemplate) -> ChatTemplate:
     needed_channel(tokenizer)
     if not can_think(tokenizer, template):
         raise GemmaJaxError(
@@ -121,7 +121,7 @@ def template_for_thinking(tokenizer: Tokenizer, template: Template) -> Template:
 
 
 @functools.lru_cache(maxsize=8)
-def template_for_tools(template: Template) -> Template:
+def template_for_tools(template: ChatTemplate) -> ChatTemplate:
     """`template`, with our own prompt for tools if it writes neither them nor their calls."""
     turns = [Message("user", tag(0)), Message("assistant", tag(1), (probe_call({}),))]
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.text.messages import Message
-from gemma_jax.text.template import PROBE_TOOLS, Template, shared_start, tag
+from gemma_jax.text.template import PROBE_TOOLS, ChatTemplate, common_prefix, tag
 from gemma_jax.text.tokenizer import Tokenizer
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
@@ -23,12 +23,12 @@ class TurnEnd:
     opens_next: bool = False  # Nothing closes an answer, so this is how the user's turn begins.
 
 
-def turn_end(tokenizer: Tokenizer, template: Template, legacy: bool = False) -> TurnEnd:
+def turn_end(tokenizer: Tokenizer, template: ChatTemplate, legacy: bool = False) -> TurnEnd:
     """With `legacy`, as a training run that 0.2.0 stopped had it."""
     _, last, between = _around_an_answer(template)
     # Llama 2's has a space before its token. A few end the last turn with a token of its own.
     tokens = [_leading_token(tokenizer, after.lstrip()) for after in (last, between)]
-    shared = shared_start(last, between) if legacy else shared_whole_markers(last, between)
+    shared = common_prefix(last, between) if legacy else shared_whole_markers(last, between)
     closing = tokenizer.control_pattern.split(shared)[0].rstrip()
     if closing and tokens[0] is None:
         return TurnEnd(text=closing)
@@ -44,7 +44,7 @@ def shared_whole_markers(one: str, other: str) -> str:
     return "".join(piece for piece, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
 
 
-def space_before_answer(template: Template) -> str:
+def space_before_answer(template: ChatTemplate) -> str:
     """What the template writes between its generation prompt and an answer, if that is blank."""
     before, _, _ = _around_an_answer(template)
     return before if before.isspace() else ""
@@ -61,7 +61,7 @@ def _leading_token(tokenizer: Tokenizer, text: str) -> int | None:
 
 
 @functools.lru_cache(maxsize=8)
-def _around_an_answer(template: Template) -> tuple[str, str, str]:
+def _around_an_answer(template: ChatTemplate) -> tuple[str, str, str]:
     """The text before an answer, after the last one, and between one and the next question."""
     for in_parts, tools in ((False, None), (True, None), (False, PROBE_TOOLS)):
         turns = [

@@ -115,7 +115,7 @@ class Evaluator:
             (example.ids[:start].tolist(), example.ids[start:].tolist())
             for example, start in zip(self._answered, starts, strict=True)
         ]
-        scores = score_pairs(model, pairs, self._running, steady=True)
+        scores = score_pairs(model, pairs, self._running, fixed_shapes=True)
         learned = [
             np.array(score.logprobs)[example.learned[start:]]
             for example, start, score in zip(self._answered, starts, scores, strict=True)
@@ -124,7 +124,7 @@ class Evaluator:
 
     def _samples(self, model: Model) -> list[Sample]:
         jobs = generations(model, self._prompts, self._options)
-        run_all(model, jobs, self._running, steady=True)
+        run_all(model, jobs, self._running, fixed_shapes=True)
         return [
             question | {"output": job.completions()[0].text}
             for question, job in zip(self.questions, jobs, strict=True)

@@ -11,7 +11,7 @@ from gemma_jax import processes
 from gemma_jax.api.adapters import check_adapter_base, unmerged
 from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
-from gemma_jax.checkpoints import Remainder, first_few
+from gemma_jax.checkpoints import AdapterState, first_few
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.sandbox import at_time
 from gemma_jax.train.data import Data, read_dataset
@@ -89,7 +89,7 @@ def _check_arguments(model: Any, options: TrainingOptions, eval_data: Any, callb
         )
 
 
-def _continuing(model: Model, adapter: Remainder, options: TrainingOptions) -> TrainingOptions:
+def _continuing(model: Model, adapter: AdapterState, options: TrainingOptions) -> TrainingOptions:
     """The options for a model that has an adapter, whose dropout is the default as in PEFT."""
     if adapter.merged and not unmerged(model.params):
         raise GemmaJaxError(

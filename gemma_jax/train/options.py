@@ -11,17 +11,17 @@ from gemma_jax.model.params import Params, named_tensors
 from gemma_jax.option_table import OptionTable, option
 from gemma_jax.train.lora import Lora
 
-_MOST_STEPS = 2**31 - 1  # optax counts them in an int32.
+_MAX_STEPS = 2**31 - 1  # optax counts them in an int32.
 _LARGEST_SIZE = 2**16  # Of a batch or a rank. One beyond it is a slip, which would fill the memory.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingOptions(OptionTable):
     steps: int | None = option(
-        None, int, "optimiser steps (default: as many as the epochs take)", low=1, high=_MOST_STEPS
+        None, int, "optimiser steps (default: as many as the epochs take)", low=1, high=_MAX_STEPS
     )
     epochs: float | None = option(
-        None, float, "passes over the data (default: 1)", above_zero=True, high=_MOST_STEPS
+        None, float, "passes over the data (default: 1)", above_zero=True, high=_MAX_STEPS
     )
     batch_size: int = option(
         4, int, "examples in memory at once, over all devices", low=1, high=_LARGEST_SIZE
@@ -157,10 +157,10 @@ class TrainingOptions(OptionTable):
     def _steps_of_epochs(self, examples: int) -> int:
         trained_on = math.ceil(examples * (self.epochs or 1))
         steps = math.ceil(trained_on / (self.batch_size * self.accumulate))
-        if steps > _MOST_STEPS:
+        if steps > _MAX_STEPS:
             raise GemmaJaxError(
                 Option("epochs", self.epochs),
-                f" makes {steps:,} steps, and {_MOST_STEPS:,} is the limit. Give fewer.",
+                f" makes {steps:,} steps, and {_MAX_STEPS:,} is the limit. Give fewer.",
             )
         return steps
 

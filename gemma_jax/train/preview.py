@@ -6,8 +6,8 @@ from gemma_jax.errors import counted
 from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.train.learned import Example
 
-_MOST_STRETCHES = 8
-_MOST_CHARACTERS = 400
+_MAX_STRETCHES = 8
+_MAX_CHARACTERS = 400
 
 
 def preview(tokenizer: Tokenizer, example: Example) -> str:
@@ -23,15 +23,15 @@ def preview(tokenizer: Tokenizer, example: Example) -> str:
     for learned, stretch in itertools.groupby(marked, key=lambda pair: pair[0]):
         text = "".join(piece for _, piece in stretch)
         lines.append(f"  {'LEARNED' if learned else 'given':<7}  {_quoted(text)}")
-    if (hidden := len(lines) - _MOST_STRETCHES) > 0:
-        half = _MOST_STRETCHES // 2
+    if (hidden := len(lines) - _MAX_STRETCHES) > 0:
+        half = _MAX_STRETCHES // 2
         lines[half:-half] = [f"  ... {hidden:,} more ..."]
     size = f"{counted(len(example.ids), 'token')}, {int(example.learned.sum()):,} learned"
     return "\n".join([f"The first example, as the model sees it ({size}):", *lines])
 
 
 def _quoted(text: str) -> str:
-    if len(text) <= _MOST_CHARACTERS:
+    if len(text) <= _MAX_CHARACTERS:
         return repr(text)
-    half = _MOST_CHARACTERS // 2
+    half = _MAX_CHARACTERS // 2
     return f"{text[:half]!r} ... {text[-half:]!r}"

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from gemma_jax import processes
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
-from gemma_jax.checkpoints import Remainder, as_learned
+from gemma_jax.checkpoints import AdapterState, as_learned
 from gemma_jax.devices.placement import spare_memory
 from gemma_jax.devices.plan import gib
 from gemma_jax.errors import GemmaJaxError, Option, counted
@@ -251,7 +251,7 @@ def _as_trained(model: Model, dataset: Dataset, options: TrainingOptions) -> Mod
         model = dataclasses.replace(
             model, tokenizer=tokenizer, stop_ids=stop_ids, own_tokenizer=True
         )
-    adapter = model.adapter or Remainder()
+    adapter = model.adapter or AdapterState()
     if options.full:
         history = (*model.history, *adapter.history, {"finetune": "full"})
         return dataclasses.replace(model, adapter=None, history=history)

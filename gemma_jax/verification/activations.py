@@ -10,7 +10,7 @@ import numpy as np
 
 from gemma_jax.checkpoints import Checkpoint, Tensor
 from gemma_jax.config import LayerSpec, ModelConfig
-from gemma_jax.model.attention import Memory, Span
+from gemma_jax.model.attention import AttentionMetadata, LayerKV
 from gemma_jax.model.decoder import Inputs, decoder, jitted_block, unembed
 from gemma_jax.model.params import LayerParams, Params, TensorSpec, build_params
 from gemma_jax.verification.report import Report
@@ -34,10 +34,10 @@ def trace(checkpoint: Checkpoint, ids: list[int]) -> Trace:
         spec: LayerSpec,
         unread: LayerParams,
         x: jax.Array,
-        span: Span,
-        memory: Memory,
+        span: AttentionMetadata,
+        memory: LayerKV,
         layer_input: jax.Array | None,
-    ) -> tuple[jax.Array, Memory]:
+    ) -> tuple[jax.Array, LayerKV]:
         states.append(np.asarray(x)[0])
         layer = jax.tree.map(lambda tensor: _whole(tensors[tensor.name]), unread)
         return jitted_block(config, spec, layer, x, span, memory, layer_input)

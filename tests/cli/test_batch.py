@@ -19,7 +19,7 @@ from gemma_jax.api.options import GenerationOptions
 from gemma_jax.batch import runner
 from gemma_jax.batch.notes import Notes
 from gemma_jax.batch.prompter import Prompter
-from gemma_jax.batch.rows import Run
+from gemma_jax.batch.rows import BatchRun
 from gemma_jax.batch.written import NumberedRecord
 from gemma_jax.checkpoints import sole_writer
 from tests import tiny
@@ -423,7 +423,7 @@ def test_a_cell_is_honoured_or_absent_or_its_rows_error(cli):
 def test_no_value_under_an_options_name_ends_the_run():
     cells = ["NaN", "-inf", "1e999", "x", "[]", "{}", "[NaN]", '{"1": NaN}', "[[1]]", "[null]"]
     cells += ['{"type": []}', '[{"type": {}}]', "{1, 2}", float("inf"), -1, True, [{}], {"a": None}]
-    run = Run(gj.load("demo"), {}, Prompter(), row_options=True)
+    run = BatchRun(gj.load("demo"), {}, Prompter(), row_options=True)
     names = [*GenerationOptions.specs(), *GenerationOptions.RENAMED]
     for name, cell, tabular in itertools.product(names, cells, (False, True)):
         record = NumberedRecord(1, {"prompt": "one", name: cell}, tabular=tabular)

@@ -38,7 +38,7 @@ def test_a_table_keeps_its_other_columns(embed):
 
 
 def test_a_bad_row_fails_alone_and_keeps_its_place_in_an_array(embed, monkeypatch):
-    monkeypatch.setattr(embeddings, "_MOST_ROWS", 2)
+    monkeypatch.setattr(embeddings, "_MAX_ROWS", 2)
     lines = [{"text": TEXTS[0]}, {"text": "one, " * 2000}, {"text": None}, {"body": "one"}]
     lines += [{"text": text} for text in TEXTS[1:]]
     Path("in.jsonl").write_text("\n".join(map(json.dumps, lines)))

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.api.reader import Delta, Pieces
+from gemma_jax.api.reader import Delta, ReplyStream
 from gemma_jax.cli.command import VERBS
 from gemma_jax.cli.main import main
 
@@ -77,7 +77,7 @@ def test_info_describes_a_checkpoint_or_a_preset(cli):
 def test_escape_sequences_reach_a_pipe_but_never_a_terminal(cli, terminal, monkeypatch):
     pieces = ["a\x1b", "]0;title\x07\x9b2J\rb\n"]
     deltas = [Delta(index, piece) for index, piece in enumerate(pieces)]
-    monkeypatch.setattr(gj.Model, "stream", lambda *_, **__: Pieces(iter(deltas)))
+    monkeypatch.setattr(gj.Model, "stream", lambda *_, **__: ReplyStream(iter(deltas)))
     assert cli("generate", "x").out == "".join(pieces) + "\n"
     with os.fdopen(terminal.device, "w", closefd=False) as out, contextlib.redirect_stdout(out):
         assert main(["generate", "x"]) == 0

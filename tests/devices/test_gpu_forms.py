@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from gemma_jax import ops, sharding
 from gemma_jax.ops import gpu, quantize
-from gemma_jax.ops.attention import NOWHERE, KeyValues, PoolRows, Queries
+from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8
 
@@ -113,6 +113,6 @@ def test_attention_with_no_kernel_equals_numpy(small_blocks, time, kv_heads, int
     vectors = rng.normal(size=(2, time, HEADS, HEAD_DIM)).astype(np.float32)
     queries = Queries(vectors, newest, 40, 10.0, float32)
     attend = Program(lambda *args: ops.current().attend_cache(*args), t4(shape))
-    ours = attend(queries, KeyValues(*stored, positions), rows and PoolRows(order, 0))
+    ours = attend(queries, KeyValues(*stored, positions), rows and CacheRows(order, 0))
     expected = dense_attention(queries, *(x[order] for x in (*dense, positions)))
     np.testing.assert_allclose(ours, expected, atol=1e-5)

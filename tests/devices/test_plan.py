@@ -110,6 +110,6 @@ def test_the_pool_that_the_engine_chooses_for_a_t4_fits_by_plan(preset, quantize
     alone = Plan(config, "gpu", "bfloat16", quantize, "bfloat16", 512, native_bfloat16=False)
     limits = Weights(config, alone.params(mesh), alone.backend.target, "bfloat16", free).limits()
     for prompts in (17, 128):
-        chosen = dataclasses.replace(alone, batch=limits.pool_rows(prompts, 512))
+        chosen = dataclasses.replace(alone, batch=limits.cache_rows(prompts, 512))
         snapshots = limits.snapshot_bytes_beside(chosen.pool)
         assert chosen.total + snapshots <= chosen.memory["weights"] + free

@@ -9,8 +9,14 @@ from scipy.stats import chisquare
 
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.engine.penalties import penalize
-from gemma_jax.engine.request import Request, SamplingParams
-from gemma_jax.engine.sampling import Needs, choose, log_softmax, stack_sampling, weigh
+from gemma_jax.engine.request import SamplingParams, Sequence
+from gemma_jax.engine.sampling import (
+    SamplingFlags,
+    choose,
+    filtered_weights,
+    log_softmax,
+    stack_sampling,
+)
 from gemma_jax.ops.target import Program, Target
 from tests import tiny
 from tests.spies import counted
@@ -19,7 +25,7 @@ pytestmark = pytest.mark.optimized
 
 
 def _weights(logits, seen, penalty, sampling):
-    return weigh(penalize(logits, seen, penalty), sampling, Needs.of(sampling))
+    return filtered_weights(penalize(logits, seen, penalty), sampling, SamplingFlags.of(sampling))
 
 
 FORMS = [Program(_weights, Target(platform)) for platform in ("cpu", "gpu")]
@@ -32,7 +38,7 @@ def stacked(options, vocab_size, rows=1):
         top_p=options.top_p or 1.0,
         min_p=options.min_p or 0.0,
     )
-    return stack_sampling([Request([0], 1, sampling, key=(1, 2))] * rows)
+    return stack_sampling([Sequence([0], 1, sampling, key=(1, 2))] * rows)
 
 
 def reference_distribution(logits, history, options):
@@ -91,7 +97,7 @@ def test_draws_follow_the_distribution_across_blocks_and_steps():
     options, draws = GenerationOptions(temperature=0.8, top_k=40), 6000
     sampling = stacked(options, 1300, draws)
     tokens = jax.jit(choose)(
-        logits.repeat(draws, 0), sampling, np.arange(draws), Needs.of(sampling)
+        logits.repeat(draws, 0), sampling, np.arange(draws), SamplingFlags.of(sampling)
     )
     counts = np.bincount(tokens, minlength=1300)
     expected = reference_distribution(logits, [0], options)[0]

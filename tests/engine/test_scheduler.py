@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemma_jax.engine.limits import BLOCK, Limits, Shape
-from gemma_jax.engine.request import Pick, Request, SamplingParams
+from gemma_jax.engine.limits import BLOCK, SchedulerConfig, Shape
+from gemma_jax.engine.request import SampledToken, SamplingParams, Sequence
 from gemma_jax.engine.scheduler import Scheduler
 
 SPARE, VOCAB, STOP = 16, 50, 0
@@ -27,14 +27,14 @@ def keys(tokens, adapter):
     return [token + VOCAB * adapter for token in tokens]
 
 
-def alone(request, window):
-    ids = list(request.prompt)
-    while len(ids) < request.final_length:
-        held = keys(ids, request.adapter)
+def alone(sequence, window):
+    ids = list(sequence.prompt)
+    while len(ids) < sequence.final_length:
+        held = keys(ids, sequence.adapter)
         ids.append(model(held, held[-window:]))
-        if ids[-1] in request.sampling.stop_ids:
+        if ids[-1] in sequence.sampling.stop_ids:
             break
-    return ids[len(request.prompt) :]
+    return ids[len(sequence.prompt) :]
 
 
 class Device:
@@ -100,39 +100,44 @@ class Device:
     def score(self, chunk, top_logprobs):
         self.compile("score", chunk.shape)
         picks = [
-            [Pick(target, -choice) for target, choice in zip(segment.targets, choices, strict=True)]
+            [
+                SampledToken(target, -choice)
+                for target, choice in zip(segment.targets, choices, strict=True)
+            ]
             for segment, choices in zip(chunk.segments, self.feed(chunk), strict=True)
         ]
         return lambda: picks
 
     def decode(self, call):
         self.compile("decode", call.width)
-        assert len(call.requests) <= call.width
-        starts = [keys(each.ids[: call.shared], each.adapter) for each in call.requests.values()]
+        assert len(call.sequences) <= call.width
+        starts = [keys(each.ids[: call.shared], each.adapter) for each in call.sequences.values()]
         assert len(set(map(tuple, starts))) == 1
-        picks, live = {row: [] for row in call.requests}, dict(call.requests)
+        picks, live = {row: [] for row in call.sequences}, dict(call.sequences)
         for step in range(call.steps):
-            if len(live) <= call.fewest:
+            if len(live) <= call.min_live:
                 break
-            for row, request in list(live.items()):
-                position = request.length - 1 + step
-                last = picks[row][-1].token if step else request.last_token
-                self.put(row, position, keys([last], request.adapter))
+            for row, sequence in list(live.items()):
+                position = sequence.length - 1 + step
+                last = picks[row][-1].token if step else sequence.last_token
+                self.put(row, position, keys([last], sequence.adapter))
                 token = self.next_token(row, position)
-                picks[row].append(Pick(token, 0.0))
-                if token in request.sampling.stop_ids or step + 1 == request.remaining:
+                picks[row].append(SampledToken(token, 0.0))
+                if token in sequence.sampling.stop_ids or step + 1 == sequence.remaining:
                     del live[row]
         return lambda: list(picks.values())
 
-    def check(self, row, request, guesses):
-        self.put(row, request.length - 1, keys([request.last_token, *guesses], request.adapter))
-        places = range(request.length - 1, request.length + len(guesses))
-        return [Pick(self.next_token(row, position), 0.0) for position in places]
+    def verify_draft(self, row, sequence, draft_tokens):
+        self.put(
+            row, sequence.length - 1, keys([sequence.last_token, *draft_tokens], sequence.adapter)
+        )
+        places = range(sequence.length - 1, sequence.length + len(draft_tokens))
+        return [SampledToken(self.next_token(row, position), 0.0) for position in places]
 
 
-def scheduler(rows, window=8, keep_prompts=False, **changes):
-    limits = Limits(
-        most_rows=rows,
+def scheduler(rows, window=8, cache_prompts=False, **changes):
+    limits = SchedulerConfig(
+        max_rows=rows,
         context_length=4096,
         window=window,
         spare_slots=SPARE,
@@ -147,16 +152,16 @@ def scheduler(rows, window=8, keep_prompts=False, **changes):
     )
     device = Device(window)
     return Scheduler(
-        device, dataclasses.replace(limits, **changes), keep_prompts=keep_prompts
+        device, dataclasses.replace(limits, **changes), cache_prompts=cache_prompts
     ), device
 
 
-def finish(engine, requests=()):
-    for request in requests:
-        engine.submit(request)
+def finish(engine, sequences=()):
+    for sequence in sequences:
+        engine.submit(sequence)
     while engine.busy:
         engine.step()
-    return requests
+    return sequences
 
 
 def tokens(count, seed):
@@ -164,15 +169,15 @@ def tokens(count, seed):
 
 
 class HalfRightGuesser:
-    most = 15
+    max_tokens = 15
 
     def __init__(self, window):
         self.window = window
 
-    def guess(self, request, count):
-        ahead = Request(request.ids, count, adapter=request.adapter)
+    def propose(self, sequence, count):
+        ahead = Sequence(sequence.ids, count, adapter=sequence.adapter)
         right = alone(ahead, self.window)
-        return right[: request.length % 5] + [1] * (count - len(right[: request.length % 5]))
+        return right[: sequence.length % 5] + [1] * (count - len(right[: sequence.length % 5]))
 
 
 @settings(max_examples=60)
@@ -181,45 +186,48 @@ class HalfRightGuesser:
     rows=st.sampled_from([1, 2, 3, 8, 32]),
     window=st.sampled_from([8, 300, 4096]),
     in_place=st.booleans(),
-    keep_prompts=st.booleans(),
+    cache_prompts=st.booleans(),
     memory=st.sampled_from([1100, 6000, 1e9]),
 )
 def test_every_request_equals_the_same_request_alone(seed, rows, window, **changes):
     rng = random.Random(seed)
     engine, _ = scheduler(rows, window, **changes)
-    texts, requests = [tokens(rng.choice([30, 90, 530]), seed + i) for i in range(3)], []
+    texts, sequences = [tokens(rng.choice([30, 90, 530]), seed + i) for i in range(3)], []
     for _ in range(14):
         text = rng.choice(texts)
         prompt = text[: rng.choice([len(text), rng.randint(1, len(text))])]
         prompt += tokens(rng.choice([0, 3, 40]), rng.random())
-        request = Request(prompt, rng.randint(1, 40), SamplingParams(stop_ids=(STOP,)))
-        request.adapter = rng.choice([0, 0, 1])
-        request.after = rng.choice([None, None, None, *requests[-1:]])
+        sequence = Sequence(prompt, rng.randint(1, 40), SamplingParams(stop_ids=(STOP,)))
+        sequence.adapter = rng.choice([0, 0, 1])
+        sequence.after = rng.choice([None, None, None, *sequences[-1:]])
         kind = rng.choice(["plain", "plain", "watched", "scored", "guessed"])
         if kind == "watched":
-            request.pace = 4
+            sequence.stream_interval = 4
         elif kind == "scored":
-            request.forced = tokens(request.max_new_tokens, rng.random())
+            sequence.forced = tokens(sequence.max_new_tokens, rng.random())
         elif kind == "guessed":
-            request.guesser = HalfRightGuesser(window)
-        requests.append(request)
-        engine.submit(request)
+            sequence.proposer = HalfRightGuesser(window)
+        sequences.append(sequence)
+        engine.submit(sequence)
         for _ in range(rng.choice([0, 0, 1, 9])):
             engine.step()
         if rng.random() < 0.2:
-            rng.choice(requests).cancel()
-        texts += [earlier.ids for earlier in requests[-1:] if earlier.finish_reason]
+            rng.choice(sequences).cancel()
+        texts += [earlier.ids for earlier in sequences[-1:] if earlier.finish_reason]
     finish(engine)
 
-    for request in requests:
-        if request.forced:
-            ids = keys(request.prompt + request.forced, request.adapter)
-            starts = (ids[:end] for end in range(len(request.prompt), len(ids)))
-            found, expected = request.logprobs, [-model(start, start[-window:]) for start in starts]
+    for sequence in sequences:
+        if sequence.forced:
+            ids = keys(sequence.prompt + sequence.forced, sequence.adapter)
+            starts = (ids[:end] for end in range(len(sequence.prompt), len(ids)))
+            found, expected = (
+                sequence.logprobs,
+                [-model(start, start[-window:]) for start in starts],
+            )
         else:
-            found, expected = request.tokens, alone(request, window)
+            found, expected = sequence.tokens, alone(sequence, window)
         assert found == (
-            expected[: len(found)] if request.finish_reason == "cancelled" else expected
+            expected[: len(found)] if sequence.finish_reason == "cancelled" else expected
         )
     assert engine.pool.snapshots.size <= engine.limits.snapshot_bytes
 
@@ -230,7 +238,7 @@ def test_interleaved_prompts_prefill_their_shared_starts_once(rows, window):
     starts = [tokens(200, seed) for seed in range(5)]
     prompts = [starts[i % 5] + tokens(10, 100 + i) for i in range(60)]
     engine, _ = scheduler(rows, window)
-    finish(engine, [Request(prompt, 30) for prompt in prompts])
+    finish(engine, [Sequence(prompt, 30) for prompt in prompts])
     distinct = len({tuple(prompt[:end]) for prompt in prompts for end in range(1, len(prompt))})
     assert distinct <= engine.counters.prefill_tokens < 1.05 * distinct
     assert engine.counters.prefill_tokens + engine.counters.reused_tokens == 60 * 209
@@ -241,31 +249,31 @@ def test_interleaved_prompts_prefill_their_shared_starts_once(rows, window):
 def test_requests_share_a_start_only_if_they_have_the_same_salt(rows, window):
     engine, _ = scheduler(rows, window)
     salts = [None, "a", "b"] * 2
-    requests = [Request(tokens(100, 0), 30, cache_salt=salt) for salt in salts]
-    finish(engine, requests)
-    assert [request.cached_tokens for request in requests] == [0, 0, 0, 99, 99, 99]
+    sequences = [Sequence(tokens(100, 0), 30, cache_salt=salt) for salt in salts]
+    finish(engine, sequences)
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 99, 99, 99]
 
 
 def test_a_start_that_a_ring_lost_is_kept_from_the_second_time_that_it_comes():
     engine, _ = scheduler(1)
-    requests = [Request(tokens(100, 0) + tokens(30, seed), 30) for seed in range(1, 5)]
-    for request in requests:
-        finish(engine, [request])
-    assert [request.cached_tokens for request in requests] == [0, 0, 100, 100]
+    sequences = [Sequence(tokens(100, 0) + tokens(30, seed), 30) for seed in range(1, 5)]
+    for sequence in sequences:
+        finish(engine, [sequence])
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 100, 100]
 
 
 def test_a_kept_prompt_serves_the_next_turn_though_the_reply_was_rewritten():
-    engine, _ = scheduler(1, keep_prompts=True)
-    turns = [Request(tokens(100, 0), 40), Request(tokens(100, 0) + tokens(50, 1), 1)]
-    for request in turns:
-        finish(engine, [request])
+    engine, _ = scheduler(1, cache_prompts=True)
+    turns = [Sequence(tokens(100, 0), 40), Sequence(tokens(100, 0) + tokens(50, 1), 1)]
+    for sequence in turns:
+        finish(engine, [sequence])
     assert turns[1].cached_tokens >= 99
 
 
 def test_snapshots_stay_within_their_bound_and_the_oldest_go_first():
     engine, _ = scheduler(1, memory=4000)
     prompts = [tokens(100, i // 2) + tokens(30, 100 + i) for i in range(12)]
-    finish(engine, [Request(prompt, 30) for prompt in prompts])
+    finish(engine, [Sequence(prompt, 30) for prompt in prompts])
     assert engine.pool.snapshots.size == 2 * BLOCK <= engine.limits.snapshot_bytes
     assert [snapshot.ids[:100] for snapshot in engine.pool.snapshots] == [
         tokens(100, 4),
@@ -277,14 +285,14 @@ def test_snapshots_stay_within_their_bound_and_the_oldest_go_first():
 def test_a_full_queue_of_mixed_lengths_keeps_rows_busy_with_few_programs(rows):
     rng = random.Random(0)
     engine, device = scheduler(rows)
-    requests = [
-        Request(
+    sequences = [
+        Sequence(
             tokens(rng.randint(2, 120), i), rng.randint(2, 90), SamplingParams(stop_ids=(STOP,))
         )
         for i in range(200)
     ]
-    finish(engine, requests)
-    assert engine.counters.new_tokens == sum(len(request.tokens) for request in requests)
+    finish(engine, sequences)
+    assert engine.counters.new_tokens == sum(len(sequence.tokens) for sequence in sequences)
     assert engine.counters.new_tokens >= 0.85 * engine.counters.row_steps
     assert len(device.programs) <= 12
 
@@ -292,27 +300,27 @@ def test_a_full_queue_of_mixed_lengths_keeps_rows_busy_with_few_programs(rows):
 @pytest.mark.parametrize("in_place", [True, False])
 def test_the_pool_shrinks_in_length_after_a_long_request_and_in_rows_after_a_crowd(in_place):
     engine, device = scheduler(16, in_place=in_place)
-    crowd = [Request(tokens(5, seed), 5) for seed in range(14)]
-    finish(engine, [Request(tokens(1100, 99), 2), Request(tokens(5, 98), 400), *crowd])
+    crowd = [Sequence(tokens(5, seed), 5) for seed in range(14)]
+    finish(engine, [Sequence(tokens(1100, 99), 2), Sequence(tokens(5, 98), 400), *crowd])
     assert (device.shapes[0], device.shapes[-1]) == (Shape(16, 1536), Shape(1, 512))
 
 
 def test_a_request_that_needs_the_memory_of_several_rows_waits_for_them_and_is_not_passed():
     engine, device = scheduler(8, memory=8 * 512 / 0.6)
-    short = [Request(tokens(5, seed), 20) for seed in range(16)]
-    long = Request(tokens(1100, 99), 2)
-    for request in [*short[:8], long, *short[8:]]:
-        engine.submit(request)
+    short = [Sequence(tokens(5, seed), 20) for seed in range(16)]
+    long = Sequence(tokens(1100, 99), 2)
+    for sequence in [*short[:8], long, *short[8:]]:
+        engine.submit(sequence)
     while not long.finish_reason:
         engine.step()
-    assert sum(bool(request.tokens) for request in short[8:]) <= 1
+    assert sum(bool(sequence.tokens) for sequence in short[8:]) <= 1
     finish(engine)
     assert max(shape.size for shape in device.shapes) == 8 * 512
 
 
 def test_a_cancelled_request_frees_its_row_at_the_next_step():
     engine, _ = scheduler(1)
-    endless, short = Request([1], 4000), Request([2], 1)
+    endless, short = Sequence([1], 4000), Sequence([2], 1)
     engine.submit(endless)
     engine.submit(short)
     engine.step()
@@ -324,7 +332,7 @@ def test_a_cancelled_request_frees_its_row_at_the_next_step():
 
 def test_a_long_prompt_does_not_stall_a_stream_until_it_is_all_in():
     engine, _ = scheduler(2)
-    stream, long = Request([1], 500, pace=4), Request(tokens(2000, 0), 1)
+    stream, long = Sequence([1], 500, stream_interval=4), Sequence(tokens(2000, 0), 1)
     engine.submit(stream)
     engine.step()
     engine.submit(long)

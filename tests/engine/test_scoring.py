@@ -7,7 +7,7 @@ import torch
 import gemma_jax as gj
 from gemma_jax.api.jobs import Job
 from gemma_jax.api.many import core_for, finished
-from gemma_jax.engine.request import Request
+from gemma_jax.engine.request import Sequence
 from tests import tiny
 
 
@@ -21,7 +21,7 @@ def test_continuations_score_as_in_the_reference_and_share_their_prompts_prefill
     prompt = tiny.random_ids(30)
     endings = [tiny.reference_greedy(theirs, prompt, 5), [9], tiny.random_ids(170, 1)]
     scores = ours.score(prompt, endings)
-    jobs = [Job([Request(prompt, len(ending), forced=ending)]) for ending in endings]
+    jobs = [Job([Sequence(prompt, len(ending), forced=ending)]) for ending in endings]
     core = core_for(ours, jobs, None)
     list(finished(core, jobs))
     assert core.stats()["prefill_tokens"] == 29 + sum(map(len, endings))

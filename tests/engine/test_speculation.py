@@ -7,7 +7,7 @@ import torch
 from scipy.stats import chisquare
 
 import gemma_jax as gj
-from gemma_jax.engine.request import Request
+from gemma_jax.engine.request import Sequence
 from gemma_jax.engine.speculation import PromptLookup
 from tests import tiny
 from tests.spies import counted
@@ -82,7 +82,7 @@ def test_a_checked_token_has_the_models_distribution_not_the_drafts():
     ],
 )
 def test_prompt_lookup_continues_the_longest_earlier_match(ids, expected):
-    assert PromptLookup().guess(Request(ids, 9), 4) == expected
+    assert PromptLookup().propose(Sequence(ids, 9), 4) == expected
 
 
 def test_a_draft_with_another_vocabulary_is_refused():

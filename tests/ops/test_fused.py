@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from gemma_jax import ops
 from gemma_jax.engine.speculation import PromptLookup
 from gemma_jax.ops import backend
-from gemma_jax.ops.attention import NOWHERE, KeyValues, PoolRows, Queries
+from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8
 from tests import tiny
@@ -138,7 +138,7 @@ def test_rows_of_a_pool_give_the_same_result_a_few_at_a_time(monkeypatch):
     asked = Queries(queries[rows, -5:], positions[rows, -5:], 200, 50.0, queries.dtype)
     run = Program(lambda *args: ops.current().attend_cache(*args), Target("tpu"))
     expected = reference(asked.vectors, asked.positions, seen.take(rows), 200, 50.0)
-    np.testing.assert_allclose(run(asked, seen, PoolRows(rows, 0)), expected, atol=2e-4)
+    np.testing.assert_allclose(run(asked, seen, CacheRows(rows, 0)), expected, atol=2e-4)
 
 
 def on_accelerator(platform, **fields):

@@ -23,7 +23,7 @@ from gemma_jax.checkpoints import DEMO
 from gemma_jax.cli.main import main
 from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.server import lifetime
-from gemma_jax.server.gate import Gate
+from gemma_jax.server.gate import AuthMiddleware
 from gemma_jax.server.listener import Listener
 from gemma_jax.server.options import ServerOptions
 
@@ -314,7 +314,9 @@ def test_ids_that_fill_the_context_still_get_their_bos(serving, tmp_path):
 
 
 def test_opened_with_no_key_it_answers_to_addresses_and_machines_but_to_no_site():
-    keyless, keyed = (Gate(None, ServerOptions(api_key=key), local=False) for key in (None, "k"))
+    keyless, keyed = (
+        AuthMiddleware(None, ServerOptions(api_key=key), local=False) for key in (None, "k")
+    )
     names = ("192.0.2.7", "llm", "site.example")
     assert list(map(keyless._is_ours, names)) == [True, True, False]
     assert all(map(keyed._is_ours, names))

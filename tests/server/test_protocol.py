@@ -23,7 +23,7 @@ from benchmarks.soak import CHAT, SCHEMA, TEXT
 from gemma_jax.checkpoints import DEMO
 from gemma_jax.harness import HarnessModel
 from gemma_jax.server.app import ROUTES
-from gemma_jax.server.options import MOST_BODY_BYTES
+from gemma_jax.server.options import MAX_BODY_BYTES
 from tests import producers
 from tests import test_harness as harness
 
@@ -518,8 +518,8 @@ def test_a_request_past_the_context_has_openais_code(chat):
 def test_a_bad_body_has_its_status_and_a_byte_order_mark_is_harmless(server):
     for body in (b"", b"[]", b'{"prompt": "a", "top_p": NaN}', b"\xff\xfe\xfd", b"[" * 100_000):
         assert server.ask(TEXT, body)[0] == 400
-    assert server.ask(TEXT, b"", **{"Content-Length": str(MOST_BODY_BYTES + 1)})[0] == 413
-    assert server.ask(TEXT, iter([b" " * (MOST_BODY_BYTES + 1)]))[0] == 413
+    assert server.ask(TEXT, b"", **{"Content-Length": str(MAX_BODY_BYTES + 1)})[0] == 413
+    assert server.ask(TEXT, iter([b" " * (MAX_BODY_BYTES + 1)]))[0] == 413
     assert [server.ask(path)[0] for path in ("/v1/other", TEXT)] == [404, 405]
     assert server.ask(TEXT, b'\xef\xbb\xbf{"prompt": "a", "max_tokens": 0}')[0] == 200
 

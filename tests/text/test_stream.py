@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gemma_jax.text.stream import TextStream
+from gemma_jax.text.stream import Detokenizer
 from gemma_jax.text.tokenizer import load_tokenizer
 
 
 def pieces(tokenizer, ids, prompt=(), stop=()):
-    stream = TextStream(tokenizer, prompt, stop)
+    stream = Detokenizer(tokenizer, prompt, stop)
     shown = [*map(stream.push, ids), stream.finish()]
     assert "".join(shown) == stream.text
     return shown, stream.stopped

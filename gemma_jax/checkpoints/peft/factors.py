@@ -24,7 +24,7 @@ class Update:
 
 
 @dataclass(frozen=True)
-class Remainder:
+class AdapterState:
     """All of a model's adapter but its unmerged factors, kept so that it can be written again."""
 
     settings: dict[str, Any] = field(default_factory=dict)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gemma_jax.ops import banded, portable
-from gemma_jax.ops.attention import KeyValues, PoolRows, Queries, slot_axis
+from gemma_jax.ops.attention import CacheRows, KeyValues, Queries, slot_axis
 from gemma_jax.ops.backend import Backend, Sizes
 from gemma_jax.ops.cpu import blocked, matmul, tiled
 from gemma_jax.ops.weights import Quantized, Weight
@@ -26,7 +26,7 @@ class CpuBackend(Backend):
         packed_scoring=(32, 4),
         call_tokens=16,
         step_rows=6,
-        most_rows=32,
+        max_rows=32,
     )
 
     cutoff_bits: ClassVar[int] = 1  # Arithmetic is the limit here, and a pass has 2**bits - 1 sums.
@@ -41,7 +41,7 @@ class CpuBackend(Backend):
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         return matmul.matmul(rows, weight, self.target.tuned).reshape(*x.shape[:-1], -1)
 
-    def least_tile(self, weights: Sequence[Weight], count: int) -> int:
+    def min_tile(self, weights: Sequence[Weight], count: int) -> int:
         return 1
 
     def attend_both_ways(self, queries: Queries, own: KeyValues) -> Array:
@@ -54,7 +54,7 @@ class CpuBackend(Backend):
             return tiled.attend(queries, own)
         return portable.attend(queries, own, jnp.float32)
 
-    def attend_cache(self, queries: Queries, held: KeyValues, rows: PoolRows | None) -> Array:
+    def attend_cache(self, queries: Queries, held: KeyValues, rows: CacheRows | None) -> Array:
         narrow = queries.time >= _LONG_CHUNK and not matmul.emulates_bfloat16()
         dtype = queries.dtype if narrow else jnp.dtype(jnp.float32)
         if rows and self.reads_in_place:

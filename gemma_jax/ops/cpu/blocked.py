@@ -13,11 +13,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from gemma_jax.ops import portable
-from gemma_jax.ops.attention import HIDDEN, NOWHERE, KeyValues, PoolRows, Queries, slot_axis
+from gemma_jax.ops.attention import HIDDEN, NOWHERE, CacheRows, KeyValues, Queries, slot_axis
 
 _BLOCK_VALUES = 1 << 17  # Of all the rows' keys in a block, which then stays in the CPU's cache.
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 32, 256
-_SHARED_BLOCK, _LEAST_SHARED = 512, 64
+_SHARED_BLOCK, _MIN_SHARED = 512, 64
 
 
 class _Sums(NamedTuple):
@@ -29,7 +29,7 @@ class _Sums(NamedTuple):
 
 
 def attend(
-    queries: Queries, held: KeyValues, rows: PoolRows, dtype: DTypeLike, tuned: bool
+    queries: Queries, held: KeyValues, rows: CacheRows, dtype: DTypeLike, tuned: bool
 ) -> Float[Array, "batch time heads head_dim"]:
     vectors = portable.grouped(queries, held)
     tokens = jnp.where(queries.positions == NOWHERE, 0, queries.positions + 1).max()
@@ -62,7 +62,7 @@ def attend(
     shared: Array | int = 0
     if len(vectors) > 1:
         # Once a ring wraps, its first slots no longer hold the first tokens.
-        usable = (tokens <= held.slots) & (rows.shared >= _LEAST_SHARED)
+        usable = (tokens <= held.slots) & (rows.shared >= _MIN_SHARED)
         shared = jnp.where(usable, rows.shared, 0)
         sums = over(sums, rows.index[:1], 0, shared, min(_SHARED_BLOCK, held.slots))
     sums = over(sums, rows.index, shared, filled, _block_size(held, len(vectors)))

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from gemma_jax.ops import experts, portable, running_softmax
-from gemma_jax.ops.attention import KeyValues, PoolRows, Queries
+from gemma_jax.ops.attention import CacheRows, KeyValues, Queries
 from gemma_jax.ops.fused import FusedBackend, Kernels
 from gemma_jax.ops.gpu import summed
 from gemma_jax.ops.weights import Int4, Quantized, Weight, stored_mode
@@ -25,8 +25,8 @@ MAX_EXPANDED_VALUES, BLOCK_VALUES = 1 << 26, 1 << 24
 MAX_SCORED_SLOTS = 2048
 _ALIGNMENT = 8  # Of the sizes that cuBLAS multiplies fastest.
 _MAX_SORTED_ROWS = 16
-_MOST_KERNEL_ROWS = 128
-_LEAST_KERNEL_TILE = 16  # The fewest rows that Triton multiplies.
+_MAX_KERNEL_ROWS = 128
+_MIN_KERNEL_TILE = 16  # The fewest rows that Triton multiplies.
 
 
 @dataclass(frozen=True)
@@ -70,9 +70,9 @@ class GpuBackend(FusedBackend):
         # One id becomes a slice, for which each device would gather the table at every step.
         return self.target.mesh is not None
 
-    def least_tile(self, weights: Sequence[Weight], count: int) -> int:
+    def min_tile(self, weights: Sequence[Weight], count: int) -> int:
         has_kernel = all(self._has_expert_kernel(weight, count) for weight in weights)
-        return _LEAST_KERNEL_TILE if has_kernel else 1
+        return _MIN_KERNEL_TILE if has_kernel else 1
 
     def tile_product(self, tiles: Array, weight: Weight, owners: experts.Owners) -> Array:
         def summed_tile(x: Array, owner: Array) -> Array:
@@ -82,13 +82,13 @@ class GpuBackend(FusedBackend):
         size = tiles.shape[1]
         if size == 1:  # XLA fuses the choice of rows into the sum, so all are one kernel.
             return jax.vmap(summed_tile)(tiles, owners.index)
-        if size >= _LEAST_KERNEL_TILE and self._has_expert_kernel(weight, owners.count):
+        if size >= _MIN_KERNEL_TILE and self._has_expert_kernel(weight, owners.count):
             from gemma_jax.ops.gpu import grouped
 
             return grouped.matmul(tiles, weight, owners.index, owners.count)
         return experts.in_turn(self.matmul, tiles, weight, owners, branches=False)
 
-    def attend_cache(self, queries: Queries, held: KeyValues, rows: PoolRows | None) -> Array:
+    def attend_cache(self, queries: Queries, held: KeyValues, rows: CacheRows | None) -> Array:
         if not self.target.native_bfloat16 and queries.time == 1 and rows is None:
             return summed.attend(queries, held, self.target.mesh)
         return super().attend_cache(queries, held, rows)
@@ -117,7 +117,7 @@ class GpuBackend(FusedBackend):
             return False
         from gemma_jax.ops.gpu import int4
 
-        return 1 < rows <= _MOST_KERNEL_ROWS and weight.dtype == jnp.bfloat16 and int4.suits(weight)
+        return 1 < rows <= _MAX_KERNEL_ROWS and weight.dtype == jnp.bfloat16 and int4.suits(weight)
 
 
 def _dot_in_blocks(x: Array, weight: Array | Quantized, shards: int) -> Array:

@@ -14,7 +14,7 @@ from gemma_jax.ops.running_softmax import Sums
 
 _BLOCK_VALUES = 64 * 256  # Keys and values of this size fit the smaller cards' shared memory.
 _PROGRAMS = 256  # About two for each core of a large card. A few rows' slots are split to reach it.
-_LEAST_ROWS = 16  # Of a product in Triton.
+_MIN_ROWS = 16  # Of a product in Triton.
 
 
 def attend(
@@ -32,7 +32,7 @@ def attend(
     """It reads `heads` of the cache's, from `part * heads` on. `slots` is a multiple of 128."""
     batch, heads, group, head_dim = queries.shape
     slots, block = keys.shape[2], min(128, _BLOCK_VALUES // head_dim)
-    rows = max(_LEAST_ROWS, pl.next_power_of_2(group))
+    rows = max(_MIN_ROWS, pl.next_power_of_2(group))
     splits = max(1, min(_PROGRAMS // (batch * heads), slots // 128))
 
     def kernel(q: Any, at: Any, part: Any, k: Any, v: Any, scales: Any, *outs: Any) -> None:
