@@ -16,9 +16,9 @@ from benchmarks.many_prompts import MODEL
 from gemma_jax.api.loaded import weights_of
 from gemma_jax.devices.measure import best_of, seconds
 from gemma_jax.engine.limits import Shape
-from gemma_jax.engine.request import MAX_STEPS, Sequence
 from gemma_jax.engine.runner import Runner
 from gemma_jax.engine.scheduler import Decode
+from gemma_jax.engine.sequence import MAX_STEPS, Sequence
 
 HELD, SHARED = 540, 480  # Tokens in each row, as in the middle of the chats of many_prompts.
 

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 # only training brings optax and Orbax with it.
 _MODULE_OF = {
     "Chat": "api.chat",
-    "Completion": "api.results",
-    "Engine": "api.threaded",
+    "Completion": "api.outputs",
+    "Engine": "api.engine",
     "GemmaJaxError": "errors",
     "Model": "api.model",
     "ModelConfig": "config",
-    "Score": "api.results",
+    "Score": "api.outputs",
     "convert": "checkpoints",
     "finetune": "train.loop",
     "forward": "model.forward",
@@ -45,11 +45,11 @@ __all__ = [
 
 if TYPE_CHECKING:
     from gemma_jax.api.chat import Chat
+    from gemma_jax.api.engine import Engine
     from gemma_jax.api.inspection import inspect
     from gemma_jax.api.load import load
     from gemma_jax.api.model import Model
-    from gemma_jax.api.results import Completion, Score
-    from gemma_jax.api.threaded import Engine
+    from gemma_jax.api.outputs import Completion, Score
     from gemma_jax.checkpoints import convert
     from gemma_jax.config import ModelConfig
     from gemma_jax.errors import GemmaJaxError

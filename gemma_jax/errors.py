@@ -1,9 +1,13 @@
-"""The one exception that bad input causes, and the checks of plain numbers that raise it."""
+"""Our exceptions and our warning, and the checks of plain numbers."""
 
+import inspect
 import math
 import numbers
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+
+_INTERNAL = ("gemma_jax.", "contextlib", "functools")
 
 
 @dataclass(frozen=True)
@@ -18,10 +22,20 @@ class Option:
 
 
 class GemmaJaxError(Exception):
-    """Bad input: the message names the cause and the way out.
+    """The base of every error that gemma-jax raises. Its message names the cause and the way out.
 
-    The message is the arguments joined: text, each `Option` that it mentions, and any error that
-    it quotes.
+    Bad input raises this class itself, unless a subclass fits.
+
+    Args:
+        *args: The parts of the message: text, each option that it mentions, and any error that it
+            quotes.
+
+    Example:
+        >>> try:
+        ...     gj.load("demo").generate("one", top_k=0)
+        ... except gj.GemmaJaxError as error:
+        ...     print(error)
+        top_k must be a whole number of at least 1, not 0.
     """
 
     def __str__(self) -> str:
@@ -34,6 +48,76 @@ class GemmaJaxError(Exception):
             return spell(part) if isinstance(part, Option) else str(part)
 
         return "".join(map(text, self.args))
+
+
+class ContextLengthError(GemmaJaxError):
+    """A prompt, with the tokens that it asks for, is longer than the model's context.
+
+    Example:
+        >>> try:
+        ...     gj.load("demo").generate("one", max_new_tokens=5000)
+        ... except gj.ContextLengthError:
+        ...     print("Too long.")
+        Too long.
+    """
+
+
+class CancelledError(GemmaJaxError):
+    """The result of a request was asked for after `Request.cancel`.
+
+    Example:
+        >>> with gj.Engine(gj.load("demo")) as engine:
+        ...     request = engine.submit("one", max_new_tokens=4000, ignore_eos=True)
+        ...     request.cancel()
+        >>> isinstance(request.error, gj.CancelledError)
+        True
+    """
+
+
+class EngineError(GemmaJaxError):
+    """An `Engine` was closed or failed, through no fault of the request. A failure is the cause.
+
+    Example:
+        >>> engine = gj.Engine(gj.load("demo"))
+        >>> engine.close()
+        >>> try:
+        ...     engine.submit("one")
+        ... except gj.EngineError as error:
+        ...     print(error)
+        This engine has been closed. Make another.
+    """
+
+
+class NonFiniteError(GemmaJaxError):
+    """The model computed NaN or infinity, because its weights are damaged or training diverged.
+
+    Example:
+        >>> model = gj.load("demo")
+        >>> damaged = model.replace(params=jax.tree.map(lambda x: x * float("nan"), model.params))
+        >>> try:
+        ...     damaged.generate("one")
+        ... except gj.NonFiniteError:
+        ...     print("Damaged.")
+        Damaged.
+    """
+
+
+class GemmaJaxWarning(UserWarning):
+    """The category of every warning from gemma-jax. A warning means right, but surprising.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="error", category=gj.GemmaJaxWarning):
+        ...     model = gj.load("demo")
+    """
+
+
+def warn(message: str) -> None:
+    """Issue a `GemmaJaxWarning` that points at the user's own line, however deep the call is."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_back and frame.f_globals.get("__name__", "").startswith(_INTERNAL):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, GemmaJaxWarning, stacklevel=level)
 
 
 def counted(count: int, noun: str) -> str:

@@ -2,14 +2,19 @@
 
 import dataclasses
 import difflib
+import inspect
 import math
-from collections.abc import Mapping
+import re
+import textwrap
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
 from gemma_jax.errors import GemmaJaxError, Option, listed, real_number, whole_number
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
@@ -92,3 +97,34 @@ class OptionTable:
         if close := difflib.get_close_matches(name, cls.specs(), 1):
             return ["Did you mean ", Option(close[0]), "?"]
         return ["There are: ", *listed(cls.specs(), ", "), "."]
+
+
+def shows_options(
+    table: type[OptionTable], without: Collection[str] = ()
+) -> Callable[[Function], Function]:
+    """For a function that takes `table` as `**options`: show each to `help()` and to completion.
+
+    They join its signature, and take the place of the line `{options}` in its docstring.
+    """
+    specs = {name: spec for name, spec in table.specs().items() if name not in without}
+
+    def described(line: re.Match[str]) -> str:
+        indent = line[1]
+        wrapper = textwrap.TextWrapper(
+            100, initial_indent=indent, subsequent_indent=indent + "    "
+        )
+        helps = {name: spec.help[0].upper() + spec.help[1:] for name, spec in specs.items()}
+        return "\n".join(wrapper.fill(f"{name}: {help}.") for name, help in helps.items())
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        named = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        options = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=spec.default)
+            for name, spec in specs.items()
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=named + options)
+        function.__doc__ = re.sub(r"( *)\{options\}", described, function.__doc__ or "")
+        return function
+
+    return decorate

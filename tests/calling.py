@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 
 import gemma_jax as gj
-from gemma_jax.api.jobs import Generation
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.engine.request import SampledToken
+from gemma_jax.api.request import Request
+from gemma_jax.engine.sequence import SampledToken
 from gemma_jax.text.tokenizer import Tokenizer
 
 
@@ -84,17 +84,17 @@ def _demo():
 def steered(model, choose, **options):
     """The completion, and the deltas of its stream. `choose` gets the ids that are allowed."""
     checked = GenerationOptions.of({"tools": TOOLS, "max_new_tokens": 400} | options)
-    job = Generation(model, model.encode("Hello", checked.tools), checked, iter([0]))
-    job.start(SimpleNamespace(scheduler=SimpleNamespace(submit=lambda request: None)))
-    (request,) = job.requests
-    reader, deltas = job.reader(request), []
-    while not job.done:
-        bits = np.unpackbits(request.constraint.allowed.view(np.uint8), bitorder="little")
-        request.add(
+    request = Request(model, model.encode("Hello", checked.tools), checked)
+    request.start(SimpleNamespace(add=lambda sequence: None))
+    (sequence,) = request.sequences
+    reader, deltas = request.reader(sequence), []
+    while not request.done:
+        bits = np.unpackbits(sequence.constraint.allowed.view(np.uint8), bitorder="little")
+        sequence.add(
             SampledToken(choose(np.flatnonzero(bits[: model.config.vocab_size]).tolist()), 0.0)
         )
         deltas += reader.read()
-    return job.completions()[0], deltas
+    return request.completions()[0], deltas
 
 
 class NotAllowedError(Exception):

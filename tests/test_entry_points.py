@@ -7,7 +7,7 @@ import transformers
 from starlette.testclient import TestClient
 
 import gemma_jax as gj
-from gemma_jax.api.relay import RelayEngine
+from gemma_jax.api.engine import Engine
 from gemma_jax.cli.main import main
 from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.server.app import make_app
@@ -85,7 +85,7 @@ def test_every_entry_point_gives_the_same_ids_and_constraints(
     (tmp_path / "rows.jsonl").write_text(json.dumps(row))
     flags = ["--prompts", str(tmp_path / "rows.jsonl"), "--max-new-tokens", "1"]
     main(["generate", "--model", str(folder), *flags])
-    with RelayEngine(model, 1) as engine:
+    with Engine(model, 1) as engine:
         app = make_app(CompletionService(engine, "m", 8), ServerOptions(), local=True)
         client = TestClient(app, base_url="http://localhost")
         assert client.post("/v1/chat/completions", json=row | {"max_tokens": 1}).status_code == 200

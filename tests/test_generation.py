@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.api.many import core_for, generations
+from gemma_jax.api.generation import core_for, make_requests
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.ops.target import Program
 from tests import tiny
@@ -68,10 +68,12 @@ def test_pieces_join_to_generates_text(babbler, seed):
 
 
 def test_the_first_piece_comes_after_one_step_and_no_more_is_computed_unasked(demo):
-    (job,) = generations(demo, [demo.encode("one two three")], GenerationOptions(), streamed=True)
-    core = core_for(demo, [job], 1)
-    job.start(core)
-    assert next(job.deltas(core.step)).text == " four"
+    (request,) = make_requests(
+        demo, [demo.encode("one two three")], GenerationOptions(), streamed=True
+    )
+    core = core_for(demo, [request], 1)
+    request.start(core)
+    assert next(request.stream(core.run_until)) == " four"
     assert core.stats()["row_steps"] == 1
 
 

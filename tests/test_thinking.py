@@ -12,10 +12,10 @@ import transformers
 from starlette.testclient import TestClient
 
 import gemma_jax as gj
-from gemma_jax.api.jobs import Generation
+from gemma_jax.api.engine import Engine
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.api.relay import RelayEngine
-from gemma_jax.engine.request import SampledToken
+from gemma_jax.api.request import Request
+from gemma_jax.engine.sequence import SampledToken
 from gemma_jax.server.app import make_app
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.service import CompletionService
@@ -84,22 +84,22 @@ def steered(model, reply, messages=(QUESTION,), **options):
     """The completion and its deltas, with no model run. `reply` is a text, ids or a chooser."""
     checked = GenerationOptions.of(options)
     prompt = model.encode(list(messages), checked.tools, checked.thinking)
-    job = Generation(model, prompt, checked, iter([0]))
-    job.start(SimpleNamespace(scheduler=SimpleNamespace(submit=lambda request: None)))
-    (request,) = job.requests
+    request = Request(model, prompt, checked)
+    request.start(SimpleNamespace(add=lambda sequence: None))
+    (sequence,) = request.sequences
     ids = model.tokenizer.encode(reply) if isinstance(reply, str) else reply
-    reader, deltas = job.reader(request), []
-    while not job.done:
+    reader, deltas = request.reader(sequence), []
+    while not request.done:
         allowed = range(model.config.vocab_size)
-        if request.constraint:
-            bits = np.unpackbits(request.constraint.allowed.view(np.uint8), bitorder="little")
+        if sequence.constraint:
+            bits = np.unpackbits(sequence.constraint.allowed.view(np.uint8), bitorder="little")
             allowed = [token for token in allowed if bits[token]]
-        token = reply(allowed) if callable(reply) else ids[len(request.tokens)]
+        token = reply(allowed) if callable(reply) else ids[len(sequence.tokens)]
         if token not in allowed:
             raise LookupError(model.tokenizer.piece(token))
-        request.add(SampledToken(token, 0.0))
+        sequence.add(SampledToken(token, 0.0))
         deltas += reader.read()
-    (out,) = job.completions()
+    (out,) = request.completions()
     assert "".join(delta.thought for delta in deltas) == (out.thought or "")
     assert "".join(delta.text for delta in deltas) == out.text
     return out
@@ -145,7 +145,7 @@ def test_the_command_and_batch_files_keep_the_thought_apart(trained, cli, tmp_pa
 
 
 def test_over_http_the_thought_is_reasoning_content(trained):
-    with RelayEngine(trained.model, 1, {}, 0) as engine:
+    with Engine(trained.model, 1) as engine:
         app = make_app(CompletionService(engine, "m", 8), ServerOptions(), local=True)
         client = TestClient(app, base_url="http://localhost")
 

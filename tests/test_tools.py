@@ -8,9 +8,9 @@ import jsonschema
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.api.lineup import Lineup
+from gemma_jax.api.engine import LoRARegistry, request_as_json, request_from_json
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.api.orders import Order
+from gemma_jax.api.request import Request
 from gemma_jax.train.learned import conversation_example
 from tests.calling import (
     TEMPLATES,
@@ -249,10 +249,15 @@ def test_a_chat_keeps_its_calls_and_takes_their_results(demo):
     assert pieces.tool_calls[0]["id"] != first["id"]
 
 
-def test_an_order_with_tools_survives_json(demo):
-    order = Order.of(Lineup(demo, None), "Add.", GenerationOptions(**CALLING), None)
-    assert Order.from_json(json.loads(json.dumps(order.to_json()))) == order
-    assert order.prompt == demo.encode("Add.", SMALL)
+def test_a_request_with_tools_survives_json(demo):
+    request = Request(demo, "Add.", GenerationOptions(**CALLING))
+    sent = json.loads(json.dumps(request_as_json(request)))
+    copy = request_from_json(LoRARegistry(demo, None), sent)
+    assert (copy.options, copy.sequences[0].sampling) == (
+        request.options,
+        request.sequences[0].sampling,
+    )
+    assert copy.prompt == request.prompt == demo.encode("Add.", SMALL)
 
 
 def _taking(schema):

@@ -4,14 +4,14 @@ import dataclasses
 import json
 import math
 import os
-import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from gemma_jax import processes, sharding
+from gemma_jax.api.loaded import LoadedModel
 from gemma_jax.checkpoints import (
     FLOAT32,
     AdapterState,
@@ -31,15 +31,12 @@ from gemma_jax.checkpoints import (
     write_adapter,
 )
 from gemma_jax.devices.plan import gib
-from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.model.params import Params, TensorSpec, build_params, named_tensors
 from gemma_jax.ops.weights import LowRank, Weight, stored_mode
 from gemma_jax.text.exported import portable_files
 
-if TYPE_CHECKING:
-    from gemma_jax.api.model import Model
-
-AnyModel = TypeVar("AnyModel", bound="Model")
+AnyModel = TypeVar("AnyModel", bound=LoadedModel)
 
 
 def unmerged(params: Params) -> dict[str, LowRank]:
@@ -109,11 +106,10 @@ class Unmerged:
         specs = self._checkpoint.specs
         if names := [name for name in wider if specs[name].role in ("matrix", "experts")]:
             size = sum(math.prod(specs[name].shape) * self._dtype(name).itemsize for name in names)
-            warnings.warn(
+            warn(
                 f"The adapter's changes to {first_few(names)} can't stay unmerged, and "
                 f"{self._precision.quantize or self._precision.dtype} would round them away. So "
-                f"those tensors are held in a wider type, and take {gib(size)}.",
-                stacklevel=4,
+                f"those tensors are held in a wider type, and take {gib(size)}."
             )
 
     def _dtype(self, name: str) -> np.dtype:
@@ -171,7 +167,7 @@ def _precision_of(params: Params) -> Precision:
     return Precision(np.dtype(matrix.dtype).name, stored_mode(matrix))
 
 
-def check_adapter_base(model: "Model") -> None:
+def check_adapter_base(model: LoadedModel) -> None:
     """An adapter names its base, so the weights under it must be just what that name loads."""
     if len(model.history) > len(model.origin.history):
         raise GemmaJaxError(
@@ -187,7 +183,7 @@ def check_adapter_base(model: "Model") -> None:
         )
 
 
-def save_adapter(model: "Model", path: str | os.PathLike[str], overwrite: bool) -> None:
+def save_adapter(model: LoadedModel, path: str | os.PathLike[str], overwrite: bool) -> None:
     """Every process must call this, and the first one writes."""
     rest = model.adapter or AdapterState()
     updates = dict(rest.merged)

@@ -2,16 +2,14 @@
 
 import copy
 import threading
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Unpack
 
-from gemma_jax.api.checks import check_length, check_options, check_stream
 from gemma_jax.api.defaults import options_for
-from gemma_jax.api.jobs import Generation, fresh_seeds
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of, weights_of
 from gemma_jax.api.options import GenerationKeywords, GenerationOptions
-from gemma_jax.api.reader import Delta, ReplyStream
-from gemma_jax.api.results import Completion
+from gemma_jax.api.outputs import Completion, Delta, ReplyStream
+from gemma_jax.api.request import Request, assign_seeds, check_streamable, fresh_seeds
 from gemma_jax.engine.core import EngineCore
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.text.chat_template import render_chat
@@ -32,7 +30,7 @@ class Chat:
     def __init__(self, model: LoadedModel, system: str | None, messages: History | None) -> None:
         self._model, self._tokenizer = model, tokenizer_of(model, "A chat")
         self._core: EngineCore | None = None
-        self._current: Generation | None = None
+        self._current: Request | None = None
         self._lock = threading.Lock()
         self.messages: list[Json] = (
             [] if system is None else [{"role": "system", "content": system}]
@@ -54,29 +52,28 @@ class Chat:
             )
         with self._lock:
             new = _as_messages(text)
-            job = self._begin(new, checked, streamed=False)
-            while not job.done:
-                self._step()
-            (reply,) = job.completions()
+            request = self._begin(new, checked, streamed=False)
+            self._run_until(lambda: request.done)
+            (reply,) = request.completions()
             self.messages += [*new, self._answer(reply.text or "", reply.tool_calls, reply.thought)]
         return reply
 
     def stream(self, text: Said, **options: Unpack[GenerationKeywords]) -> ReplyStream:
         """Like `send`, piece by piece. The history has as much of the reply as has been read."""
         checked = options_for(self._model, options)
-        check_stream(checked)
+        check_streamable(checked)
         with self._lock:
             new = _as_messages(text)
-            job = self._begin(new, checked, streamed=True)
-        return ReplyStream(self._recorded(job, new))
+            request = self._begin(new, checked, streamed=True)
+        return ReplyStream(self._recorded(request, new))
 
-    def _recorded(self, job: Generation, new: list[Json]) -> Generator[Delta, None, None]:
-        pieces = ReplyStream(job.deltas(self._step))
-        deltas, text = pieces.deltas(), ""
+    def _recorded(self, request: Request, new: list[Json]) -> Generator[Delta, None, None]:
+        stream = request.stream(self._run_until)
+        deltas, text = stream.deltas(), ""
         answer: Json = {}
         while True:
             with self._lock:
-                if self._current is not job:
+                if self._current is not request:
                     raise GemmaJaxError(
                         "This stream belongs to an earlier turn; the chat has moved on."
                     )
@@ -85,33 +82,37 @@ class Chat:
                 if text or delta is None:  # A thought alone is no reply yet.
                     if not answer:
                         self.messages += [*new, answer]
-                    calls = [] if delta else pieces.tool_calls
-                    answer |= self._answer(text, calls, pieces.thought)
+                    calls = [] if delta else stream.tool_calls
+                    answer |= self._answer(text, calls, stream.thought)
             if delta is None:
-                yield Delta(None, "", finish_reason=pieces.finish_reason)
+                yield Delta(None, "", finish_reason=stream.finish_reason)
                 return
             yield delta
 
-    def _begin(self, new: list[Json], options: GenerationOptions, streamed: bool) -> Generation:
-        ids = self._model.encode(self._render(new, options.tools, options.thinking))
-        remedy = "The history is kept: remove early messages, start a new chat"
-        check_length(self._model, ids, options, "The chat", remedy)
-        check_options(self._model, options)
-        job = Generation(self._model, ids, options, fresh_seeds(), streamed=streamed)
+    def _begin(self, new: list[Json], options: GenerationOptions, streamed: bool) -> Request:
+        request: Request = Request(
+            self._model,
+            self._render(new, options.tools, options.thinking),
+            options,
+            streamed=streamed,
+            subject="The chat",
+            remedy="The history is kept: remove early messages, start a new chat",
+        )
+        assign_seeds([request], fresh_seeds())
         # The history drops a thought, so the next turn goes back further than a ring allows.
         goes_back = channel_of(self._tokenizer) is not None
         self._core = self._core or EngineCore(weights_of(self._model), 1, cache_prompts=goes_back)
-        job.check_room(self._core)
+        request.check_room(self._core)
         if self._current:
-            self._current.cancel()
-        self._current = job
-        job.start(self._core)
-        return job
+            self._current.abort()
+        self._current = request
+        request.start(self._core)
+        return request
 
-    def _step(self) -> None:
+    def _run_until(self, condition: Callable[[], bool]) -> None:
         core, self._core = self._core, None  # After Ctrl-C, what its cache holds is unknown.
         assert core
-        core.step()
+        core.run_until(condition)
         self._core = core
 
     def _render(

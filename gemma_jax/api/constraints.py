@@ -1,4 +1,4 @@
-"""The grammar that some options ask for, and the tokens that may end a reply."""
+"""The grammar that some options ask for, room for a thought, and the tokens that end a reply."""
 
 import contextlib
 from dataclasses import replace
@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.api.thinking import asks_for_thought, thought_channel
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.call_format import CallFormat, call_format
+from gemma_jax.text.chat_template import ChatIds
 from gemma_jax.text.messages import Json
 from gemma_jax.text.template import template_for_tools, template_of
-from gemma_jax.text.thoughts import channel_of, open_thought
+from gemma_jax.text.thoughts import THINK, Channel, channel_of, open_thought
 from gemma_jax.text.tools import Callables
 
 if TYPE_CHECKING:
@@ -116,3 +116,26 @@ def _calls(
         return matcher(schemas)
     # They are too large together.
     return matcher(schemas | dict.fromkeys(schemas.keys() - callables.strict, _ANY_ARGUMENTS))
+
+
+def thought_channel(
+    model: LoadedModel, prompt: list[int], options: GenerationOptions
+) -> Channel | None:
+    """None where all of the reply is its text, as after a plain prompt."""
+    is_split = isinstance(prompt, ChatIds) or options.thinking
+    return channel_of(model.tokenizer) if is_split else None
+
+
+def asks_for_thought(model: LoadedModel, prompt: list[int]) -> bool:
+    if isinstance(prompt, ChatIds) and prompt.thinking:
+        return True
+    return model.tokenizer is not None and model.tokenizer.token_id(THINK) in prompt
+
+
+def check_thinking(model: LoadedModel, prompt: list[int], options: GenerationOptions) -> None:
+    if options.thinking and not asks_for_thought(model, prompt):
+        raise GemmaJaxError(
+            Option("thinking"),
+            f" can't change a prompt that is given as ids, and this one has no {THINK}. Give "
+            "text or messages.",
+        )

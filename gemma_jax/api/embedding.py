@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemma_jax import processes
-from gemma_jax.api.loaded import LoadedModel, tokenizer_of
-from gemma_jax.api.prompts import as_ids, is_conversation, split_prompts
+from gemma_jax.api.loaded import LoadedModel, as_ids, is_conversation, split_prompts, tokenizer_of
 from gemma_jax.checkpoints import EmbeddingSettings
 from gemma_jax.engine.embedding import vectors
-from gemma_jax.errors import GemmaJaxError, Option, whole_number
+from gemma_jax.errors import ContextLengthError, GemmaJaxError, NonFiniteError, Option, whole_number
 from gemma_jax.option_table import OptionTable, option
 from gemma_jax.progress import progress_bar
 
@@ -22,10 +21,6 @@ class EmbeddingOptions(OptionTable):
     task: str | None = option(None, str, "whose prefix goes before each text, such as query")
     dimensions: int | None = option(None, int, "keep only so many first numbers", low=1)
     truncate: bool = option(False, bool, "cut a text that is too long, in place of refusing it")
-
-
-class TooLong(GemmaJaxError):
-    pass
 
 
 class Embedder:
@@ -57,7 +52,7 @@ class Embedder:
         if len(ids) <= self.max_tokens:
             return ids
         if not self._options.truncate:
-            raise TooLong(
+            raise ContextLengthError(
                 f"{subject} is longer than this model's limit of {self.max_tokens:,} tokens. "
                 "Split it, or pass ",
                 Option("truncate", True),
@@ -134,7 +129,7 @@ def _prefix(settings: EmbeddingSettings, task: str | None) -> str:
 def _unit(rows: np.ndarray) -> np.ndarray:
     norms = np.linalg.norm(rows, axis=1, keepdims=True)
     if not (np.isfinite(norms) & (norms > 0)).all():
-        raise GemmaJaxError(
+        raise NonFiniteError(
             "The model gave a vector that is zero or not finite. Its weights are damaged; load "
             "them again from their source."
         )

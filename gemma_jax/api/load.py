@@ -1,7 +1,6 @@
 """`load`: from a source to a `Model` on the devices."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,6 +27,7 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.devices.placement import place
 from gemma_jax.devices.plan import Plan
 from gemma_jax.devices.unseen import warn_if_unseen
+from gemma_jax.errors import warn
 from gemma_jax.model.params import TensorSpec, float_dtype
 from gemma_jax.ops.target import Target
 from gemma_jax.text.tokenizer import FILE_NAMES
@@ -126,10 +126,9 @@ def _merged_or_not(
     sizes = {} if unmerged else update_sizes(checkpoint)
     lost = lost_updates(checkpoint, sizes, float_dtype(plan.dtype), plan.quantize)
     if lost and must_merge:
-        warnings.warn(
+        warn(
             f"Rounding to {plan.quantize or plan.dtype} loses most of the adapter's update in "
-            f"{first_few(lost)}. Leave out requantize_base to keep it unmerged.",
-            stacklevel=4,
+            f"{first_few(lost)}. Leave out requantize_base to keep it unmerged."
         )
     parts = None
     if unmerged or (lost and not must_merge):

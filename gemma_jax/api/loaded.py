@@ -1,19 +1,28 @@
-"""What a model is made of, and its prompts as ids. `Model` adds what can be done with it."""
+"""What a model is made of, and its prompts as token ids. `Model` adds what can be done with it."""
 
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
-from gemma_jax.api.prompts import Prompt, as_ids, is_conversation
+import jax
+import numpy as np
+
+from gemma_jax.checkpoints import AdapterState, EmbeddingSettings, Origin
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.placement import spare_memory
 from gemma_jax.engine.edits import HeldEdits, check_edits
 from gemma_jax.engine.runner import Weights
 from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.model.forward import check_ids
 from gemma_jax.model.params import Params
 from gemma_jax.ops.target import Target
 from gemma_jax.text.chat_template import ChatIds, render_prompt
+from gemma_jax.text.messages import Message
 from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.text.tools import tools_text
+
+Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, object] | Message]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,6 +38,10 @@ class LoadedModel:
     edits: HeldEdits = field(default_factory=dict, kw_only=True)
     suppressed_ids: tuple[int, ...] = field(default=(), kw_only=True)  # It must never write them.
     sampling: dict[str, Any] = field(default_factory=dict, kw_only=True)  # generation_config.json's
+    origin: Origin = field(default_factory=Origin)
+    adapter: AdapterState | None = None  # The factors themselves are in `params`.
+    own_tokenizer: bool = False  # Whether `origin` may have another, so an adapter must carry it.
+    embedding_settings: EmbeddingSettings = field(default_factory=EmbeddingSettings)
 
     def encode(self, prompt: Prompt, tools: object = None, thinking: bool = False) -> list[int]:
         """The ids that the model gets for a prompt. Text has one BOS, where the model uses one.
@@ -99,3 +112,54 @@ def weights_of(model: LoadedModel) -> Weights:
     return Weights(
         model.config, model.params, model.target, model.cache_dtype, memory, edits=model.edits
     )
+
+
+def split_prompts(given: object) -> tuple[list[object], bool]:
+    """The prompts in `given`, and whether it was a list of them."""
+    items = _plain(given)
+    if is_conversation(items):
+        return [items], False
+    if not isinstance(items, list | tuple) or (items and _is_id(items[0])):
+        return [items], False
+    return list(items), True
+
+
+def is_conversation(given: object) -> bool:
+    if isinstance(given, np.ndarray) and given.dtype == object:  # A cell of a pandas frame.
+        given = given.tolist()
+    if not isinstance(given, list | tuple) or not given:
+        return False
+    return isinstance(given[0], Mapping | Message)
+
+
+def as_ids(config: ModelConfig, given: object) -> list[int]:
+    items = _plain(given)
+    if not isinstance(items, list | tuple) or not all(map(_is_id, items)):
+        raise GemmaJaxError(
+            "A prompt must be a list of messages, a string or a list of token ids, not "
+            f"{given!r:.80}.{_advice(items)}"
+        )
+    ids = [int(item) for item in items]
+    check_ids(config, np.array(ids))
+    return ids
+
+
+def _advice(given: object) -> str:
+    if isinstance(given, Mapping | Message):
+        return " Put a single message in a list; of a row, pass row['messages']."
+    if isinstance(given, Iterable) and not isinstance(given, list | tuple | bytes):
+        return f" For the prompts in a {type(given).__name__}, pass list(prompts)."
+    return ""
+
+
+def _plain(given: object) -> object:
+    if isinstance(given, np.ndarray | jax.Array):
+        return given.tolist()
+    return list(given) if isinstance(given, range) else given
+
+
+def _is_id(item: object) -> bool:
+    if type(item) is int:  # Nearly always, and ten times as quick to see.
+        return True
+    item = _plain(item)
+    return isinstance(item, numbers.Integral) and not isinstance(item, bool)

@@ -5,26 +5,22 @@ import html
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self, Unpack, overload
 
 import jax
 import numpy as np
 
-from gemma_jax.api import adapters, scoring
+from gemma_jax.api import adapters, generation
 from gemma_jax.api.chat import Chat, History
-from gemma_jax.api.checks import check_length, check_options, check_stream
 from gemma_jax.api.defaults import options_for
 from gemma_jax.api.embedding import Embedder, EmbeddingOptions
-from gemma_jax.api.jobs import Generation
-from gemma_jax.api.loaded import LoadedModel, prompt_ids, refuse_edits, tokenizer_of
-from gemma_jax.api.many import core_for, default_rows, generations, run_all
-from gemma_jax.api.options import GenerationKeywords, GenerationOptions, ListOptions
-from gemma_jax.api.prompts import Prompt, split_prompts
-from gemma_jax.api.reader import ReplyStream
-from gemma_jax.api.results import Completion, Score
-from gemma_jax.api.thinking import check_thinking
-from gemma_jax.checkpoints import AdapterState, EmbeddingSettings, Origin, save_model
+from gemma_jax.api.generation import core_for, default_batch_size, make_requests, run_all
+from gemma_jax.api.loaded import LoadedModel, Prompt, refuse_edits, split_prompts, tokenizer_of
+from gemma_jax.api.options import GenerationKeywords, ListOptions
+from gemma_jax.api.outputs import Completion, ReplyStream, Score
+from gemma_jax.api.request import check_streamable
+from gemma_jax.checkpoints import save_model
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import with_more
 from gemma_jax.errors import GemmaJaxError, Option, counted
@@ -39,11 +35,6 @@ PathLike = str | os.PathLike[str]
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(LoadedModel):
     """Weights with what is needed to use them. Made by `load`, and never changed."""
-
-    origin: Origin = field(default_factory=Origin)
-    adapter: AdapterState | None = None  # The factors themselves are in `params`.
-    own_tokenizer: bool = False  # Whether `origin` may have another, so an adapter must carry it.
-    embedding_settings: EmbeddingSettings = field(default_factory=EmbeddingSettings)
 
     # To a type checker a string is also a sequence of strings, so the first match must win.
     @overload
@@ -109,11 +100,11 @@ class Model(LoadedModel):
         seed, num_return, num_beams, length_penalty, top_logprobs and draft: see docs/api.md.
         """
         checked = options_for(self, options)
-        running = ListOptions(batch_size=default_rows(checked, batch_size), progress=progress)
+        running = ListOptions(batch_size=default_batch_size(checked, batch_size), progress=progress)
         prompts, many = split_prompts(prompt)
-        jobs = self._jobs(prompts, checked)
-        run_all(self, jobs, running)
-        results = [job.completions() for job in jobs]
+        requests = make_requests(self, prompts, checked)
+        run_all(self, requests, running)
+        results = [request.completions() for request in requests]
         if checked.num_return is not None:
             return results if many else results[0]
         return [only for (only,) in results] if many else results[0][0]
@@ -122,11 +113,11 @@ class Model(LoadedModel):
         """The text of `generate`, piece by piece."""
         tokenizer_of(self, "Streaming")
         checked = options_for(self, options)
-        check_stream(checked)
-        (job,) = self._jobs([prompt], checked, streamed=True)
-        core = core_for(self, [job], batch_size=1)
-        job.start(core)
-        return ReplyStream(job.deltas(core.step))
+        check_streamable(checked)
+        (request,) = make_requests(self, [prompt], checked, streamed=True)
+        core = core_for(self, [request], batch_size=1)
+        request.start(core)
+        return request.stream(core.run_until)
 
     def chat(self, system: str | None = None, messages: History | None = ()) -> Chat:
         """A conversation in the checkpoint's own chat format, which keeps its cache."""
@@ -166,8 +157,8 @@ class Model(LoadedModel):
         Lists give a list: pair by pair, or with a single one against each of the others.
         """
         running = ListOptions(batch_size=batch_size, progress=progress)
-        pairs, many = scoring.paired(self, prompt, continuation)
-        scores = scoring.score_pairs(self, pairs, running)
+        pairs, many = generation.paired(self, prompt, continuation)
+        scores = generation.score_pairs(self, pairs, running)
         return scores if many else scores[0]
 
     def perplexity(self, text: Prompt) -> float:
@@ -179,8 +170,8 @@ class Model(LoadedModel):
         if len(ids) < 2:
             raise GemmaJaxError("Perplexity needs a token to predict. Give a longer text.")
         # A window fills every call by itself, so more rows would only take memory.
-        scores = scoring.score_pairs(
-            self, scoring.windows(self, ids), ListOptions(batch_size=1, progress=False)
+        scores = generation.score_pairs(
+            self, generation.windows(self, ids), ListOptions(batch_size=1, progress=False)
         )
         total = sum(score.logprob for score in scores)
         return math.exp(min(-total / (len(ids) - 1), 700))
@@ -214,7 +205,8 @@ class Model(LoadedModel):
         """Raise the error that `generate` would, without computing anything."""
         checked = options_for(self, {"num_return": num_return, **options})
         running = ListOptions(batch_size=batch_size, progress=progress)
-        core_for(self, self._jobs(split_prompts(prompt)[0], checked), running.batch_size)
+        requests = make_requests(self, split_prompts(prompt)[0], checked)
+        core_for(self, requests, running.batch_size)
 
     def with_adapter(self, path: PathLike) -> Self:
         """A new model with a PEFT adapter, from a folder or the hub. It shares this one's arrays.
@@ -273,19 +265,6 @@ class Model(LoadedModel):
             lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), params
         )
         return dataclasses.replace(self, config=config, params=params)
-
-    def _jobs(
-        self, prompts: Sequence[object], options: GenerationOptions, streamed: bool = False
-    ) -> list[Generation]:
-        self.config.check_generates("Generation")
-        encoded = [prompt_ids(self, prompt, options.tools, options.thinking) for prompt in prompts]
-        check_options(self, options)
-        for index, ids in enumerate(encoded):
-            check_thinking(self, ids, options)
-            check_length(
-                self, ids, options, f"Prompt {index}" if len(encoded) > 1 else "The prompt"
-            )
-        return generations(self, encoded, options, streamed)
 
     def __repr__(self) -> str:
         return f"<Model {self.name!r}: {'; '.join(summary(self).values())}>"

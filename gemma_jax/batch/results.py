@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.api.results import Completion
+from gemma_jax.api.outputs import Completion
 from gemma_jax.errors import GemmaJaxError, Option, counted
 
 # Some readers also split lines at the first three, and UTF-8 can't hold a lone surrogate.

@@ -7,14 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from gemma_jax.api.checks import check_length, check_options
 from gemma_jax.api.defaults import options_for
-from gemma_jax.api.jobs import Generation, Job, Repeats, fresh_seeds
-from gemma_jax.api.many import core_for, default_rows, finished
+from gemma_jax.api.generation import core_for, default_batch_size, run_in_order
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.api.results import Completion
-from gemma_jax.api.thinking import check_thinking
+from gemma_jax.api.outputs import Completion
+from gemma_jax.api.request import Request, SampleCounter, fresh_seeds
 from gemma_jax.batch.notes import Notes
 from gemma_jax.batch.prompter import Prompter
 from gemma_jax.batch.results import cut_error
@@ -55,20 +53,20 @@ class BatchRow:
 
     record: NumberedRecord
     options: GenerationOptions
-    ids: list[int] = field(default_factory=list)
+    request: Request | None = None  # None if it can't run.
     completions: list[Completion] = field(default_factory=list)
     error: GemmaJaxError | None = None
 
 
 def numbered(run: BatchRun, records: Iterator[Record]) -> Iterator[NumberedRecord]:
     """The rows that a resumed run keeps pass through here too, so the numbers are the same."""
-    repeats = Repeats()
+    counter = SampleCounter()
     for record in records:
         first = NumberedRecord(**vars(record))
         row = prepared(run, first, Notes(None)) if _may_repeat(run, record) else None
-        if row and not row.error and row.options.seed is not None:
-            first_sample = repeats.first_sample(row.ids, row.options)
-            draw = hash((row.options.seed, *row.ids))
+        if row and row.request and row.options.seed is not None:
+            first_sample = counter.first_sample(row.request)
+            draw = hash((row.options.seed, *row.request.prompt))
             yield NumberedRecord(**vars(record), first_sample=first_sample, draw=draw)
         else:
             yield first
@@ -85,7 +83,7 @@ def _may_repeat(run: BatchRun, record: Record) -> bool:
 
 
 def prepared(run: BatchRun, record: NumberedRecord, notes: Notes) -> BatchRow:
-    """A record with its options and its prompt's ids, or with the reason why it can't run."""
+    """A record with its options and its request, or with the reason why it can't run."""
     model, prompter, options = run.model, run.prompter, run.options
     if record.fields is None:
         return BatchRow(record, options, error=GemmaJaxError(record.error))
@@ -102,14 +100,11 @@ def prepared(run: BatchRun, record: NumberedRecord, notes: Notes) -> BatchRow:
             values, own = own_options(prompt, fields, wanted, strict)
             if values:
                 options = _with_own(run, values, own)
-                check_options(model, options)
             ids = prompter.encode(model, prompt, options)
             notes.about_row(prompt, fields, own, [name for name in names if name in columns])
-        check_thinking(model, ids, options)
-        check_length(model, ids, options)
+        return BatchRow(record, options, Request(model, ids, options))
     except GemmaJaxError as error:
         return BatchRow(record, options, error=error)
-    return BatchRow(record, options, ids)
 
 
 def _with_own(run: BatchRun, values: dict[str, Any], names: list[str]) -> GenerationOptions:
@@ -123,27 +118,31 @@ def completed(
     run: BatchRun, rows: Iterator[BatchRow], batch_size: int | None
 ) -> Iterator[BatchRow]:
     """The rows in their own order, with their results. One that fails fails alone."""
-    core, seeds = core_for(run.model, [], default_rows(run.options, batch_size)), fresh_seeds()
+    core, seeds = (
+        core_for(run.model, [], default_batch_size(run.options, batch_size)),
+        fresh_seeds(),
+    )
     open_rows: collections.deque[BatchRow] = collections.deque()
 
-    def job_for(row: BatchRow) -> Job:
+    def request_of(row: BatchRow) -> Request | None:
         open_rows.append(row)
-        if row.error is None:
-            first_sample = row.record.first_sample
+        if request := row.request:
+            request.first_sample = row.record.first_sample
+            if request.seed is None:
+                request.seed = next(seeds)
             try:
-                job = Generation(run.model, row.ids, row.options, seeds, first_sample=first_sample)
-                job.check_room(core)
-                return job
+                request.check_room(core)
             except GemmaJaxError as error:
-                row.error = error
-        return Job([])
+                row.request, row.error = None, error
+        return row.request
 
     max_open = max(MIN_OPEN_ROWS, _OPEN_PER_POOL_ROW * core.limits.max_rows)
-    for job in finished(core, map(job_for, rows), max_open):
+    for request in run_in_order(core, map(request_of, rows), max_open):
         row = open_rows.popleft()
-        row.error = row.error or job.error
-        if isinstance(job, Generation) and row.error is None:
-            row.completions = job.completions()
+        if request and request.error:
+            row.error = request.error
+        elif request:
+            row.completions = request.completions()
             cut = [each.text for each in row.completions if each.finish_reason == "length"]
             row.error = None if run.legacy else cut_error(row.options, cut)
         yield row

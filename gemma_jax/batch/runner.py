@@ -23,7 +23,7 @@ from gemma_jax.batch.run_id import is_legacy, run_ids
 from gemma_jax.batch.written import NumberedRecord, RowFormat, Tally
 from gemma_jax.data.record import Record
 from gemma_jax.data.records import read_records
-from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.progress import progress_bar
 
 
@@ -96,7 +96,7 @@ def run_batch(
     spell: Callable[[Option], str] = str,
     on_resume: Callable[[int], None] | None = None,
     on_row: Callable[[BatchRow], None] | None = None,
-    on_note: Callable[[str], None] | None = warnings.warn,
+    on_note: Callable[[str], None] | None = warn,
 ) -> Tally:
     """Write a result or an error for each row that the output doesn't have yet.
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import statistics
-import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +15,7 @@ from gemma_jax.checkpoints.formats.sentence_files import EmbeddingSettings
 from gemma_jax.checkpoints.peft.precision import Precision
 from gemma_jax.checkpoints.tensor import BFLOAT16, Tensor, same_values
 from gemma_jax.config import ModelConfig
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.model.params import TensorSpec, tensor_specs
 from gemma_jax.text.tokenizer import Tokenizer
 
@@ -107,16 +106,14 @@ def assemble(
             found[key_of("embedding")] = embedding
         else:
             config = dataclasses.replace(config, tied_head=False)
-            warnings.warn(
+            warn(
                 f"The config ties the head to the embedding, but {head.label} differs from it. "
-                "Both are kept, untied.",
-                stacklevel=2,
+                "Both are kept, untied."
             )
     if embedding is not None and embedding.shape[0] > config.vocab_size:
-        warnings.warn(
+        warn(
             f"The config gives a vocabulary of {config.vocab_size:,}, but {embedding.label} has "
-            f"{embedding.shape[0]:,} rows. All are kept.",
-            stacklevel=2,
+            f"{embedding.shape[0]:,} rows. All are kept."
         )
         config = dataclasses.replace(config, vocab_size=embedding.shape[0])
     if "local" in config.layer_kinds and config.window and config.window > _WIDEST_WINDOW:

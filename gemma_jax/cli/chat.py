@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from gemma_jax import processes
-from gemma_jax.api.ahead import FirstCall
 from gemma_jax.api.chat import Chat
 from gemma_jax.api.defaults import options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
+from gemma_jax.api.precompile import FirstCall
 from gemma_jax.batch.prompter import Prompter
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note

@@ -13,6 +13,8 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from gemma_jax.errors import warn
+
 MAX_BYTES = 4 << 30
 _MIN_FREE_BYTES = 1 << 30  # With less than this, the disk is left to the user's own files.
 _ENTRY_ERROR = re.compile(r"Error \w+ persistent compilation cache entry for '([\w.<>]+)")
@@ -59,10 +61,9 @@ def _writable(path: str) -> str | None:
         Path(path).mkdir(mode=0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
-        warnings.warn(
+        warn(
             f"Compiled programs can't be kept in {path} ({error.strerror}). "
-            "Set GEMMA_JAX_CACHE to another folder.",
-            stacklevel=2,
+            "Set GEMMA_JAX_CACHE to another folder."
         )
         return None
     return path

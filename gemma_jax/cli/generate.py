@@ -12,12 +12,11 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gemma_jax.api.ahead import FirstCall
 from gemma_jax.api.defaults import options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, ListOptions
-from gemma_jax.api.reader import Delta
-from gemma_jax.api.results import Completion
+from gemma_jax.api.outputs import Completion, Delta
+from gemma_jax.api.precompile import FirstCall
 from gemma_jax.batch.prompter import Prompter
 from gemma_jax.batch.results import as_json, cut_error, json_line
 from gemma_jax.batch.rows import BatchRow
@@ -155,8 +154,8 @@ def _run_file(
         nonlocal tokens_to_show
         if row.record.plain and row.record.fields:
             escapes.hint(row.record.fields["text"])
-        if tokens_to_show and row.error is None:
-            show_tokens(model, row.ids)
+        if tokens_to_show and row.request:
+            show_tokens(model, row.request.prompt)
             tokens_to_show = False
 
     tally = run_batch(

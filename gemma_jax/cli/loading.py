@@ -6,10 +6,10 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from gemma_jax import processes
-from gemma_jax.api.ahead import FirstCall, compiling_ahead
 from gemma_jax.api.load import load, load_in_steps
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, PlacementOptions, SourceOptions
+from gemma_jax.api.precompile import FirstCall, precompiling
 from gemma_jax.checkpoints import Precision, open_adapter
 from gemma_jax.cli import flags, waiting
 from gemma_jax.cli.cluster import ClusterOptions
@@ -54,7 +54,7 @@ def load_model(
     def compile_ahead(abstract: Model) -> None:
         abstract.config.check_generates("This command")
         if first_call and not processes.several():
-            compiling.enter_context(compiling_ahead(abstract, first_call(abstract)))
+            compiling.enter_context(precompiling(abstract, first_call(abstract)))
 
     with compiling, waiting.loading(source):
         opening = flags.given(args, SourceOptions)

@@ -19,10 +19,10 @@ from typing import TYPE_CHECKING
 
 from gemma_jax import processes
 from gemma_jax.api.defaults import check_settings, options_for
+from gemma_jax.api.engine import Engine
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import ListOptions
-from gemma_jax.api.relay import RelayEngine
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 from gemma_jax.cli.loading import add_model_flags, load_model
@@ -63,7 +63,7 @@ def run(args: argparse.Namespace) -> int:
             _check_for_embedding(args, model)
             assert listener
             return _serve_embeddings(model, name, options, listener)
-        with RelayEngine(model, batch_size, adapters, options.pool_tokens) as engine:
+        with Engine(model, batch_size, adapters, _reserved_tokens=options.pool_tokens) as engine:
             _check_generation_settings(engine)
             if listener:
                 return _serve_text(engine, name, options, listener)
@@ -71,14 +71,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _check_generation_settings(engine: RelayEngine) -> None:
+def _check_generation_settings(engine: Engine) -> None:
     """Only the operator can mend a generation_config.json that would fail every request."""
-    for adapter in engine.lineup.names:
-        _, model = engine.lineup.find(adapter)
+    for model in engine.loras.models:
         check_settings(model, options_for(model, {}))
 
 
-def _serve_text(engine: RelayEngine, name: str, options: ServerOptions, listener: Listener) -> int:
+def _serve_text(engine: Engine, name: str, options: ServerOptions, listener: Listener) -> int:
     from gemma_jax.server.service import CompletionService
 
     if options.warm_up:

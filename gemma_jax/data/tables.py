@@ -4,13 +4,12 @@ import collections
 import csv
 import itertools
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 
 from gemma_jax.data.names import key
 from gemma_jax.data.record import MAX_CHARACTERS, Record, fault_in
-from gemma_jax.errors import GemmaJaxError, counted
+from gemma_jax.errors import GemmaJaxError, counted, warn
 
 _HEAD_LINES = 40  # The header is among these.
 _DELIMITERS = ",;\t|"
@@ -47,7 +46,7 @@ def read_table(
     if header.start:
         where = start + header.start
         message = f"{name}: the header is on line {where}; the lines above it are skipped."
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     table = _Table(name, header, legacy)
     above = header.start + len(header.lines)
     for row in _rows(itertools.chain(head[above:], lines), table.delimiter, table.spaced):
@@ -202,4 +201,4 @@ class _Table:
     def _warn_once(self, about: str, message: str) -> None:
         if about not in self._warned:
             self._warned.add(about)
-            warnings.warn(f"{self._name}: {message}", stacklevel=2)
+            warn(f"{self._name}: {message}")

@@ -8,9 +8,9 @@ from jax.stages import Lowered
 from gemma_jax.devices.plan import Plan
 from gemma_jax.engine import programs
 from gemma_jax.engine.chunks import Chunk, Segment
-from gemma_jax.engine.request import MAX_STEPS, SamplingParams, Sequence
 from gemma_jax.engine.runner import Runner, Weights, compiled
 from gemma_jax.engine.scheduler import Decode
+from gemma_jax.engine.sequence import MAX_STEPS, SamplingParams, Sequence
 from gemma_jax.ops.target import AnyMesh, Target
 
 _FILTERED = SamplingParams(temperature=1, top_p=0.9)  # Greedy decoding takes less memory.

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import warnings
 from typing import Any
 
 import jax
@@ -13,7 +12,7 @@ from gemma_jax.checkpoints import Checkpoint
 from gemma_jax.devices.catalog import find_chip, takes_whole_card
 from gemma_jax.devices.plan import Plan, device_bytes, gib
 from gemma_jax.devices.unseen import missing_triton, unknown_card
-from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.model.params import Params
 from gemma_jax.ops.target import AnyMesh, Target
 
@@ -71,7 +70,7 @@ def place(
     target = target_for(plan, mesh, attention, device)
     plan = dataclasses.replace(plan, attention=target.attention)
     if missing := missing_kernels(device):
-        warnings.warn(f"The model will run slower, without its kernels. {missing}", stacklevel=4)
+        warn(f"The model will run slower, without its kernels. {missing}")
     _check_fit(plan, available, checkpoint.name)
     return plan, target
 
@@ -162,4 +161,4 @@ def _check_fit(plan: Plan, available: float, name: str) -> None:
     )
     if weights > available:
         raise GemmaJaxError(message)
-    warnings.warn(message, stacklevel=4)
+    warn(message)

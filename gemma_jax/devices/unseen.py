@@ -2,12 +2,13 @@
 
 import importlib
 import os
-import warnings
 from importlib import metadata
 from pathlib import Path
 
 import jax
 from packaging.version import Version
+
+from gemma_jax.errors import warn
 
 ROOT = Path("/")
 _GOOGLE = "0x1ae0"  # The PCI vendor. It also makes disks and network cards, so the ids matter.
@@ -27,7 +28,7 @@ def unseen_accelerator() -> str | None:
 def warn_if_unseen(callers: int = 1) -> None:
     """The warning points at the line that is so many calls above the caller."""
     if problem := unseen_accelerator():
-        warnings.warn(problem, stacklevel=2 + callers)
+        warn(problem)
 
 
 def missing_triton() -> str | None:

@@ -19,10 +19,10 @@ from gemma_jax.engine.chunks import Chunk, Segment, next_chunk
 from gemma_jax.engine.limits import SchedulerConfig, Shape, power_of_two
 from gemma_jax.engine.penalties import penalize
 from gemma_jax.engine.programs import KVCache, ModelInput, run, scan_steps
-from gemma_jax.engine.request import MAX_STEPS, NO_TOKEN, Sequence
 from gemma_jax.engine.runner import Runner
 from gemma_jax.engine.sampling import SamplingTensors, log_softmax, stack_sampling
 from gemma_jax.engine.scheduler import Counters
+from gemma_jax.engine.sequence import MAX_STEPS, NO_TOKEN, Sequence
 from gemma_jax.model.params import Params
 
 

@@ -2,12 +2,13 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gemma_jax.engine.beams import BeamGroup, search_beams
 from gemma_jax.engine.limits import power_of_two
 from gemma_jax.engine.runner import Runner, Weights
 from gemma_jax.engine.scheduler import Scheduler
+from gemma_jax.engine.sequence import Sequence
 from gemma_jax.errors import GemmaJaxError, Option, counted
 
 _MAX_BEAM_ROWS = 16  # A step copies every row, so more gain nothing.
@@ -70,7 +71,10 @@ class EngineCore:
                 ".",
             )
 
-    def search(self, group: BeamGroup) -> None:
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.submit(sequence)
+
+    def add_beams(self, group: BeamGroup) -> None:
         if group.unfinished:
             self._waiting_groups.append(group)
 
@@ -83,6 +87,11 @@ class EngineCore:
             next(self._search)
         except StopIteration:
             self._running_groups = []
+
+    def run_until(self, condition: Callable[[], bool]) -> None:
+        """The one way to drive it on the caller's thread."""
+        while not condition():
+            self.step()
 
     def close(self) -> None:
         """Free the pool and the snapshots."""

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from gemma_jax.engine.limits import power_of_two
-from gemma_jax.engine.request import NO_TOKEN, SamplingParams, Sequence
+from gemma_jax.engine.sequence import NO_TOKEN, SamplingParams, Sequence
 
 MIN_BIASES = 512  # Room for biased tokens. More compile the model again.
 

@@ -13,7 +13,7 @@ from gemma_jax.engine.prefixes import (
     Snapshot,
     may_share,
 )
-from gemma_jax.engine.request import Sequence
+from gemma_jax.engine.sequence import Sequence
 
 _HEADROOM = 256  # New tokens that a sequence gets room for at first. Most end sooner.
 

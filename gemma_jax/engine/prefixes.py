@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gemma_jax.engine.limits import SchedulerConfig
-from gemma_jax.engine.request import Sequence
+from gemma_jax.engine.sequence import Sequence
 
 MIN_SHARED_PREFIX = 8  # Fewer tokens than this are quicker to prefill than to copy.
 _MAX_SNAPSHOTS = 64  # Every new sequence is compared with each.

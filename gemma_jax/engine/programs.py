@@ -16,7 +16,6 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.engine.adapters import for_rows
 from gemma_jax.engine.limits import BLOCK
 from gemma_jax.engine.penalties import Penalties, Seen, penalized, seen_so_far
-from gemma_jax.engine.request import MAX_STEPS, NO_TOKEN
 from gemma_jax.engine.sampling import (
     SamplingFlags,
     SamplingTensors,
@@ -25,6 +24,7 @@ from gemma_jax.engine.sampling import (
     log_softmax,
     when,
 )
+from gemma_jax.engine.sequence import MAX_STEPS, NO_TOKEN
 from gemma_jax.model.cache import Cache, init_cache
 from gemma_jax.model.decoder import Inputs, decoder, positions_of, unembed
 from gemma_jax.model.params import Params

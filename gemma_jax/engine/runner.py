@@ -32,9 +32,9 @@ from gemma_jax.engine.programs import (
     Progress,
     SamplerOutput,
 )
-from gemma_jax.engine.request import NO_TOKEN, SampledToken, Sequence
 from gemma_jax.engine.sampling import SamplingFlags, SamplingTensors, stack_sampling
 from gemma_jax.engine.scheduler import Decode, Result
+from gemma_jax.engine.sequence import NO_TOKEN, SampledToken, Sequence
 from gemma_jax.model.cache import SPARE_SLOTS, ring_slots
 from gemma_jax.model.params import Params
 from gemma_jax.ops.attention import CacheRows

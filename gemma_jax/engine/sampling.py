@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from gemma_jax import ops
 from gemma_jax.engine.limits import power_of_two
-from gemma_jax.engine.request import SamplingParams, Sequence
+from gemma_jax.engine.sequence import SamplingParams, Sequence
 
 _BLOCK = 512  # The vocabulary is drawn from in blocks of this size.
 _MIN_STOPS = 8  # Room for stop ids.

@@ -15,7 +15,7 @@ from gemma_jax.engine.chunks import Chunk, Segment, next_chunk
 from gemma_jax.engine.limits import SchedulerConfig
 from gemma_jax.engine.pool import KVCacheManager, Storage
 from gemma_jax.engine.prefixes import MIN_SHARED_PREFIX, CacheRow, may_share, shared_length
-from gemma_jax.engine.request import MAX_STEPS, SampledToken, Sequence
+from gemma_jax.engine.sequence import MAX_STEPS, SampledToken, Sequence
 
 LOOKAHEAD = 256  # Waiting sequences that are looked at, for shared starts and for the pool's size.
 _PREFILL_PER_STEP = 128  # Tokens of prefill for each step that running sequences will go unseen.

@@ -9,9 +9,9 @@ import dataclasses
 
 import numpy as np
 
-from gemma_jax.engine.request import Sequence
-from gemma_jax.engine.runner import Runner, Weights
-from gemma_jax.engine.scheduler import Scheduler
+from gemma_jax.engine.core import EngineCore
+from gemma_jax.engine.runner import Weights
+from gemma_jax.engine.sequence import Sequence
 
 
 class PromptLookup:
@@ -53,7 +53,7 @@ class DraftModel:
     def __init__(self, draft: Weights, vocab_size: int) -> None:
         """Models of one family may pad their vocabularies differently."""
         self._draft, self._vocab_size = draft, min(vocab_size, draft.config.vocab_size)
-        self._scheduler = Scheduler(Runner(draft), draft.limits(max_rows=1))
+        self._core = EngineCore(draft, batch_size=1)
 
     def propose(self, sequence: Sequence, count: int) -> list[int]:
         too_long = sequence.length + count >= self._draft.config.context_length
@@ -63,8 +63,7 @@ class DraftModel:
         ahead = sequence.continued([])
         ahead.max_new_tokens = len(sequence.tokens) + count + 1
         ahead.sampling = dataclasses.replace(sequence.sampling, stop_ids=(), top_logprobs=0)
-        self._scheduler.submit(ahead)
-        while self._scheduler.busy:
-            self._scheduler.step()
+        self._core.add(ahead)
+        self._core.run_until(lambda: not self._core.busy)
         draft_tokens = ahead.tokens[len(sequence.tokens) :][:count]
         return draft_tokens if max(draft_tokens, default=0) < self._vocab_size else []

@@ -1,11 +1,10 @@
 """The `--model_args` of the harness's `hf` model, as arguments of `load`."""
 
 import inspect
-import warnings
 from typing import Any
 
 from gemma_jax.api.load import load
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, warn
 
 _OURS = list(inspect.signature(load).parameters)[1:]
 # At these values, an argument asks for what we do anyway, or for nothing that changes a result.
@@ -66,7 +65,7 @@ def check_device(device: str | None, platform: str) -> None:
     if device != "cuda":
         variable = "CUDA_VISIBLE_DEVICES" if str(device).startswith("cuda") else "JAX_PLATFORMS"
         raise GemmaJaxError(f"JAX chooses the device, not {device=}. Set {variable}.")
-    warnings.warn(f"device is cuda, but JAX has no GPU. Running on the {platform}.", stacklevel=3)
+    warn(f"device is cuda, but JAX has no GPU. Running on the {platform}.")
 
 
 def _asks_nothing(name: str, value: Any) -> bool:

@@ -2,14 +2,13 @@
 
 import collections
 import itertools
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from gemma_jax.api.load import load
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
-from gemma_jax.errors import GemmaJaxError, whole_number
+from gemma_jax.errors import GemmaJaxError, warn, whole_number
 from gemma_jax.harness.arguments import check_device, load_arguments
 from gemma_jax.text.chat_template import render_chat
 
@@ -176,7 +175,7 @@ class HarnessModel(TemplateLM):
     def _last(self, count: int, ids: list[int]) -> list[int]:
         if len(ids) > count:
             message = f"Prompts were cut on the left to fit max_length ({self.max_length:,})."
-            warnings.warn(message, stacklevel=1)
+            warn(message)
         return ids[-count:] or [self.prefix_token_id]
 
 

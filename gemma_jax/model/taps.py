@@ -3,7 +3,6 @@
 import difflib
 import fnmatch
 import inspect
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from gemma_jax.config import ModelConfig
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, warn
 
 Edit: TypeAlias = Callable[[Array, Int[Array, "batch time"]], Array]
 Edits: TypeAlias = Mapping[str, Sequence[Edit]]  # By site, in the order that they apply.
@@ -145,11 +144,10 @@ def _warn_of_late_binding(given: Mapping[str, Edit]) -> None:
         outer = inspect.getclosurevars(edit)
         variables = {**outer.globals, **outer.nonlocals}
         if names := [name for name, value in variables.items() if _is_data(value)]:
-            warnings.warn(
+            warn(
                 f"The edits of {other_site} and {site} were made in a loop, but both see only the "
                 f"last value of {', '.join(sorted(names))}. Bind what should differ, as in "
-                "`lambda x, positions, layer=layer: ...`, or else make one function for all.",
-                stacklevel=4,
+                "`lambda x, positions, layer=layer: ...`, or else make one function for all."
             )
             return
 

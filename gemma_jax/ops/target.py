@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, Mesh
 
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.ops import mmap_limit
 
 AnyMesh = Mesh | AbstractMesh
@@ -108,7 +107,7 @@ class Program:
         known.update(forms)
         if new:
             message = f"This JAX refuses our {' and '.join(new)}, so it runs slower"
-            warnings.warn(f"{message}: {refusal!s:.300}", stacklevel=4)
+            warn(f"{message}: {refusal!s:.300}")
 
     def _jit(self, target: Target) -> Any:
         @functools.wraps(self._function)

@@ -6,9 +6,9 @@ from abc import ABC, abstractmethod
 from collections import abc
 from typing import NamedTuple
 
-from gemma_jax.api.orders import Submitted
-from gemma_jax.api.reader import Delta
-from gemma_jax.engine.request import Sequence
+from gemma_jax.api.outputs import Delta
+from gemma_jax.api.request import Request
+from gemma_jax.engine.sequence import Sequence
 from gemma_jax.server.fields import CompletionRequest
 from gemma_jax.text.messages import Json
 from gemma_jax.text.tokenizer import Tokenizer
@@ -22,10 +22,10 @@ class Rated(NamedTuple):
     likeliest: dict[int, float]
 
     @classmethod
-    def of(cls, request: Sequence, index: int) -> "Rated":
-        top = request.top_logprobs[index] if request.sampling.top_logprobs else {}
+    def of(cls, sequence: Sequence, index: int) -> "Rated":
+        top = sequence.top_logprobs[index] if sequence.sampling.top_logprobs else {}
         likeliest = {token: max(value, _MIN_LOGPROB) for token, value in top.items()}
-        return cls(request.tokens[index], max(request.logprobs[index], _MIN_LOGPROB), likeliest)
+        return cls(sequence.tokens[index], max(sequence.logprobs[index], _MIN_LOGPROB), likeliest)
 
 
 class Choice(ABC):
@@ -35,13 +35,13 @@ class Choice(ABC):
         self,
         index: int,
         asked: CompletionRequest,
-        submitted: Submitted,
-        request: Sequence,
+        request: Request,
+        sequence: Sequence,
         tokenizer: Tokenizer,
     ) -> None:
-        self.submitted, self.request = submitted, request
+        self.request, self.sequence = request, sequence
         self._index, self._asked, self._tokenizer = index, asked, tokenizer
-        self._reader = submitted.job.reader(request)
+        self._reader = request.reader(sequence)
         self._begun = False
 
     @property
@@ -50,12 +50,12 @@ class Choice(ABC):
 
     def parts(self) -> list[tuple[Json, int]]:
         """What has come since the last call, each with the count of tokens that it adds."""
-        scoring = self.submitted.scored_prompt
+        scoring = self.request.scored
         if self.ended or (scoring and not scoring.finish_reason):
             return []
         deltas = self._reader.read()
-        if (deltas or self.ended) and self.submitted.error:
-            raise self.submitted.error
+        if (deltas or self.ended) and self.request.error:
+            raise self.request.error
         tokens = [delta for delta in deltas if delta.index is not None]
         parts = [(self._part([delta], last=False), 1) for delta in tokens]
         if self.ended:
@@ -69,7 +69,7 @@ class Choice(ABC):
     def _part(self, deltas: abc.Sequence[Delta], last: bool) -> Json:
         rated = None
         if self._asked.logprobs:
-            rated = [Rated.of(self.request, d.index) for d in deltas if d.index is not None]
+            rated = [Rated.of(self.sequence, d.index) for d in deltas if d.index is not None]
         fields = self._fields(deltas, rated)
         self._begun = True
         return {"index": self._index, **fields, "finish_reason": self._reason() if last else None}
@@ -128,7 +128,7 @@ class ChatChoice(Choice):
         content = [
             entry(token, logprob) | {"top_logprobs": [entry(*each) for each in likeliest.items()]}
             for token, logprob, likeliest in rated
-            if token not in self.request.sampling.stop_ids
+            if token not in self.sequence.sampling.stop_ids
         ]
         return {"content": content, "refusal": None}
 
@@ -142,12 +142,12 @@ class TextChoice(Choice):
         self,
         index: int,
         asked: CompletionRequest,
-        submitted: Submitted,
-        request: Sequence,
+        request: Request,
+        sequence: Sequence,
         tokenizer: Tokenizer,
         prompt: str | list[int],
     ) -> None:
-        super().__init__(index, asked, submitted, request, tokenizer)
+        super().__init__(index, asked, request, sequence, tokenizer)
         self._prompt = prompt
         self._decode = tokenizer.decoder(continuing=True)
         self._offset = 0  # Of the next token's text. As OpenAI's, it counts the prompt's.
@@ -162,7 +162,7 @@ class TextChoice(Choice):
 
     def _logprobs(self, rated: list[Rated]) -> Json:
         """The ending token has an entry too, since lm-eval drops the last one unseen."""
-        scoring = None if self._begun else self.submitted.scored_prompt
+        scoring = None if self._begun else self.request.scored
         offsets = self._prompt_offsets() if scoring else []
         for each in rated:
             offsets.append(self._offset)
@@ -193,7 +193,7 @@ class TextChoice(Choice):
         return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
 
     def _echoed_ids(self) -> list[int]:
-        return self.request.prompt if isinstance(self._prompt, str) else self._prompt
+        return self.sequence.prompt if isinstance(self._prompt, str) else self._prompt
 
     def _prompt_offsets(self) -> list[int]:
         ids, tokenizer = self._echoed_ids(), self._tokenizer

@@ -12,7 +12,7 @@ import numpy as np
 from gemma_jax.api.model import Model
 from gemma_jax.engine.embedding import vectors
 from gemma_jax.engine.packing import LENGTHS, ONE_ROW
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import EngineError, GemmaJaxError
 
 
 class _Job:
@@ -44,7 +44,7 @@ class EmbeddingWorker:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.stop(GemmaJaxError("The server has closed."))
+        self.stop(EngineError("The server has closed."))
         self._thread.join()
 
     def warm_up(self, seconds: float) -> None:
@@ -72,7 +72,7 @@ class EmbeddingWorker:
             waiting = sum(len(job.waiting) for job in self._jobs if not job.future.done())
             return {"embedded_tokens": self._tokens, "running": self._running, "waiting": waiting}
 
-    def stop(self, reason: GemmaJaxError) -> None:
+    def stop(self, reason: EngineError) -> None:
         """End every request now."""
         with self._changed:
             self.stopped_by = self.stopped_by or reason
@@ -91,7 +91,7 @@ class EmbeddingWorker:
                         self._tokens += len(job.texts[index])
                         _record(job, index, found[place])
         except Exception as error:
-            reason = GemmaJaxError("The model failed. The server's log says where.")
+            reason = EngineError("The model failed. The server's log says where.")
             reason.__cause__ = error
             self.stop(reason)
 

@@ -10,10 +10,10 @@ import numpy as np
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from gemma_jax.api.embedding import Embedder, EmbeddingOptions, TooLong
+from gemma_jax.api.embedding import Embedder, EmbeddingOptions
+from gemma_jax.api.loaded import split_prompts
 from gemma_jax.api.model import Model
-from gemma_jax.api.prompts import split_prompts
-from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.errors import ContextLengthError, GemmaJaxError, Option, counted
 from gemma_jax.server.embedding_worker import EmbeddingWorker
 from gemma_jax.server.front import BaseService
 from gemma_jax.server.unsupported import refuse_unsupported
@@ -99,7 +99,7 @@ def _refusal(error: GemmaJaxError) -> APIError:
         value = "" if option.value is None else f"={json.dumps(option.value):.80}"
         return option.name + value
 
-    if isinstance(error, TooLong):
+    if isinstance(error, ContextLengthError):
         return APIError(400, error.spelled(spell), "input", TOO_LONG)
     field = next((part.name for part in error.args if isinstance(part, Option)), "input")
     return APIError(400, error.spelled(spell), field)

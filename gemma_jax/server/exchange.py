@@ -3,7 +3,8 @@
 import secrets
 import time
 
-from gemma_jax.api.orders import Submitted
+from gemma_jax.api.request import Request
+from gemma_jax.errors import NonFiniteError
 from gemma_jax.server.choices import Choice
 from gemma_jax.server.fields import CompletionRequest
 from gemma_jax.server.wire import APIError, encoded, unavailable
@@ -12,9 +13,9 @@ from gemma_jax.text.messages import Json
 
 class CompletionResponse:
     def __init__(
-        self, model: str, asked: CompletionRequest, placed: list[Submitted], choices: list[Choice]
+        self, model: str, asked: CompletionRequest, requests: list[Request], choices: list[Choice]
     ) -> None:
-        self.asked, self.placed, self.choices = asked, placed, choices
+        self.asked, self.requests, self.choices = asked, requests, choices
         chat_object = "chat.completion.chunk" if asked.stream else "chat.completion"
         self._head = {
             "id": ("chatcmpl-" if asked.chat else "cmpl-") + secrets.token_hex(12),
@@ -22,25 +23,26 @@ class CompletionResponse:
             "created": int(time.time()),
             "model": model,
         }
-        self.prompt_tokens = sum(len(each.order.prompt) for each in placed)
+        self.prompt_tokens = sum(len(each.prompt) for each in requests)
         self._streamed_tokens = 0
 
     def check(self) -> None:
         """Raise a refusal if any of it has failed."""
-        for submitted in self.placed:
-            if submitted.stopped_by:
-                raise unavailable(submitted.stopped_by)
-            if error := submitted.error:
-                refusal = self.asked.refusal(error)
-                raise refusal if refusal.param else APIError(500, str(error))
+        for request in self.requests:
+            if request.stopped_by:
+                raise unavailable(request.stopped_by)
+            if error := request.error:
+                if isinstance(error, NonFiniteError):
+                    raise APIError(500, str(error))
+                raise self.asked.refusal(error)
 
     def cancel(self) -> None:
-        for submitted in self.placed:
-            submitted.cancel()
+        for request in self.requests:
+            request.cancel()
 
     def whole(self) -> Json:
         choices = [choice.whole() for choice in self.choices]
-        tokens = sum(len(choice.request.tokens) for choice in self.choices)
+        tokens = sum(len(choice.sequence.tokens) for choice in self.choices)
         return self._head | {"choices": choices, "usage": self._usage(tokens)}
 
     def new_events(self, choice: Choice) -> bytes:
@@ -63,7 +65,7 @@ class CompletionResponse:
         details = {}
         if self.asked.cache_salt:  # Without one, the count would tell what others have sent.
             # A prompt that is scored is always computed, and only then reused.
-            firsts = [each.job.requests[0] for each in self.placed if not each.scored_prompt]
+            firsts = [each.sequences[0] for each in self.requests if not each.scored]
             details["cached_tokens"] = sum(each.cached_tokens for each in firsts)
         return {
             "prompt_tokens": self.prompt_tokens,

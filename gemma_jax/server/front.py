@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 from gemma_jax.api.model import Model
-from gemma_jax.errors import GemmaJaxError, counted
+from gemma_jax.errors import EngineError, GemmaJaxError, counted
 from gemma_jax.server.wire import APIError, bad_field, unavailable
 from gemma_jax.text.messages import Json
 
@@ -23,7 +23,7 @@ class Worker(Protocol):
 
     def stats(self) -> dict[str, int]: ...
 
-    def stop(self, reason: GemmaJaxError) -> None: ...
+    def stop(self, reason: EngineError) -> None: ...
 
 
 class BaseService:

@@ -15,8 +15,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from gemma_jax.api.relay import RelayEngine
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.api.engine import Engine
+from gemma_jax.errors import EngineError
 from gemma_jax.server.front import Worker
 from gemma_jax.server.outcome import log_fault
 
@@ -105,7 +105,7 @@ class Server(uvicorn.Server):
         closing = asyncio.create_task(super().shutdown(sockets))
         while not closing.done() and time.monotonic() < self._deadline:
             await asyncio.wait([closing], timeout=0.1)
-        self._engine.stop(GemmaJaxError("The server is shutting down. Send the request again."))
+        self._engine.stop(EngineError("The server is shutting down. Send the request again."))
         await asyncio.wait([closing], timeout=_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
@@ -113,7 +113,7 @@ class Server(uvicorn.Server):
         await closing
 
 
-def follow(engine: RelayEngine, grace: float) -> None:
+def follow(engine: Engine, grace: float) -> None:
     """On the other hosts. They get a signal when process 0 does, which needs them to finish."""
 
     def leave_later(number: int, frame: FrameType | None) -> None:

@@ -53,22 +53,22 @@ class ResponseWriter(Response):
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(changed.set)
 
-        for submitted in self._exchange.placed:
-            submitted.on_change = wake
+        for request in self._exchange.requests:
+            request.on_change = wake
         changed.set()  # For all that has happened until now.
 
     async def _next_change(self) -> None:
         await self._changed.wait()
         self._changed.clear()
         self._exchange.check()
-        if self._on_first_token and any(each.request.tokens for each in self._exchange.choices):
+        if self._on_first_token and any(each.sequence.tokens for each in self._exchange.choices):
             self._on_first_token()
             self._on_first_token = None
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         exchange = self._exchange
         await self._next_change()
-        while not all(submitted.ended for submitted in exchange.placed):
+        while not all(request.ended for request in exchange.requests):
             await self._next_change()
         exchange.check()
         response = await asyncio.to_thread(lambda: json_response(exchange.whole()))

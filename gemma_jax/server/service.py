@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from gemma_jax.api.jobs import Repeats
-from gemma_jax.api.loaded import tokenizer_of
-from gemma_jax.api.orders import Order, Submitted
-from gemma_jax.api.relay import RelayEngine
-from gemma_jax.errors import GemmaJaxError, counted
+from gemma_jax.api.engine import Engine
+from gemma_jax.api.loaded import prompt_ids, tokenizer_of
+from gemma_jax.api.request import Request
+from gemma_jax.engine.limits import SchedulerConfig
+from gemma_jax.errors import ContextLengthError, GemmaJaxError, counted
 from gemma_jax.server.choices import ChatChoice, Choice, TextChoice
 from gemma_jax.server.exchange import CompletionResponse
 from gemma_jax.server.fields import CompletionRequest
@@ -16,13 +16,15 @@ from gemma_jax.server.prompts import chat_prompts, completion_prompts
 from gemma_jax.server.wire import TOO_LONG, bad_field, parsed
 from gemma_jax.text.messages import Json
 
+_MIN_OPEN_REPLY = 1024  # Tokens for a reply with no limit, even if that forces a smaller batch.
+
 
 class CompletionService(BaseService):
-    engine: RelayEngine
+    engine: Engine
 
-    def __init__(self, engine: RelayEngine, name: str, max_queue: int) -> None:
-        self._adapters = {name: None} | {lora: lora for lora in engine.lineup.names if lora}
-        models = {name: engine.lineup.find(lora)[1] for name, lora in self._adapters.items()}
+    def __init__(self, engine: Engine, name: str, max_queue: int) -> None:
+        names = [lora or name for lora in engine.loras.names]
+        models = dict(zip(names, engine.loras.models, strict=True))
         super().__init__(models, max_queue)
         self.engine = engine
 
@@ -37,16 +39,16 @@ class CompletionService(BaseService):
         )
         asked = CompletionRequest(fields, model, chat)
         self._check_count(asked, len(prompts))
-        orders = [self._order(asked, name, where, prompt) for where, prompt in prompts.items()]
-        _check_logprobs(asked, orders)
-        placed = self._place(asked, _with_own_samples(orders))
+        requests = [self._request(asked, name, where, prompt) for where, prompt in prompts.items()]
+        _check_logprobs(asked, requests)
+        self._queue(asked, requests)
         tokenizer = tokenizer_of(model, "The server")
         choices: list[Choice] = []
-        for submitted, prompt in zip(placed, prompts.values(), strict=True):
-            for request in submitted.job.requests[: asked.options.num_return or 1] * asked.repeats:
-                parts = (len(choices), asked, submitted, request, tokenizer)
+        for request, prompt in zip(requests, prompts.values(), strict=True):
+            for sequence in request.sequences[: asked.options.num_return or 1] * asked.repeats:
+                parts = (len(choices), asked, request, sequence, tokenizer)
                 choices.append(ChatChoice(*parts) if chat else TextChoice(*parts, prompt))
-        return CompletionResponse(name, asked, placed, choices)
+        return CompletionResponse(name, asked, requests, choices)
 
     def _check_count(self, asked: CompletionRequest, prompts: int) -> None:
         count = prompts * asked.options.copies * asked.repeats
@@ -56,52 +58,54 @@ class CompletionService(BaseService):
                 f"asks for {counted(count, 'sequence')}; the limit is {most:,}. Split the request.",
             )
 
-    def _order(self, asked: CompletionRequest, name: str, where: str, prompt: object) -> Order:
-        tokenizer = tokenizer_of(self.models[name], "The server")
+    def _request(self, asked: CompletionRequest, name: str, where: str, prompt: object) -> Request:
+        model, options = self.models[name], asked.options
         try:
             if isinstance(prompt, str) and not asked.adds_bos:
-                prompt = tokenizer.encode(prompt)
-            order = Order.of(self.engine.lineup, prompt, asked.options, self._adapters[name])
+                prompt = tokenizer_of(model, "The server").encode(prompt)
+            ids = prompt_ids(model, prompt, options.tools, options.thinking)
+            if asked.open_ended:
+                room = max(
+                    room_after(self.engine.scheduler_config, len(ids)), options.max_new_tokens
+                )
+                options = dataclasses.replace(options, max_new_tokens=room)
+            return Request(
+                model,
+                ids,
+                options,
+                streamed=True,
+                adapter=list(self.models).index(name),
+                cache_salt=asked.cache_salt,
+                scored_from=1 if asked.echo and asked.logprobs else None,
+                add_bos=asked.adds_bos,  # lm-eval sends ids with none.
+            )
         except GemmaJaxError as error:
             refusal = asked.refusal(error, where)
-            if refusal.param == asked.field_of("max_new_tokens"):  # By now, only if it won't fit.
+            if isinstance(error, ContextLengthError):
                 refusal.code = TOO_LONG
             raise refusal from None
-        ids, options = order.prompt, order.options
-        # lm-eval sends ids with no BOS, and may fill the context with them. This one more still
-        # fits, since a row never holds its last token.
-        if asked.adds_bos and tokenizer.bos_id is not None and ids[0] != tokenizer.bos_id:
-            ids = [tokenizer.bos_id, *ids]
-        if asked.open_ended:
-            room = max(self.engine.room_after(len(order.prompt)), options.max_new_tokens)
-            options = dataclasses.replace(options, max_new_tokens=room)
-        scored = asked.echo and asked.logprobs
-        return dataclasses.replace(
-            order, prompt=ids, options=options, scores_prompt=scored, cache_salt=asked.cache_salt
-        )
 
-    def _place(self, asked: CompletionRequest, orders: list[Order]) -> list[Submitted]:
+    def _queue(self, asked: CompletionRequest, requests: list[Request]) -> None:
         try:
-            placed = self.engine.place(orders, self._max_queue)
+            queued = self.engine.add(requests, self._max_queue)
         except GemmaJaxError as error:
             self.check_running()
             raise asked.refusal(error) from None
-        if placed is None:
+        if not queued:
             raise self._full()
-        return placed
 
 
-def _with_own_samples(orders: list[Order]) -> list[Order]:
-    """Under one seed, a prompt that is in the list twice would otherwise get one sample twice."""
-    repeats = Repeats()
-    return [
-        dataclasses.replace(order, first_sample=repeats.first_sample(order.prompt, order.options))
-        for order in orders
-    ]
+def room_after(limits: SchedulerConfig, prompt_tokens: int) -> int:
+    """For a reply with no limit: the rest of the context, unless that forces a smaller batch."""
+    length = limits.cache_length(prompt_tokens + _MIN_OPEN_REPLY)
+    rows = limits.running_rows(length)
+    while length < limits.context_length and limits.fitting_rows(2 * length) >= rows:
+        length = limits.cache_length(2 * length)
+    return length - prompt_tokens
 
 
-def _check_logprobs(asked: CompletionRequest, orders: list[Order]) -> None:
-    tokens = sum(order.options.max_new_tokens + asked.echo * len(order.prompt) for order in orders)
+def _check_logprobs(asked: CompletionRequest, requests: list[Request]) -> None:
+    tokens = sum(each.options.max_new_tokens + asked.echo * len(each.prompt) for each in requests)
     count = tokens * asked.options.copies * asked.repeats * (1 + asked.options.top_logprobs)
     if asked.logprobs and count > MAX_LOGPROBS:
         raise bad_field(

@@ -1,8 +1,7 @@
 """Tokenising, in the form that vLLM gave it and lm-eval expects."""
 
-from gemma_jax.api.loaded import tokenizer_of
+from gemma_jax.api.loaded import as_ids, tokenizer_of
 from gemma_jax.api.model import Model
-from gemma_jax.api.prompts import as_ids
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.server.prompts import chat_prompts
 from gemma_jax.server.thinking import thinking_field

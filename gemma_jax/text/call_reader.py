@@ -3,9 +3,9 @@
 import hashlib
 import re
 import string
-import warnings
 from collections.abc import Callable, Mapping
 
+from gemma_jax.errors import warn
 from gemma_jax.text.call_format import (
     CALL_ID,
     CALL_ID_PATTERN,
@@ -61,16 +61,14 @@ class ToolCallParser:
         function = call["function"]
         violation = schema_violation(self._schemas[function["name"]], function["arguments"])
         if violation is None:
-            warnings.warn(
+            warn(
                 "A tool's schema isn't valid JSON Schema, or took too long to evaluate, so its "
-                "call was checked only by the grammar.",
-                stacklevel=2,
+                "call was checked only by the grammar."
             )
         elif violation:
-            warnings.warn(
+            warn(
                 "A tool call breaks a part of its schema that no grammar can enforce. The call's "
-                '"error" says how.',
-                stacklevel=2,
+                '"error" says how.'
             )
         return call | {"error": violation} if violation else call
 

@@ -7,12 +7,11 @@ text. Conversations of one shape have one outline, and its rendering is kept.
 import functools
 import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.text.messages import Json, Message, message_name, read_messages
 from gemma_jax.text.sandbox import TEMPLATE_ADVICE
 from gemma_jax.text.template import TAG_PATTERN, ChatTemplate, tag
@@ -289,8 +288,7 @@ def _warn_of_unread_keys(template: ChatTemplate, messages: Sequence[Message]) ->
             keys.add("name")
     for key in sorted(keys - _RECORDS):
         if not re.search(rf"""[.'"]{re.escape(key)}\b""", template.source):
-            warnings.warn(
+            warn(
                 f"The chat template doesn't read {key!r:.60} in a message, so the model won't "
-                "see it. Put it in the content if it should.",
-                stacklevel=3,
+                "see it. Put it in the content if it should."
             )

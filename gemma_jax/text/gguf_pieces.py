@@ -1,11 +1,10 @@
 """A tokenizer as the `tokenizer.*` keys of a GGUF file, such that llama.cpp gives the same ids."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.text.gguf_splitting import Step, splitting_with
 from gemma_jax.text.gguf_vocabulary import ROLES, tokenizer_from_gguf
 from gemma_jax.text.tokenizer import JSON, SENTENCEPIECE, Tokenizer
@@ -98,10 +97,9 @@ def check_same_ids(tokenizer: Tokenizer, metadata: Fields) -> None:
     if metadata.get("tokenizer.ggml.add_space_prefix") and vocabulary.controls:
         after_control = tokenizer.encode(next(iter(vocabulary.controls)) + "a")[1:]
         if after_control != tokenizer.encode("a"):
-            warnings.warn(
+            warn(
                 "llama.cpp puts a space after each special token in a prompt, and this tokenizer "
-                "doesn't (legacy is false), so the next word may get other ids there.",
-                stacklevel=2,
+                "doesn't (legacy is false), so the next word may get other ids there."
             )
 
 

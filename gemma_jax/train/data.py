@@ -5,7 +5,6 @@ import functools
 import hashlib
 import math
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,7 +16,7 @@ from gemma_jax.data.fields import Fields, UnusedFields, decoded
 from gemma_jax.data.requests import opened
 from gemma_jax.data.rows import Continuation, Row, is_marked_bad, read_example
 from gemma_jax.data.sources import Data, placed_records
-from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.errors import GemmaJaxError, Option, counted, warn
 from gemma_jax.train.examples import to_example
 from gemma_jax.train.learned import Example
 from gemma_jax.train.loss import PADDING, Batch
@@ -127,10 +126,9 @@ def read_dataset(
         left_out = ""
         if dropped:
             left_out = f" {dropped:,} of them had no answer left and {_was(dropped)} dropped."
-        warnings.warn(
+        warn(
             f"{len(cut):,} of {total} of {label} {_was(len(cut))} truncated to the maximum "
-            f"length of {counted(limit, 'token')}, the first at {cut[0]}.{left_out}",
-            stacklevel=3,
+            f"length of {counted(limit, 'token')}, the first at {cut[0]}.{left_out}"
         )
     return Dataset(examples, len(cut), dropped)
 
@@ -173,16 +171,14 @@ def _examples(
         raise GemmaJaxError(f"Mend or remove these rows of {label}:", *problems)
     if unused_names:
         listed = ", ".join(map(repr, unused_names))
-        warnings.warn(
+        warn(
             f"Training makes no use of these fields of {label}: {listed:.600}. If the model should "
-            "see one, put it in the prompt or the answer.",
-            stacklevel=4,
+            "see one, put it in the prompt or the answer."
         )
     if marked_bad:
-        warnings.warn(
+        warn(
             f"{counted(len(marked_bad), 'row')} of {label} with a false label or kto_tag, which "
-            f"marks a bad answer, {_was(len(marked_bad))} left out, the first at {marked_bad[0]}.",
-            stacklevel=4,
+            f"marks a bad answer, {_was(len(marked_bad))} left out, the first at {marked_bad[0]}."
         )
 
 

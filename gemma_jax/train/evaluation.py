@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from gemma_jax.api.generation import make_requests, run_all, score_pairs
 from gemma_jax.api.loaded import tokenizer_of
-from gemma_jax.api.many import generations, run_all
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, ListOptions
-from gemma_jax.api.scoring import score_pairs
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.train.data import Dataset
 from gemma_jax.train.learned import Example
@@ -123,11 +122,11 @@ class Evaluator:
         return -float(np.concatenate(learned).mean())
 
     def _samples(self, model: Model) -> list[Sample]:
-        jobs = generations(model, self._prompts, self._options)
-        run_all(model, jobs, self._running, fixed_shapes=True)
+        requests = make_requests(model, self._prompts, self._options)
+        run_all(model, requests, self._running, fixed_shapes=True)
         return [
-            question | {"output": job.completions()[0].text}
-            for question, job in zip(self.questions, jobs, strict=True)
+            question | {"output": request.completions()[0].text}
+            for question, request in zip(self.questions, requests, strict=True)
         ]
 
 

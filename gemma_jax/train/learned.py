@@ -1,14 +1,13 @@
 """The ids of a conversation or a continuation, and which of them are learned."""
 
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.text.answers import Answers, Span, encode_with_literal, token_spans
 from gemma_jax.text.chat_template import ChatIds, encode_rendered, prepared
 from gemma_jax.text.messages import Message, message_name, read_messages
@@ -203,10 +202,9 @@ def _check_learned(answer: Message, learned: str, in_last_turn: bool) -> None:
             continue
         if in_last_turn:
             raise refusal(f"its {key}", "Move that into its content or remove it")
-        warnings.warn(
+        warn(
             f"The chat template leaves out the {key} of answers before the last question, so it "
-            "isn't learned. To learn it, add a row that ends with that answer.",
-            stacklevel=3,
+            "isn't learned. To learn it, add a row that ends with that answer."
         )
 
 
@@ -234,10 +232,9 @@ def _texts_in(value: object) -> Iterator[str]:
 
 
 def _warn_of_literal(name: str) -> None:
-    warnings.warn(
+    warn(
         f"An answer has {name}, which is learned as plain text. To learn the control token "
-        "itself, pass control_tokens=True (--control-tokens).",
-        stacklevel=4,
+        "itself, pass control_tokens=True (--control-tokens)."
     )
 
 

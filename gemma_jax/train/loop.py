@@ -3,7 +3,6 @@
 import dataclasses
 import datetime
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from gemma_jax.api.adapters import check_adapter_base, unmerged
 from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints import AdapterState, first_few
-from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.text.sandbox import at_time
 from gemma_jax.train.data import Data, read_dataset
 from gemma_jax.train.folder import LEGACY_VERSION, RunFolder
@@ -98,10 +97,9 @@ def _continuing(model: Model, adapter: AdapterState, options: TrainingOptions) -
             "merged, load that, and train a new adapter."
         )
     if adapter.merged:
-        warnings.warn(
+        warn(
             f"The adapter's changes to {first_few(adapter.merged)} are kept as they are. Only its "
-            "LoRA on the layers' projections is trained further.",
-            stacklevel=3,
+            "LoRA on the layers' projections is trained further."
         )
     if options.dropout is not None:
         return options

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.api.reader import Delta, ReplyStream
+from gemma_jax.api.outputs import Delta, ReplyStream
 from gemma_jax.cli.command import VERBS
 from gemma_jax.cli.main import main
 

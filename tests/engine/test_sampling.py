@@ -9,7 +9,6 @@ from scipy.stats import chisquare
 
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.engine.penalties import penalize
-from gemma_jax.engine.request import SamplingParams, Sequence
 from gemma_jax.engine.sampling import (
     SamplingFlags,
     choose,
@@ -17,6 +16,7 @@ from gemma_jax.engine.sampling import (
     log_softmax,
     stack_sampling,
 )
+from gemma_jax.engine.sequence import SamplingParams, Sequence
 from gemma_jax.ops.target import Program, Target
 from tests import tiny
 from tests.spies import counted

@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gemma_jax.engine.limits import BLOCK, SchedulerConfig, Shape
-from gemma_jax.engine.request import SampledToken, SamplingParams, Sequence
 from gemma_jax.engine.scheduler import Scheduler
+from gemma_jax.engine.sequence import SampledToken, SamplingParams, Sequence
 
 SPARE, VOCAB, STOP = 16, 50, 0
 

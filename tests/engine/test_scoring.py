@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import gemma_jax as gj
-from gemma_jax.api.jobs import Job
-from gemma_jax.api.many import core_for, finished
-from gemma_jax.engine.request import Sequence
+from gemma_jax.api.generation import core_for, run_in_order
+from gemma_jax.api.options import GenerationOptions
+from gemma_jax.api.request import Request
 from tests import tiny
 
 
@@ -21,9 +21,10 @@ def test_continuations_score_as_in_the_reference_and_share_their_prompts_prefill
     prompt = tiny.random_ids(30)
     endings = [tiny.reference_greedy(theirs, prompt, 5), [9], tiny.random_ids(170, 1)]
     scores = ours.score(prompt, endings)
-    jobs = [Job([Sequence(prompt, len(ending), forced=ending)]) for ending in endings]
-    core = core_for(ours, jobs, None)
-    list(finished(core, jobs))
+    none = GenerationOptions(max_new_tokens=0)
+    requests = [Request(ours, prompt + ending, none, scored_from=30) for ending in endings]
+    core = core_for(ours, requests, None)
+    list(run_in_order(core, requests))
     assert core.stats()["prefill_tokens"] == 29 + sum(map(len, endings))
     assert [score.is_greedy for score in scores] == [True, False, False]
     for ending, score in zip(endings, scores, strict=True):

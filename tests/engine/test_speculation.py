@@ -7,7 +7,7 @@ import torch
 from scipy.stats import chisquare
 
 import gemma_jax as gj
-from gemma_jax.engine.request import Sequence
+from gemma_jax.engine.sequence import Sequence
 from gemma_jax.engine.speculation import PromptLookup
 from tests import tiny
 from tests.spies import counted

@@ -17,8 +17,8 @@ import pytest
 import gemma_jax as gj
 from benchmarks.server_process import COMMAND, answer, events, started, until
 from benchmarks.soak import CHAT, TEXT
-from gemma_jax.api import lineup, relay
-from gemma_jax.api.relay import RelayEngine
+from gemma_jax.api import engine as engine_module
+from gemma_jax.api.engine import Engine
 from gemma_jax.checkpoints import DEMO
 from gemma_jax.cli.main import main
 from gemma_jax.engine.scheduler import Scheduler
@@ -26,6 +26,7 @@ from gemma_jax.server import lifetime
 from gemma_jax.server.gate import AuthMiddleware
 from gemma_jax.server.listener import Listener
 from gemma_jax.server.options import ServerOptions
+from gemma_jax.server.service import room_after
 
 SHORT = {"prompt": "one, two, three,", "max_tokens": 4, "temperature": 0}
 TOKENS = 60 * 500  # Of the next, on one row.
@@ -325,7 +326,7 @@ def test_opened_with_no_key_it_answers_to_addresses_and_machines_but_to_no_site(
 def test_programs_are_dropped_once_there_are_too_many(one_row, monkeypatch):
     drops = []
     monkeypatch.setattr(jax, "clear_caches", lambda: drops.append(1))
-    for _ in range(relay.MAX_PROGRAMS + 1):
+    for _ in range(engine_module.MAX_PROGRAMS + 1):
         jax.monitoring.record_event_duration_secs("/jax/core/compile/backend_compile_duration", 0)
     assert [text(one_row), text(one_row)] == [" four, five,"] * 2
     assert len(drops) == 1
@@ -333,11 +334,18 @@ def test_programs_are_dropped_once_there_are_too_many(one_row, monkeypatch):
 
 def test_a_reply_with_no_limit_gets_the_room_that_costs_no_row(monkeypatch):
     model = gj.load("demo")
-    with RelayEngine(model, batch_size=8) as roomy:
-        assert roomy.room_after(10) == 4096 - 10
-        memory = 2 * 8 * roomy.limits.row_bytes(2048)
-    weights = dataclasses.replace(lineup.weights_of(model), memory=memory)
-    monkeypatch.setattr(lineup, "weights_of", lambda _: weights)
-    with RelayEngine(model, batch_size=8) as tight:
-        assert tight.limits.running_rows(2048) == 8 > tight.limits.running_rows(4096)
-        assert (tight.room_after(10), tight.room_after(2000)) == (2048 - 10, 4096 - 2000)
+    with Engine(model, batch_size=8) as roomy:
+        assert room_after(roomy.scheduler_config, 10) == 4096 - 10
+        memory = 2 * 8 * roomy.scheduler_config.row_bytes(2048)
+    weights = dataclasses.replace(engine_module.weights_of(model), memory=memory)
+    monkeypatch.setattr(engine_module, "weights_of", lambda _: weights)
+    with Engine(model, batch_size=8) as tight:
+        assert (
+            tight.scheduler_config.running_rows(2048)
+            == 8
+            > tight.scheduler_config.running_rows(4096)
+        )
+        assert (
+            room_after(tight.scheduler_config, 10),
+            room_after(tight.scheduler_config, 2000),
+        ) == (2048 - 10, 4096 - 2000)

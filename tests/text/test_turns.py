@@ -9,7 +9,7 @@ import sentencepiece
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.api.scoring import paired
+from gemma_jax.api.generation import paired
 from gemma_jax.checkpoints import DEMO
 from gemma_jax.checkpoints.stops import as_learned
 from gemma_jax.text import sandbox

@@ -1,11 +1,10 @@
 """What a reader or a writer may ask about a family. Each family overrides what differs."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from gemma_jax.config import ModelConfig, Rope
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, warn
 
 Fields = dict[str, Any]
 
@@ -94,4 +93,4 @@ def unsupported(key: str, value: Any) -> GemmaJaxError:
 
 
 def warn_of_gguf(problem: str) -> None:
-    warnings.warn(f"The GGUF file {problem}.", stacklevel=2)
+    warn(f"The GGUF file {problem}.")

@@ -1,11 +1,11 @@
 """Gemma 2: local and global layers in turn, and soft caps."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from gemma_jax.checkpoints.families.family import Family, Fields, warn_of_gguf
 from gemma_jax.config import ModelConfig
+from gemma_jax.errors import warn
 
 _WIDTH_OF_9B = 3584
 
@@ -40,10 +40,9 @@ class Gemma2(Family):
 
     def mend_hf(self, fields: Fields, model_type: str) -> Fields:
         if fields["hidden_size"] == _WIDTH_OF_9B and fields["query_pre_attn_scalar"] == 224:
-            warnings.warn(
+            warn(
                 "query_pre_attn_scalar is 224, as in early configs of Gemma 2 9B. It is honoured, "
-                "but 256 is the corrected value: change it in config.json.",
-                stacklevel=2,
+                "but 256 is the corrected value: change it in config.json."
             )
         return fields
 

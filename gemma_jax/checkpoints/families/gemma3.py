@@ -1,11 +1,11 @@
 """Gemma 3: a RoPE for each kind of layer, no soft caps, and often a vision tower beside it."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from gemma_jax.checkpoints.families.family import Family, Fields, warn_of_gguf
 from gemma_jax.config import ModelConfig, Rope
+from gemma_jax.errors import warn
 
 _MULTIMODAL = "gemma3"
 _GLOBAL_ROPE_BASE = 1e6
@@ -50,10 +50,9 @@ class Gemma3(Family):
         ignored = [_ATTENTION_CAP, _LOGIT_CAP] if model_type == _MULTIMODAL else [_ATTENTION_CAP]
         for cap in ignored:
             if fields[cap] is not None:
-                warnings.warn(
+                warn(
                     f"{cap} is set, but transformers doesn't apply it to this Gemma 3, so neither "
-                    "do we.",
-                    stacklevel=2,
+                    "do we."
                 )
         return fields | dict.fromkeys(ignored)
 

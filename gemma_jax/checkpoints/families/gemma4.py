@@ -1,11 +1,10 @@
 """Gemma 4: wider heads in global layers and, by size, shared keys, per-layer inputs or experts."""
 
-import warnings
 from typing import ClassVar
 
 from gemma_jax.checkpoints.families.family import Family, Fields, unsupported
 from gemma_jax.config import LayerKind, ModelConfig, Rope
-from gemma_jax.errors import GemmaJaxError, whole_number
+from gemma_jax.errors import GemmaJaxError, warn, whole_number
 
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
@@ -89,10 +88,9 @@ class Gemma4(Family):
         """Each layer's kind, and the heads of global layers."""
         kinds = list(ModelConfig.from_dict(ours).layer_kinds)
         if kinds[-1] != "global":
-            warnings.warn(
+            warn(
                 "config.json makes the last layer local, but transformers makes Gemma 4's global, "
-                "so we do too.",
-                stacklevel=2,
+                "so we do too."
             )
             kinds[-1] = "global"
         usual = {"head_dim": ours["head_dim"], "num_key_value_heads": ours["num_kv_heads"]}

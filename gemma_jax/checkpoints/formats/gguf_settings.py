@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import warnings
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from gemma_jax.checkpoints.formats.names import gguf_name
 from gemma_jax.checkpoints.stops import exported_stop_ids
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
 from gemma_jax.config import ModelConfig, Rope
-from gemma_jax.errors import GemmaJaxError, real_number, whole_number
+from gemma_jax.errors import GemmaJaxError, real_number, warn, whole_number
 from gemma_jax.model.layers import rope_frequencies
 from gemma_jax.text.gguf_pieces import check_same_ids, stop_fields, vocabulary_fields
 
@@ -223,10 +222,9 @@ def _sampling_fields(sampling: dict[str, Any]) -> Metadata:
     if others := {name: value for name, value in sampling.items() if name not in has_key}:
         fields[OTHER_SAMPLING] = json.dumps(others)
     if ignored := [name for name in _RULES if others.get(name)]:
-        warnings.warn(
+        warn(
             f"The GGUF file keeps the source's {first_few(ignored)} for gemma-jax, but llama.cpp "
-            "has no key for such a default. Give it there with each request.",
-            stacklevel=2,
+            "has no key for such a default. Give it there with each request."
         )
     return fields
 
@@ -234,7 +232,7 @@ def _sampling_fields(sampling: dict[str, Any]) -> Metadata:
 def _tokenizer_fields(checkpoint: Checkpoint) -> Metadata:
     tokenizer, rows = checkpoint.tokenizer, checkpoint.config.vocab_size
     if tokenizer is None:
-        warnings.warn("With no tokenizer, the GGUF file will work only on ids.", stacklevel=2)
+        warn("With no tokenizer, the GGUF file will work only on ids.")
         fields = {"model": "no_vocab"}
     elif beyond := pieces_without_rows(tokenizer, rows):
         raise GemmaJaxError(

@@ -1,7 +1,6 @@
 """A GGUF file, a block at a time. The `gguf` package quantises, and writes the header."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from gemma_jax.checkpoints.formats.gguf_settings import gguf_metadata, gguf_tens
 from gemma_jax.checkpoints.formats.names import gguf_name, stored_shape
 from gemma_jax.checkpoints.stream import Block, check_finite
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, in_file
-from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.ops.quantize import mode_of
 
 _FLOATS = {Kind.F32: FLOAT32, Kind.F16: np.dtype(np.float16), Kind.BF16: BFLOAT16}
@@ -49,10 +48,9 @@ class GgufWriter:
                 self._kinds[gguf_name(name)] = _QUANTIZED[mode] if mode else floats
             self._shapes[gguf_name(name)] = stored_shape(checkpoint.config, spec)
         if uneven:
-            warnings.warn(
+            warn(
                 f"{self.kind.name} needs rows of a multiple of {_GROUP} values, so "
-                f"{first_few(uneven)} are written as {self.dtype.name}.",
-                stacklevel=2,
+                f"{first_few(uneven)} are written as {self.dtype.name}."
             )
 
     @property

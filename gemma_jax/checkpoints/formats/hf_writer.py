@@ -3,7 +3,6 @@
 import itertools
 import json
 import math
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from gemma_jax.checkpoints.formats.names import hf_key, stored_shape
 from gemma_jax.checkpoints.formats.safetensors_file import write_safetensors
 from gemma_jax.checkpoints.stops import exported_stop_ids
 from gemma_jax.checkpoints.stream import Block
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.text.exported import exported_files
 from gemma_jax.text.gguf_pieces import stops_of_unknown_name
 from gemma_jax.text.tokenizer import Tokenizer
@@ -78,10 +77,9 @@ def _single_eos(tokenizer: Tokenizer | None, stop_ids: list[int]) -> int | None:
         return stop_ids[0]
     eos = tokenizer.eos_id if tokenizer.eos_id in stop_ids else stop_ids[0]
     if lost := [i for i in stops_of_unknown_name(tokenizer, stop_ids) if i != eos]:
-        warnings.warn(
+        warn(
             f"transformers will stop at {first_few(repr(tokenizer.piece(i)) for i in lost)}, but "
-            "llama.cpp's converter drops such a stop. For llama.cpp, use the gguf format.",
-            stacklevel=2,
+            "llama.cpp's converter drops such a stop. For llama.cpp, use the gguf format."
         )
     return eos
 

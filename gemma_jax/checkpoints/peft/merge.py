@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +16,7 @@ from gemma_jax.checkpoints.peft.read import Adapter, Module
 from gemma_jax.checkpoints.peft.settings import is_copied, token_ids
 from gemma_jax.checkpoints.tensor import Tensor, WholeReads, same_values
 from gemma_jax.config import ModelConfig
-from gemma_jax.errors import GemmaJaxError, counted, whole_number
+from gemma_jax.errors import GemmaJaxError, counted, warn, whole_number
 from gemma_jax.model.params import TensorSpec
 from gemma_jax.ops.weights import Role
 
@@ -56,10 +55,7 @@ def merge_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
     with parsing(adapter.folder):
         check_coverage(adapter, untied)
     if all(same_values(before[name], after[name], 1e-6) for name in before):
-        warnings.warn(
-            f"The adapter {adapter.folder} changes nothing. Was it saved before training?",
-            stacklevel=2,
-        )
+        warn(f"The adapter {adapter.folder} changes nothing. Was it saved before training?")
     old_peft = "peft_version" not in adapter.settings
     if old_peft and FAMILIES[config.family].old_peft_misses_embedding_scale:
         _refuse_old_embedding_scale(adapter.folder, ours["embedding"])

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, NonFiniteError
 
 # Steps in one call. No more than a ring's spare slots, so that any of them can be undone.
 MAX_STEPS = 16
@@ -149,7 +149,7 @@ class Sequence:
 
     def fail_at(self, count: int) -> None:
         where = f"new token {count}" if self.forced is None else "the continuation"
-        self.error = GemmaJaxError(
+        self.error = NonFiniteError(
             f"The model gave non-finite logits at {where}: its weights are damaged or its "
             "activations overflow. Run `gemma-jax verify` on it to find the place."
         )

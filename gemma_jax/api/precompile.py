@@ -1,6 +1,6 @@
 """Compiles a call's programs before the weights are there.
 
-The call is rehearsed as far as its first token: the real scheduler drives a runner that compiles
+The call gets a dry run as far as its first token: the real scheduler drives a runner that compiles
 each program and runs none. JAX keeps what it compiled, and the real call finds it.
 """
 
@@ -16,9 +16,8 @@ import jax
 from jax.sharding import Mesh
 
 from gemma_jax import sharding
-from gemma_jax.api.checks import check_length, check_options
+from gemma_jax.api.generation import default_batch_size, make_requests
 from gemma_jax.api.loaded import LoadedModel
-from gemma_jax.api.many import default_rows, generations
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.devices.placement import free_memory
 from gemma_jax.devices.plan import device_bytes
@@ -37,19 +36,19 @@ class FirstCall(NamedTuple):
 
 
 @contextlib.contextmanager
-def compiling_ahead(model: LoadedModel, call: FirstCall) -> Iterator[None]:
+def precompiling(model: LoadedModel, call: FirstCall) -> Iterator[None]:
     """Compile for an abstract model on another thread. Leaving the block waits for it."""
-    runner = _Rehearsal(_weights_to_come(model))
+    runner = _CompileOnlyRunner(_weights_to_come(model))
     with ThreadPoolExecutor(1) as thread:
-        rehearsal = thread.submit(_rehearse, runner, model, call)
+        dry_run = thread.submit(_dry_run, runner, model, call)
         try:
             yield
-            wait([rehearsal])  # Any error is dropped, since the real call will meet it too.
+            wait([dry_run])  # Any error is dropped, since the real call will meet it too.
         finally:
             runner.over.set()
 
 
-class _Rehearsal(Runner):
+class _CompileOnlyRunner(Runner):
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
         self.over = threading.Event()
@@ -74,21 +73,18 @@ class _Rehearsal(Runner):
         return super().decode(call)
 
 
-def _rehearse(runner: _Rehearsal, model: LoadedModel, call: FirstCall) -> None:
+def _dry_run(runner: _CompileOnlyRunner, model: LoadedModel, call: FirstCall) -> None:
     options = call.options
     if options.num_beams > 1:  # A search has a loop of its own, which no scheduler drives.
         return
     if options.draft is not None:  # Up to the first token, every source of guesses is alike.
         options = dataclasses.replace(options, draft="prompt")
-    check_options(model, options)
-    check_length(model, call.prompt, options)
-    (job,) = generations(model, [call.prompt], options, call.streamed)
-    core = EngineCore(runner.weights, default_rows(options, None))
+    (request,) = make_requests(model, [call.prompt], options, call.streamed)
+    core = EngineCore(runner.weights, default_batch_size(options, None))
     core.scheduler = Scheduler(runner, core.limits)
-    job.check_room(core)
-    job.start(core)
-    while core.busy and not runner.over.is_set():
-        core.step()
+    request.check_room(core)
+    request.start(core)
+    core.run_until(lambda: not core.busy or runner.over.is_set())
 
 
 def _without_layout(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -1,13 +1,39 @@
-"""A request's tokens as text, while they come."""
+"""What generating and scoring return: whole results, and a reply's text as it is generated."""
 
 import dataclasses
+import math
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from gemma_jax.engine.request import Sequence
+from gemma_jax.engine.sequence import Sequence
 from gemma_jax.text.messages import Json
 from gemma_jax.text.stream import Detokenizer
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str | None  # None where the model has no tokenizer.
+    tokens: list[int]  # The new tokens, with the ending token if there was one.
+    logprobs: list[float]  # The model's own, before penalties and temperature.
+    finish_reason: Literal["stop", "length"]
+    top_logprobs: list[dict[int, float]] | None = None
+    score: float | None = None  # A beam's summed log-probability / length ** length_penalty.
+    prompt_tokens: int = field(default=0, compare=False)
+    cached_tokens: int = field(default=0, compare=False)  # Of the prompt: reused, not computed.
+    tool_calls: list[Json] = field(default_factory=list)  # As a message has them; not in `text`.
+    thought: str | None = None  # What it wrote before its answer, which is `text`.
+
+
+@dataclass(frozen=True)
+class Score:
+    tokens: list[int]  # The continuation's.
+    logprobs: list[float]
+    is_greedy: bool  # Whether greedy decoding would write it.
+
+    @property
+    def logprob(self) -> float:
+        return math.fsum(self.logprobs)
 
 
 @dataclass(frozen=True)
@@ -24,8 +50,8 @@ class Delta:
 class ReplyReader:
     """It may be on another thread than the engine."""
 
-    def __init__(self, request: Sequence, stream: Detokenizer) -> None:
-        self.request, self._stream, self._calls = request, stream, stream.calls
+    def __init__(self, sequence: Sequence, stream: Detokenizer) -> None:
+        self.sequence, self._stream, self._calls = sequence, stream, stream.calls
         self._count = 0
         self.tool_calls: list[Json] = []  # All that have been read.
         self.ended = False  # All has been read, however the request ended.
@@ -33,15 +59,19 @@ class ReplyReader:
     @property
     def finish_reason(self) -> Literal["stop", "length"]:
         """Once it has ended. The text that was held back can complete a stop string."""
-        stopped = self.request.finish_reason == "stop" or self._stream.stopped
+        stopped = self.sequence.finish_reason == "stop" or self._stream.stopped
         return "stop" if stopped else "length"
+
+    def has_more(self) -> bool:
+        """Whether `read` would give something."""
+        return len(self.sequence.tokens) > self._count or self.sequence.finish_reason is not None
 
     def read(self) -> list[Delta]:
         """What has come since the last call. It never waits."""
-        request, deltas = self.request, []
-        ending = request.finish_reason  # Read first: the engine may be adding tokens.
-        for token in request.tokens[self._count :]:
-            is_ending = token in request.sampling.stop_ids
+        sequence, deltas = self.sequence, []
+        ending = sequence.finish_reason  # Read first: the engine may be adding tokens.
+        for token in sequence.tokens[self._count :]:
+            is_ending = token in sequence.sampling.stop_ids
             deltas.append(self._delta(self._count, "" if is_ending else self._stream.push(token)))
             self._count += 1
         if ending in ("stop", "length") and not self.ended:
