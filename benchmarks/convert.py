@@ -19,7 +19,7 @@ import safetensors.numpy
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import hf_module, write_checkpoint
-from gemma_jax.devices.measure import random_checkpoint
+from gemma_jax.devices.bench import random_checkpoint
 
 RANK = 16
 OURS = """

@@ -12,7 +12,7 @@ from pathlib import Path
 import gemma_jax as gj
 from benchmarks import engines
 from gemma_jax.checkpoints import write_checkpoint
-from gemma_jax.devices import measure
+from gemma_jax.devices import bench
 
 DEFAULT = "ours:float32 peft:float32 ours:bfloat16 peft:bfloat16"
 
@@ -28,10 +28,10 @@ def main() -> None:
     args = parser.parse_args()
 
     config = gj.ModelConfig.preset(args.preset)
-    rows, results = measure.random_prompts(config.vocab_size, [args.tokens + 1]), {}
+    rows, results = bench.random_prompts(config.vocab_size, [args.tokens + 1]), {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "hf")
-        checkpoint = measure.random_checkpoint(config, args.preset)
+        checkpoint = bench.random_checkpoint(config, args.preset)
         write_checkpoint(checkpoint, folder, "hf", "bfloat16", None, progress=False)
         for name in args.engines:
             engine, kind = name.split(":")

@@ -14,7 +14,7 @@ from pathlib import Path
 import gemma_jax as gj
 from benchmarks import engines
 from gemma_jax.checkpoints import write_checkpoint
-from gemma_jax.devices import measure
+from gemma_jax.devices import bench
 from gemma_jax.devices.plan import Plan
 
 DEFAULT = "ours:float32 ours:bfloat16 transformers:float32 transformers:bfloat16"
@@ -39,9 +39,9 @@ def main() -> None:
     # This process touches the accelerator too, and must leave its memory to the engines.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     config = gj.ModelConfig.preset(args.preset)
-    checkpoint = measure.random_checkpoint(config, args.preset)
+    checkpoint = bench.random_checkpoint(config, args.preset)
     pythons = dict(choice.split("=", 1) for choice in args.python)
-    bandwidth, origin = measure.memory_bandwidth()
+    bandwidth, origin = bench.memory_bandwidth()
     rows = {}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -57,7 +57,7 @@ def main() -> None:
             with engines.start(python, engine, *arguments) as timed:
                 rows[name] = run(timed, config, args)
             print(name, rows[name], file=sys.stderr)
-    bandwidth = max(bandwidth, measure.memory_bandwidth()[0])
+    bandwidth = max(bandwidth, bench.memory_bandwidth()[0])
     print(f"{args.preset}; {origin} memory bandwidth {bandwidth / 1e9:.1f} GB/s\n")
     report(config, rows, bandwidth)
 
@@ -66,7 +66,7 @@ def run(
     timed: engines.Engine, config: gj.ModelConfig, args: argparse.Namespace
 ) -> dict[str, float]:
     sizes = {"prompt_tokens": 512, "new_tokens": args.new_tokens, "batch": 1}
-    speed = measure.measure(timed, config.vocab_size, repeats=args.repeats, **sizes)
+    speed = bench.measure(timed, config.vocab_size, repeats=args.repeats, **sizes)
     return {
         "decode tok/s": speed["decode_tokens_per_second"],
         "prefill tok/s": speed["prefill_tokens_per_second"],

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gemma_jax as gj
-from gemma_jax.devices.measure import seconds
+from gemma_jax.devices.bench import seconds
 from tests import real
 
 CODE = inspect.getsource(json.decoder.py_scanstring)[:1200]

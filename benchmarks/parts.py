@@ -27,12 +27,12 @@ from benchmarks.compiled import (
 from gemma_jax import ops, sharding
 from gemma_jax.devices.catalog import parse_devices
 from gemma_jax.devices.plan import Plan, device_bytes
-from gemma_jax.engine.sampling import SamplingFlags, choose, stack_sampling
+from gemma_jax.engine.sampler import SamplingFlags, choose, stack_sampling
 from gemma_jax.ops.attention import KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.step import Trainer
+from gemma_jax.train.trainer import Trainer
 
 _HEADS, _KV_HEADS = 16, 4
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.devices.measure import seconds
+from gemma_jax.devices.bench import seconds
 from tests import real
 
 CLEAN = "When Mary and John went to the store, John gave a drink to"

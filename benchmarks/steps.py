@@ -14,8 +14,8 @@ import jax
 import gemma_jax as gj
 from benchmarks.many_prompts import MODEL
 from gemma_jax.api.loaded import weights_of
-from gemma_jax.devices.measure import best_of, seconds
-from gemma_jax.engine.limits import Shape
+from gemma_jax.devices.bench import best_of, seconds
+from gemma_jax.engine.buckets import Shape
 from gemma_jax.engine.runner import Runner
 from gemma_jax.engine.scheduler import Decode
 from gemma_jax.engine.sequence import MAX_STEPS, Sequence
@@ -42,7 +42,7 @@ def main() -> None:
 
 def steps(runner: Runner, rows: int, shared: int) -> Callable[[], object]:
     requests = {row: Sequence([5] * HELD, MAX_STEPS) for row in range(rows)}
-    call = Decode(requests, rows, MAX_STEPS, fewest=0, shared=shared, top_logprobs=0)
+    call = Decode(requests, rows, MAX_STEPS, min_live=0, shared=shared, top_logprobs=0)
     return lambda: runner.decode(call)()
 
 

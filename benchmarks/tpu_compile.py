@@ -35,7 +35,7 @@ from gemma_jax.devices.catalog import GIB
 from gemma_jax.devices.plan import Plan
 from gemma_jax.ops.target import Target
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.step import Trainer
+from gemma_jax.train.trainer import Trainer
 
 # preset, weights, cache, devices, batch
 CASES = [

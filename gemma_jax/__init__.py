@@ -14,7 +14,7 @@ _MODULE_OF = {
     "ModelConfig": "config",
     "Score": "api.outputs",
     "convert": "checkpoints",
-    "finetune": "train.loop",
+    "finetune": "train.finetune",
     "forward": "model.forward",
     "init_cache": "model.cache",
     "init_params": "model.params",
@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from gemma_jax.model.cache import init_cache
     from gemma_jax.model.forward import forward, trace
     from gemma_jax.model.params import init_params
-    from gemma_jax.train.loop import finetune
+    from gemma_jax.train.finetune import finetune
     from gemma_jax.verification import verify
 else:  # A type checker that saw this function would accept any misspelt name.
 

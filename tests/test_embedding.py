@@ -12,10 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gemma_jax as gj
-from gemma_jax.engine.embedding import compiled
-from gemma_jax.engine.packing import max_texts, packed_rows
+from gemma_jax.engine.embedding import compiled, max_texts, packed_rows
 from gemma_jax.model.pooling import Packed
-from gemma_jax.ops import banded, portable
+from gemma_jax.ops import blockwise, portable
 from gemma_jax.ops.attention import NOWHERE, KeyValues, Queries
 from gemma_jax.ops.target import Target
 from tests import embedders, real, tiny
@@ -233,7 +232,7 @@ def test_banded_attention_equals_the_whole_matrix_wherever_the_padding_is(window
     vectors = random.normal(size=(2, 21, 4, 8)).astype(np.float32)
     queries = Queries(vectors, positions, window, None, jnp.dtype("float32"), both_ways=True)
     own = KeyValues(*random.normal(size=(2, 2, 2, 21, 8)).astype(np.float32), positions)
-    ours = jax.jit(banded.attend, static_argnums=(2, 3))(queries, own, jnp.float32, 4)
+    ours = jax.jit(blockwise.attend_banded, static_argnums=(2, 3))(queries, own, jnp.float32, 4)
     whole = jax.jit(portable.attend, static_argnums=2)(queries, own, jnp.float32)
     assert_same(np.asarray(ours)[real], np.asarray(whole)[real])
 

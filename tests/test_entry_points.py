@@ -13,7 +13,7 @@ from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.server.app import make_app
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.service import CompletionService
-from gemma_jax.train.data import read_dataset
+from gemma_jax.train.dataset import read_dataset
 from gemma_jax.train.options import TrainingOptions
 from tests.calling import TEMPLATES
 

@@ -6,9 +6,9 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.batch.prompter import Prompter
+from gemma_jax.batch.prompts import Prompter
 from gemma_jax.config import Rope
-from gemma_jax.recorded import recorded
+from gemma_jax.run_settings import recorded
 from gemma_jax.train.options import TrainingOptions
 
 NUMBERS = [

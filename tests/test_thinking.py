@@ -20,7 +20,7 @@ from gemma_jax.server.app import make_app
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.service import CompletionService
 from gemma_jax.text.tokenizer import load_tokenizer
-from gemma_jax.train.learned import conversation_example
+from gemma_jax.train.loss_mask import conversation_example
 from tests import gemma4_text, producers
 from tests.calling import TOOLS
 from tests.cli.conftest import cli  # noqa: F401

@@ -13,7 +13,7 @@ import gemma_jax as gj
 from gemma_jax.data.fields import Fields
 from gemma_jax.data.rows import read_example
 from gemma_jax.text import sandbox
-from gemma_jax.train.learned import conversation_example
+from gemma_jax.train.loss_mask import conversation_example
 from tests.calling import TEMPLATES, NotAllowedError, function, model_with, written
 
 pytestmark = pytest.mark.filterwarnings("ignore:A tool call breaks")

@@ -11,7 +11,7 @@ import gemma_jax as gj
 from gemma_jax.api.engine import LoRARegistry, request_as_json, request_from_json
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.request import Request
-from gemma_jax.train.learned import conversation_example
+from gemma_jax.train.loss_mask import conversation_example
 from tests.calling import (
     TEMPLATES,
     TOOLS,

@@ -8,7 +8,7 @@ import gemma_jax as gj
 from benchmarks.engines import serve
 from gemma_jax.train.loss import Batch
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.step import Trainer
+from gemma_jax.train.trainer import Trainer
 
 kind, _, remat = sys.argv[2].partition("-")
 model = gj.load(sys.argv[1], **{"quantize" if kind.startswith("int") else "dtype": kind})

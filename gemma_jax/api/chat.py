@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Unpack
 
-from gemma_jax.api.defaults import options_for
+from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of, weights_of
 from gemma_jax.api.options import GenerationKeywords, GenerationOptions
 from gemma_jax.api.outputs import Completion, Delta, ReplyStream
@@ -15,7 +15,7 @@ from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.text.chat_template import render_chat
 from gemma_jax.text.messages import Json, Message, read_messages
 from gemma_jax.text.template import template_of
-from gemma_jax.text.thoughts import THOUGHT_KEYS, channel_of
+from gemma_jax.text.thinking import THOUGHT_KEYS, channel_of
 
 History = Iterable[Mapping[str, object] | Message]
 Said = str | Mapping[str, object] | Message | History

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.text.call_format import CallFormat, call_format
 from gemma_jax.text.chat_template import ChatIds
 from gemma_jax.text.messages import Json
 from gemma_jax.text.template import template_for_tools, template_of
-from gemma_jax.text.thoughts import THINK, Channel, channel_of, open_thought
+from gemma_jax.text.thinking import THINK, Channel, channel_of, open_thought
+from gemma_jax.text.tool_parser import CallFormat, call_format
 from gemma_jax.text.tools import Callables
 
 if TYPE_CHECKING:
-    from gemma_jax.text.grammar import Either, Matcher
-    from gemma_jax.text.thought_grammar import AfterThought
+    from gemma_jax.text.grammar import AfterThought, Either, Matcher
 
 _ANY_ARGUMENTS: Json = {"type": "object"}
 
@@ -44,7 +43,7 @@ def reply_matcher(
     channel = thought_channel(model, prompt, options)
     if answer is None or channel is None:
         return answer
-    from gemma_jax.text.thought_grammar import AfterThought
+    from gemma_jax.text.grammar import AfterThought
 
     tokenizer = tokenizer_of(model, "A thought")
     is_open = bool(open_thought(tokenizer, channel, prompt))
@@ -81,8 +80,8 @@ def starting_matcher(
 def _calls(
     model: LoadedModel, callables: Callables, stop_ids: tuple[int, ...], with_text: bool
 ) -> "Matcher":
-    from gemma_jax.text.call_grammar import calls_grammar
     from gemma_jax.text.grammar import matcher_for
+    from gemma_jax.text.tool_grammar import calls_grammar
 
     tokenizer, form = tokenizer_of(model, "The option tools"), format_of_calls(model)
     if clashes := form.tokens() & set(stop_ids):

@@ -13,15 +13,15 @@ from typing import Self, Unpack, overload
 import jax
 
 from gemma_jax import processes
-from gemma_jax.api.defaults import options_for
+from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.loaded import Prompt, weights_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationKeywords, GenerationOptions, ListOptions
 from gemma_jax.api.outputs import Completion
 from gemma_jax.api.request import Request, assign_seeds, fresh_seeds
-from gemma_jax.engine.adapters import stacked
+from gemma_jax.engine.buckets import SchedulerConfig
 from gemma_jax.engine.core import EngineCore
-from gemma_jax.engine.limits import SchedulerConfig
+from gemma_jax.engine.lora import stacked
 from gemma_jax.engine.runner import Weights
 from gemma_jax.engine.scheduler import LOOKAHEAD
 from gemma_jax.errors import EngineError, GemmaJaxError, Option
@@ -29,9 +29,8 @@ from gemma_jax.model.params import named_tensors, tensor_specs
 from gemma_jax.ops import mmap_limit
 from gemma_jax.ops.weights import LowRank, Weight, base_of
 from gemma_jax.option_table import shows_options
-from gemma_jax.text.chat_template import ChatIds
+from gemma_jax.text.chat_template import ChatIds, TurnEnd
 from gemma_jax.text.messages import Json
-from gemma_jax.text.turn_end import TurnEnd
 
 Adapters = Mapping[str, str | os.PathLike[str]]
 

@@ -17,8 +17,8 @@ from gemma_jax.api.loaded import (
 from gemma_jax.api.options import GenerationOptions, ListOptions
 from gemma_jax.api.outputs import Score
 from gemma_jax.api.request import Request, assign_seeds, fresh_seeds
+from gemma_jax.engine.buckets import cache_length
 from gemma_jax.engine.core import EngineCore
-from gemma_jax.engine.limits import cache_length
 from gemma_jax.engine.scheduler import LOOKAHEAD
 from gemma_jax.errors import ContextLengthError, GemmaJaxError, counted
 from gemma_jax.progress import progress_bar

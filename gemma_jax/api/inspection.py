@@ -15,9 +15,9 @@ from gemma_jax.engine.edits import check_edits, for_call
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.decoder import Inputs
 from gemma_jax.model.forward import hooked_pass
+from gemma_jax.model.hooks import sites_named
 from gemma_jax.model.params import Params
 from gemma_jax.model.staging import StagedEdits
-from gemma_jax.model.taps import sites_named
 from gemma_jax.ops.target import Program, Target
 
 MAX_BYTES = 4 << 30  # Attention weights grow with the square of the prompt.

@@ -24,9 +24,9 @@ from gemma_jax.checkpoints import (
     weight_shapes,
 )
 from gemma_jax.config import ModelConfig
+from gemma_jax.devices.diagnostics import warn_if_unseen
 from gemma_jax.devices.placement import place
 from gemma_jax.devices.plan import Plan
-from gemma_jax.devices.unseen import warn_if_unseen
 from gemma_jax.errors import warn
 from gemma_jax.model.params import TensorSpec, float_dtype
 from gemma_jax.ops.target import Target

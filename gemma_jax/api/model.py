@@ -13,9 +13,9 @@ import numpy as np
 
 from gemma_jax.api import adapters, generation
 from gemma_jax.api.chat import Chat, History
-from gemma_jax.api.defaults import options_for
 from gemma_jax.api.embedding import Embedder, EmbeddingOptions
 from gemma_jax.api.generation import core_for, default_batch_size, make_requests, run_all
+from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.loaded import LoadedModel, Prompt, refuse_edits, split_prompts, tokenizer_of
 from gemma_jax.api.options import GenerationKeywords, ListOptions
 from gemma_jax.api.outputs import Completion, ReplyStream, Score
@@ -25,8 +25,8 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import with_more
 from gemma_jax.errors import GemmaJaxError, Option, counted
 from gemma_jax.model.forward import check_params
+from gemma_jax.model.hooks import Edit
 from gemma_jax.model.params import Params, parameter_count
-from gemma_jax.model.taps import Edit
 from gemma_jax.ops.weights import stored_mode
 
 PathLike = str | os.PathLike[str]

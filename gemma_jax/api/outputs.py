@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gemma_jax.engine.sequence import Sequence
+from gemma_jax.text.detokenizer import Detokenizer
 from gemma_jax.text.messages import Json
-from gemma_jax.text.stream import Detokenizer
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from gemma_jax.api.options import GenerationOptions
 from gemma_jax.devices.placement import free_memory
 from gemma_jax.devices.plan import device_bytes
 from gemma_jax.engine import programs
+from gemma_jax.engine.buckets import Shape
 from gemma_jax.engine.core import EngineCore
-from gemma_jax.engine.limits import Shape
 from gemma_jax.engine.programs import KVCache
 from gemma_jax.engine.runner import Found, Runner, Weights, compiled
 from gemma_jax.engine.scheduler import Decode, Result, Scheduler

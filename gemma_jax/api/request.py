@@ -20,20 +20,19 @@ from gemma_jax.api.constraints import (
     reply_matcher,
     thought_channel,
 )
-from gemma_jax.api.defaults import banned_sequences, check_settings, suppressed_ids
+from gemma_jax.api.generation_config import banned_sequences, check_settings, suppressed_ids
 from gemma_jax.api.loaded import LoadedModel, prompt_ids, tokenizer_of, weights_of
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.outputs import Completion, Delta, ReplyReader, ReplyStream
-from gemma_jax.engine.beams import BeamGroup
+from gemma_jax.engine.beam_search import BeamGroup
 from gemma_jax.engine.core import EngineCore
 from gemma_jax.engine.sequence import MAX_STEPS, Proposer, SamplingParams, Sequence, random_key
-from gemma_jax.engine.speculation import DraftModel, PromptLookup
+from gemma_jax.engine.speculative import DraftModel, PromptLookup
 from gemma_jax.errors import CancelledError, ContextLengthError, GemmaJaxError, Option, counted
-from gemma_jax.text.call_reader import ToolCallParser
-from gemma_jax.text.chat_template import ChatIds
-from gemma_jax.text.stream import Detokenizer
-from gemma_jax.text.thoughts import ThoughtReader, needed_channel
-from gemma_jax.text.turn_end import TurnEnd
+from gemma_jax.text.chat_template import ChatIds, TurnEnd
+from gemma_jax.text.detokenizer import Detokenizer
+from gemma_jax.text.thinking import ThoughtReader, needed_channel
+from gemma_jax.text.tool_parser import ToolCallParser
 
 Result = TypeVar("Result")
 RunUntil = Callable[[Callable[[], bool]], object]  # Returns once the condition holds.

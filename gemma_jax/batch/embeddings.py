@@ -11,12 +11,10 @@ import numpy as np
 
 from gemma_jax.api.embedding import Embedder
 from gemma_jax.batch.output import check_name, naming_failures
-from gemma_jax.batch.results import json_line, strict_json
-from gemma_jax.batch.written import kept_fields
+from gemma_jax.batch.results import json_line, kept_fields, strict_json
 from gemma_jax.checkpoints import replace_file, sole_writer
-from gemma_jax.data import names
 from gemma_jax.data.fields import is_text
-from gemma_jax.data.record import Record
+from gemma_jax.data.record import Record, key
 from gemma_jax.errors import GemmaJaxError, Option
 
 # Of the rows that are held at one time. More would pack no better.
@@ -40,7 +38,7 @@ Write = Callable[[Embedded], None]
 def text_of(record: Record, field: str) -> str:
     if record.fields is None:
         raise GemmaJaxError(record.error)
-    found = [value for name, value in record.fields.items() if names.key(name) == names.key(field)]
+    found = [value for name, value in record.fields.items() if key(name) == key(field)]
     if not found:
         present = ", ".join(map(repr, record.fields))[:200] or "nothing"
         raise GemmaJaxError(

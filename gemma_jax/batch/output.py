@@ -14,9 +14,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from gemma_jax import processes
-from gemma_jax.batch.results import json_line
+from gemma_jax.batch.results import NumberedRecord, RowFormat, Tally, json_line
 from gemma_jax.batch.resume import GAP, Resumption
-from gemma_jax.batch.written import NumberedRecord, RowFormat, Tally
 from gemma_jax.checkpoints import replace_file, sole_writer
 from gemma_jax.errors import GemmaJaxError, Option
 

@@ -1,12 +1,14 @@
-"""The JSON form of what `generate` returns, for one prompt and for batch files."""
+"""The JSON form of a result, and of a row of the output."""
 
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.outputs import Completion
+from gemma_jax.data.record import Record
 from gemma_jax.errors import GemmaJaxError, Option, counted
 
 # Some readers also split lines at the first three, and UTF-8 can't hold a lone surrogate.
@@ -23,6 +25,10 @@ EVERY_RESULT_NAME = {
     "thought",
     "completions",
 }
+
+_SHOWN_ERRORS = 5
+
+Written = dict[str, Any]
 
 
 def result_names(options: GenerationOptions) -> list[str]:
@@ -84,3 +90,101 @@ def _completion_names(options: GenerationOptions) -> list[str]:
     if options.thinking:
         names.append("thought")
     return names
+
+
+@dataclass(frozen=True)
+class NumberedRecord(Record):
+    """Under a seed, the copies of a prompt take its samples in the order of the file."""
+
+    first_sample: int = 0
+    draw: int | None = None  # A hash of the seed and the prompt, which those copies share.
+
+
+@dataclass
+class Tally:
+    """What the output holds, earlier runs' rows included."""
+
+    rows: int = 0
+    errors: int = 0
+    cut: int = 0  # Rows with no error, but with a reply that `max_new_tokens` ended.
+    first_errors: list[str] = field(default_factory=list)
+
+    def count(self, row: Written) -> None:
+        self.rows += 1
+        if "error" in row:
+            self.errors += 1
+            if self.errors <= _SHOWN_ERRORS:
+                self.first_errors.append(f"line {row['line']}: {row['error']}")
+        elif any(each["finish_reason"] == "length" and each["tokens"] for each in _replies(row)):
+            self.cut += 1
+
+
+class RowFormat:
+    def __init__(self, runs: list[str], result_names: list[str]) -> None:
+        """New rows get the first of `runs`. Those in the file may have any."""
+        self.runs = runs
+        self._digest, _, self._limit = runs[0].partition("-")
+        self.legacy = not self._limit
+        self._reserved = {"line", "run", "error", "text", *result_names}
+        # For a row whose own options add to its result.
+        self._all_reserved = self._reserved | EVERY_RESULT_NAME
+
+    def row(self, record: Record, result: dict[str, Any]) -> Written:
+        reserved = self._reserved if result.keys() <= self._reserved else self._all_reserved
+        return {"line": record.line, **_inputs(record, reserved), **result, "run": self.runs[0]}
+
+    def accepts(self, row: Written) -> bool:
+        """Whether it is from this run, or from one whose only difference was a lower token limit.
+
+        Of the latter, a result must be one that the limit didn't touch. An error is tried again.
+        """
+        if row["run"] in self.runs:
+            return True
+        earlier = re.fullmatch(rf"{self._digest}-(\d+)", row["run"])
+        if self.legacy or earlier is None or int(earlier[1]) > int(self._limit):
+            return False
+        return "error" in row or all(map(_ended_by_itself, _replies(row)))
+
+    def has_fields_of(self, row: Written, record: Record) -> bool:
+        if record.error is not None:
+            return row.get("error") == record.error
+        for reserved in (self._reserved, self._all_reserved):
+            copied = {name: value for name, value in row.items() if name not in reserved}
+            if _as_text(copied) == _as_text(_inputs(record, reserved)):
+                return True
+        return False
+
+
+def _replies(row: Written) -> list[Written]:
+    """Of a row with no error. Beside a `text`, `completions` would be one of the input's fields."""
+    return [row] if "text" in row else row.get("completions", [])
+
+
+def _ended_by_itself(reply: Written) -> bool:
+    # The best beam depends on the limit. Its score comes after `logprobs`, and an input's before.
+    names = list(reply)
+    is_beam = "score" in names[names.index("logprobs") :]
+    return reply["finish_reason"] == "stop" and not is_beam
+
+
+def _inputs(record: Record, reserved: set[str]) -> dict[str, Any]:
+    fields = record.fields or {}
+    if record.plain:
+        return {"prompt": fields["text"]}
+    return kept_fields(fields, reserved)
+
+
+def kept_fields(fields: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
+    """The input's fields. One that has a name of ours gets the prefix `input_`."""
+    kept = {}
+    for name, value in fields.items():
+        key = name
+        while key in reserved or (key != name and key in fields) or key in kept:
+            key = f"input_{key}"
+        kept[key] = value
+    return kept
+
+
+def _as_text(fields: dict[str, Any]) -> str:
+    """In this form 1 differs from true."""
+    return strict_json(fields, sort_keys=True)

@@ -14,15 +14,13 @@ from typing import Any, TextIO
 
 from gemma_jax import processes
 from gemma_jax.api.model import Model
-from gemma_jax.batch.notes import Notes
 from gemma_jax.batch.output import BatchOutput, check_name
-from gemma_jax.batch.prompter import Prompter
-from gemma_jax.batch.results import as_json, result_names
-from gemma_jax.batch.rows import BatchRow, BatchRun, completed, numbered, prepared
-from gemma_jax.batch.run_id import is_legacy, run_ids
-from gemma_jax.batch.written import NumberedRecord, RowFormat, Tally
+from gemma_jax.batch.prompts import Prompter
+from gemma_jax.batch.results import NumberedRecord, RowFormat, Tally, as_json, result_names
+from gemma_jax.batch.resume import is_legacy, run_ids
+from gemma_jax.batch.rows import BatchRow, BatchRun, Notes, completed, numbered, prepared
+from gemma_jax.data.readers import read_records
 from gemma_jax.data.record import Record
-from gemma_jax.data.records import read_records
 from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.progress import progress_bar
 

@@ -5,38 +5,45 @@ that, the same for every format, a block of rows at a time. The rest of the pack
 names below.
 """
 
+from gemma_jax.checkpoints.atomic import replace_entries, replace_file, sole_writer
 from gemma_jax.checkpoints.checkpoint import (
     Checkpoint,
     Origin,
+    as_learned,
     config_differences,
     first_few,
     pieces_without_rows,
 )
-from gemma_jax.checkpoints.detect import (
+from gemma_jax.checkpoints.fake_quant import AS_STORED, ROUND_TRIPS
+from gemma_jax.checkpoints.files import file_kind, optional_json
+from gemma_jax.checkpoints.gguf.write import with_query_scalar
+from gemma_jax.checkpoints.hf.sentence_transformers import EmbeddingSettings
+from gemma_jax.checkpoints.load import abstract_params, load_params, load_weight, weight_shapes
+from gemma_jax.checkpoints.peft.config import (
+    LAYER_INPUT_MODULES,
+    LORA_MODULES,
+    Precision,
+    check_quantize,
+)
+from gemma_jax.checkpoints.peft.factors import AdapterState, Update, low_rank_factors, other_updates
+from gemma_jax.checkpoints.peft.merge import apply_adapter, open_adapter
+from gemma_jax.checkpoints.peft.read import Adapter
+from gemma_jax.checkpoints.peft.write import alpha_of, write_adapter
+from gemma_jax.checkpoints.resolve import (
     lacks_config,
     open_checkpoint,
     read_base_precision,
     read_config,
 )
-from gemma_jax.checkpoints.files import file_kind, optional_json
-from gemma_jax.checkpoints.formats.gguf_settings import with_query_scalar
-from gemma_jax.checkpoints.formats.names import gguf_name, hf_module
-from gemma_jax.checkpoints.formats.sentence_files import EmbeddingSettings
-from gemma_jax.checkpoints.in_memory import as_checkpoint, save_model
-from gemma_jax.checkpoints.layout import CONFIG_FILES
-from gemma_jax.checkpoints.load import abstract_params, load_params, load_weight, weight_shapes
-from gemma_jax.checkpoints.locking import replace_entries, replace_file, sole_writer
-from gemma_jax.checkpoints.peft.apply import apply_adapter, open_adapter
-from gemma_jax.checkpoints.peft.factors import AdapterState, Update, low_rank_factors, other_updates
-from gemma_jax.checkpoints.peft.names import LAYER_INPUT_MODULES, LORA_MODULES
-from gemma_jax.checkpoints.peft.precision import Precision, check_quantize
-from gemma_jax.checkpoints.peft.read import Adapter
-from gemma_jax.checkpoints.peft.write import write_adapter
-from gemma_jax.checkpoints.peft.written_settings import alpha_of
-from gemma_jax.checkpoints.round_trip import AS_STORED, ROUND_TRIPS
-from gemma_jax.checkpoints.save import FORMATS, check_save_options, convert, write_checkpoint
-from gemma_jax.checkpoints.sources import DEMO, lasting_name, refuse_url
-from gemma_jax.checkpoints.stops import as_learned
+from gemma_jax.checkpoints.save import (
+    FORMATS,
+    as_checkpoint,
+    check_save_options,
+    convert,
+    save_model,
+    write_checkpoint,
+)
+from gemma_jax.checkpoints.sources import CONFIG_FILES, DEMO, lasting_name, refuse_url
 from gemma_jax.checkpoints.stream import (
     WORRYING_LOSS,
     convert_rows,
@@ -48,6 +55,7 @@ from gemma_jax.checkpoints.stream import (
     update_sizes,
 )
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor
+from gemma_jax.checkpoints.tensor_names import gguf_name, hf_module
 
 __all__ = [
     "AS_STORED",

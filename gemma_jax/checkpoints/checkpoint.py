@@ -1,22 +1,25 @@
-"""What every reader gives, and the checks that every format passes through."""
+"""What every reader gives, the checks that every format passes through, and its stop tokens."""
 
 import dataclasses
 import functools
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 
-from gemma_jax.checkpoints.formats.names import stored_shape
-from gemma_jax.checkpoints.formats.sentence_files import EmbeddingSettings
-from gemma_jax.checkpoints.peft.precision import Precision
+from gemma_jax.checkpoints.families import FAMILIES
+from gemma_jax.checkpoints.hf.sentence_transformers import EmbeddingSettings
+from gemma_jax.checkpoints.peft.config import Precision
 from gemma_jax.checkpoints.tensor import BFLOAT16, Tensor, same_values
+from gemma_jax.checkpoints.tensor_names import stored_shape
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.model.params import TensorSpec, tensor_specs
+from gemma_jax.text.chat_template import turn_end
+from gemma_jax.text.template import template_of, with_chat_template
 from gemma_jax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -24,6 +27,9 @@ if TYPE_CHECKING:
 
 # Positions are int32. No sequence is this long, so a wider window is the same as this one.
 _WIDEST_WINDOW = 1 << 30
+
+# Many files list only the EOS. Gemma 4 writes the last of these when it waits for a tool.
+_STOPS_BY_NAME = ("<end_of_turn>", "<turn|>", "<|tool_response>")
 
 
 @dataclass(frozen=True)
@@ -172,3 +178,31 @@ def first_few(names: Iterable[str]) -> str:
     names = list(names)
     shown = ", ".join(names[:3])
     return f"{shown} and {len(names) - 3:,} more" if len(names) > 3 else shown
+
+
+def stop_ids_of(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """Those that end any prompt's text. Finding them runs no template: a chat adds its own."""
+    ids: list[int | None] = list(checkpoint.stop_ids)
+    if not ids:
+        ids.append(tokenizer.eos_id if tokenizer else FAMILIES[checkpoint.config.family].eos_id)
+    if tokenizer:
+        ids += map(tokenizer.token_id, _STOPS_BY_NAME)
+    rows = checkpoint.config.vocab_size
+    return tuple(dict.fromkeys(i for i in ids if i is not None and i < rows))
+
+
+def exported_stop_ids(checkpoint: Checkpoint) -> tuple[int, ...]:
+    """Other programs don't look in the template, so an export lists the end of a turn too."""
+    tokenizer, rows = checkpoint.tokenizer, checkpoint.config.vocab_size
+    if tokenizer is None or not tokenizer.chat_template:
+        return checkpoint.stop_ids
+    return tuple(i for i in as_learned(tokenizer, checkpoint.stop_ids)[1] if i < rows)
+
+
+def as_learned(tokenizer: Tokenizer, stop_ids: Sequence[int]) -> tuple[Tokenizer, tuple[int, ...]]:
+    """What must go along with weights that learned conversations: the template, and its stops.
+
+    The tokenizer is the same object if it has a template already.
+    """
+    ends = turn_end(tokenizer, template_of(tokenizer)).ids
+    return with_chat_template(tokenizer), tuple(dict.fromkeys((*stop_ids, *ends)))

@@ -1,25 +1,31 @@
-"""Where a checkpoint may be written, and what it may replace there."""
+"""Where a checkpoint may be written, what it may replace there, and its staging folder."""
 
 import contextlib
 import fnmatch
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gemma_jax.checkpoints.atomic import (
+    finish_killed_save,
+    replace_entries,
+    replace_file,
+    sole_writer,
+)
 from gemma_jax.checkpoints.checkpoint import first_few
 from gemma_jax.checkpoints.files import read_json
-from gemma_jax.checkpoints.formats import sentence_files
-from gemma_jax.checkpoints.formats.native import MANIFEST
-from gemma_jax.checkpoints.locking import finish_killed_save
+from gemma_jax.checkpoints.hf import sentence_transformers
+from gemma_jax.checkpoints.orbax.native import MANIFEST
 from gemma_jax.checkpoints.sources import Source, refuse_url
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.tokenizer import FILE_NAMES
 
 _INDEX, _WEIGHTS = "model.safetensors.index.json", "model.safetensors"
 _HF_CONFIGS = ("config.json", "generation_config.json")
-_BESIDE = (*FILE_NAMES, *sentence_files.ENTRIES)
+_BESIDE = (*FILE_NAMES, *sentence_transformers.ENTRIES)
 # All that a writer makes. A folder loads only once it has one of the first three.
 _WRITTEN = (
     MANIFEST,
@@ -154,3 +160,20 @@ def writing(path: Source) -> Iterator[None]:
             f"Can't write {path}: {error.strerror or error}. Nothing was changed. Free some "
             "space, or choose another folder."
         ) from error
+
+
+@contextlib.contextmanager
+def staged(destination: Destination, size: int) -> Iterator[Path]:
+    """A hidden folder for `size` bytes: the destination's entries, or one file with its name."""
+    path = destination.path
+    with writing(path), sole_writer(path) as staging:
+        destination.check()
+        if 0 < (free := shutil.disk_usage(staging).free) < size:
+            raise OSError(f"it needs {size / 1e9:.2f} GB, and {free / 1e9:.2f} GB is free")
+        yield staging
+        destination.check()  # Writing takes minutes, and the lock holds back only our own runs.
+        if destination.is_file:
+            replace_file(staging / path.name, path)
+        else:
+            old = written_entries(path) if path.is_dir() else []
+            replace_entries(path, staging, old, written_entries(staging)[::-1])

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint
-from gemma_jax.checkpoints.peft.precision import Precision
+from gemma_jax.checkpoints.peft.config import Precision
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, dense
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops import quantize as rounding

@@ -14,9 +14,9 @@ from gemma_jax.api.options import PlacementOptions, SourceOptions
 from gemma_jax.cli import flags
 from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.config import ModelConfig, preset_names
-from gemma_jax.devices import measure
+from gemma_jax.devices import bench
+from gemma_jax.devices.diagnostics import warn_if_unseen
 from gemma_jax.devices.plan import bytes_read
-from gemma_jax.devices.unseen import warn_if_unseen
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.option_table import OptionTable, option
 
@@ -60,10 +60,10 @@ def run(args: argparse.Namespace) -> int:
 
     def timed(prompts: list[list[int]], count: int) -> float:
         options = {"max_new_tokens": count, "ignore_eos": True, "batch_size": sizes["batch"]}
-        return measure.seconds(model.generate, prompts, **options)
+        return bench.seconds(model.generate, prompts, **options)
 
-    result: dict[str, Any] = measure.measure(timed, model.config.vocab_size, **sizes)
-    bandwidth, origin = measure.memory_bandwidth()
+    result: dict[str, Any] = bench.measure(timed, model.config.vocab_size, **sizes)
+    bandwidth, origin = bench.memory_bandwidth()
     steps_per_second = result["decode_tokens_per_second"] / sizes["batch"]
     result["bandwidth"] = bandwidth
     step_bytes = bytes_read(model.config, model.params, sizes["batch"])
@@ -89,7 +89,7 @@ def _random_model(args: argparse.Namespace) -> Model:
         if getattr(args, name) is not None:
             raise GemmaJaxError(f"--preset makes its own weights. Drop {flags.flag_of(name)}.")
     warn_if_unseen()
-    checkpoint = measure.random_checkpoint(ModelConfig.preset(args.preset), args.preset)
+    checkpoint = bench.random_checkpoint(ModelConfig.preset(args.preset), args.preset)
     return from_checkpoint(checkpoint, **flags.given(args, PlacementOptions))
 
 

@@ -12,17 +12,17 @@ from typing import Any
 
 from gemma_jax import processes
 from gemma_jax.api.chat import Chat
-from gemma_jax.api.defaults import options_for
+from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.precompile import FirstCall
-from gemma_jax.batch.prompter import Prompter
+from gemma_jax.batch.prompts import Prompter
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 from gemma_jax.cli.generate import print_reply, report_cut, whole, with_draft
 from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.cli.prompting import FILE_HELPS, add_escapes_flag, apply_escapes, given_options
-from gemma_jax.data.records import open_text
+from gemma_jax.data.readers import open_text
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.text.messages import Json
 

@@ -24,11 +24,11 @@ from gemma_jax.api.model import Model
 from gemma_jax.cli.console import note
 from gemma_jax.cli.info import installation
 from gemma_jax.config import ModelConfig
-from gemma_jax.devices import measure, placement, selfcheck
+from gemma_jax.devices import bench, placement, selfcheck
 from gemma_jax.devices.catalog import find_chip
+from gemma_jax.devices.diagnostics import unseen_accelerator
 from gemma_jax.devices.plan import Plan
 from gemma_jax.devices.selfcheck import TOLERANCES, Case, Check
-from gemma_jax.devices.unseen import unseen_accelerator
 from gemma_jax.model.forward import forward
 from gemma_jax.model.params import Params
 from gemma_jax.ops.target import Program, Target
@@ -162,7 +162,7 @@ def demo_error(mesh: str | None) -> float:
 def engine_error(target: Target, quantize: str | None, cache_dtype: str) -> float:
     """The same with the kernels, for a prompt of several chunks beside a shorter one."""
     model = _random_model(quantize, cache_dtype, target)
-    prompts, count = measure.random_prompts(CONFIG.vocab_size, [600, 200]), 16
+    prompts, count = bench.random_prompts(CONFIG.vocab_size, [600, 200]), 16
     samples = model.generate(prompts, max_new_tokens=count, temperature=1.0, seed=0)
     ids = np.zeros((len(prompts), len(prompts[0]) + count), np.int32)
     for row, prompt, sample in zip(ids, prompts, samples, strict=True):
@@ -177,7 +177,7 @@ def engine_error(target: Target, quantize: str | None, cache_dtype: str) -> floa
 
 def gradient_error(target: Target) -> float:
     """For the first norm, so it passes back through every layer, as an adapter's does."""
-    ids = np.array(measure.random_prompts(CONFIG.vocab_size, [65, 65]))
+    ids = np.array(bench.random_prompts(CONFIG.vocab_size, [65, 65]))
 
     def gradient(params: Params) -> jax.Array:
         def loss(norm: jax.Array) -> jax.Array:
@@ -193,7 +193,7 @@ def gradient_error(target: Target) -> float:
 
 
 def _random_model(quantize: str | None, cache_dtype: str | None, target: Target) -> Model:
-    checkpoint = measure.random_checkpoint(CONFIG, "check")
+    checkpoint = bench.random_checkpoint(CONFIG, "check")
     mesh = cast(jax.sharding.Mesh | None, target.mesh)
     model = from_checkpoint(checkpoint, "bfloat16", quantize, cache_dtype, mesh)
     return dataclasses.replace(model, target=target)
@@ -205,7 +205,7 @@ def _in_float32(quantize: str | None) -> Params:
     def widened(weight: Any) -> jax.Array:
         return weight.dense() if stored_mode(weight) else weight.astype(jnp.float32)
 
-    model = from_checkpoint(measure.random_checkpoint(CONFIG, "check"), "bfloat16", quantize)
+    model = from_checkpoint(bench.random_checkpoint(CONFIG, "check"), "bfloat16", quantize)
     return jax.jit(partial(jax.tree.map, widened, is_leaf=is_weight))(model.params)
 
 

@@ -8,7 +8,8 @@ from typing import NoReturn
 
 import jax
 
-from gemma_jax.cli import cluster, compile_cache, console, flags, waiting
+from gemma_jax.cli import compile_cache, console, flags, waiting
+from gemma_jax.cli.flags import join
 from gemma_jax.cli.info import installed_version
 from gemma_jax.errors import GemmaJaxError
 
@@ -66,7 +67,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def run(args: argparse.Namespace) -> int:
     """Run the verb and return its exit status."""
     try:
-        reports = cluster.join(args)
+        reports = join(args)
         with console.guarded(silent=not reports), compile_cache.enabled(), waiting.compiling():
             status = args.run(args)
             sys.stdout.flush()

@@ -17,13 +17,12 @@ from gemma_jax import processes
 from gemma_jax.api.embedding import Embedder, EmbeddingOptions
 from gemma_jax.api.options import ListOptions
 from gemma_jax.batch import embeddings
-from gemma_jax.batch.written import Tally
+from gemma_jax.batch.results import Tally
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 from gemma_jax.cli.loading import add_model_flags, load_model
-from gemma_jax.data.names import key
-from gemma_jax.data.record import Record
-from gemma_jax.data.records import read_records
+from gemma_jax.data.readers import read_records
+from gemma_jax.data.record import Record, key
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.progress import progress_bar
 

@@ -28,7 +28,7 @@ def _files(names: list[str]) -> str | list[Path]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from gemma_jax.train.loop import finetune
+    from gemma_jax.train.finetune import finetune
 
     options = flags.given(args, TrainingOptions)
     checked = TrainingOptions.of(options)  # A slip shouldn't wait for the model to load.

@@ -12,12 +12,12 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from gemma_jax.api.defaults import options_for
+from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, ListOptions
 from gemma_jax.api.outputs import Completion, Delta
 from gemma_jax.api.precompile import FirstCall
-from gemma_jax.batch.prompter import Prompter
+from gemma_jax.batch.prompts import Prompter
 from gemma_jax.batch.results import as_json, cut_error, json_line
 from gemma_jax.batch.rows import BatchRow
 from gemma_jax.batch.runner import open_batch, run_batch
@@ -32,8 +32,8 @@ from gemma_jax.cli.prompting import (
     given_options,
     show_tokens,
 )
+from gemma_jax.data.readers import open_text
 from gemma_jax.data.record import MAX_CHARACTERS
-from gemma_jax.data.records import open_text
 from gemma_jax.errors import GemmaJaxError, Option, counted
 from gemma_jax.text.messages import Json
 

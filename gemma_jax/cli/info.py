@@ -15,8 +15,8 @@ from gemma_jax.cli import compile_cache, flags
 from gemma_jax.cli.console import note
 from gemma_jax.cli.loading import DEMO_NOTICE
 from gemma_jax.config import ModelConfig, preset_names
+from gemma_jax.devices.diagnostics import unseen_accelerator
 from gemma_jax.devices.placement import kernels_in_use
-from gemma_jax.devices.unseen import unseen_accelerator
 from gemma_jax.model.params import parameter_count
 
 

@@ -12,8 +12,8 @@ from gemma_jax.api.options import GenerationOptions, PlacementOptions, SourceOpt
 from gemma_jax.api.precompile import FirstCall, precompiling
 from gemma_jax.checkpoints import Precision, open_adapter
 from gemma_jax.cli import flags, waiting
-from gemma_jax.cli.cluster import ClusterOptions
 from gemma_jax.cli.console import note
+from gemma_jax.cli.flags import ClusterOptions
 
 DEMO_NOTICE = (
     "Using the demo model, a tiny Gemma 2 that only counts in words. For a real one, pass "

@@ -6,10 +6,10 @@ from typing import Any
 
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.batch.prompter import unescaped
+from gemma_jax.batch.prompts import unescaped
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
-from gemma_jax.data.records import open_text
+from gemma_jax.data.readers import open_text
 from gemma_jax.errors import GemmaJaxError, Option, counted
 from gemma_jax.text.schemas import MAX_GRAMMAR_CHARACTERS
 

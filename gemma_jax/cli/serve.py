@@ -18,8 +18,8 @@ import warnings
 from typing import TYPE_CHECKING
 
 from gemma_jax import processes
-from gemma_jax.api.defaults import check_settings, options_for
 from gemma_jax.api.engine import Engine
+from gemma_jax.api.generation_config import check_settings, options_for
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import ListOptions
@@ -27,13 +27,12 @@ from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.server.embedding_worker import EmbeddingWorker
-from gemma_jax.server.listener import Listener
+from gemma_jax.server.embeddings import EmbeddingWorker
+from gemma_jax.server.lifecycle import Listener, warm_up
 from gemma_jax.server.options import KEY_VARIABLE, ServerOptions
-from gemma_jax.server.warm_up import warm_up
 
 if TYPE_CHECKING:
-    from gemma_jax.server.front import BaseService
+    from gemma_jax.server.service import BaseService
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 
@@ -50,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         raise GemmaJaxError(
             f"Serving needs {', '.join(missing)}. Run: pip install 'gemma-jax[server]'"
         )
-    from gemma_jax.server.lifetime import follow
+    from gemma_jax.server.lifecycle import follow
 
     options = _options(args)
     batch_size = ListOptions.of(flags.given(args, ListOptions)).batch_size
@@ -103,7 +102,7 @@ def _serve_embeddings(model: Model, name: str, options: ServerOptions, listener:
 
 def _serve(service: "BaseService", options: ServerOptions, listener: Listener) -> int:
     from gemma_jax.server.app import make_app
-    from gemma_jax.server.lifetime import Server
+    from gemma_jax.server.lifecycle import Server
 
     def announce() -> None:
         print(f"Serving {', '.join(service.models)} at {listener.url}/v1", flush=True)

@@ -8,7 +8,7 @@ import json
 
 from gemma_jax.api.options import PlacementOptions, SourceOptions
 from gemma_jax.cli import flags
-from gemma_jax.devices.unseen import warn_if_unseen
+from gemma_jax.devices.diagnostics import warn_if_unseen
 from gemma_jax.verification import verify
 
 

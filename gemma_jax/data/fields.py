@@ -1,4 +1,4 @@
-"""The fields of one row, with a record of which were used, so that none is dropped unseen."""
+"""The fields of one row, with a record of which were used; hosted APIs' requests; and turns."""
 
 import ast
 import json
@@ -7,16 +7,21 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gemma_jax.data import names
+from gemma_jax.data import record
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.text.messages import role_of
 
 _MAX_NAMED = 20
 _TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["']""")
 _ROLE_KEY = re.compile(r"""["'](role|from)["']\s*:""")
 
+_ENDPOINTS = ("/completions", "/responses")
+
+Turns = list[Any]
+
 
 class Fields:
-    """Names are in the form of `names.key`. A table can't tell empty from absent, so nor do we."""
+    """Names are in the form of `record.key`. A table can't tell empty from absent, so nor do we."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._values: dict[str, Any] = {}
@@ -29,7 +34,7 @@ class Fields:
         for spelling, value in given.items():
             if is_empty(value):
                 continue
-            name = names.key(spelling)
+            name = record.key(spelling)
             if name not in self._values:
                 self._values[name] = value
                 self._spellings[name] = spelling
@@ -87,12 +92,12 @@ class UnusedFields:
         new = [
             name
             for name in fields.unused()
-            if name not in self._named and not names.is_bookkeeping(name)
+            if name not in self._named and not record.is_bookkeeping(name)
         ]
         # Rows that each have names of their own must not fill the memory, or the screen.
         room = _MAX_NAMED - len(self._named)
-        meaningful = [name for name in new if name in names.MEANINGFUL]
-        others = [name for name in new if name not in names.MEANINGFUL]
+        meaningful = [name for name in new if name in record.MEANINGFUL]
+        others = [name for name in new if name not in record.MEANINGFUL]
         shown = meaningful + others[: max(room, 0)]
         self._named.update(shown)
         return shown
@@ -128,3 +133,93 @@ def looks_like_turns(value: object) -> bool:
     if isinstance(value, str):
         return bool(_TURNS_AS_TEXT.match(value) and _ROLE_KEY.search(value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def opened(given: Mapping[str, Any]) -> Fields:
+    """The fields of a row, with those of any request that it wraps among them."""
+    fields = Fields(given)
+    wrapper = next((name for name in ("body", "params") if _is_request(fields, name)), None)
+    if wrapper:
+        request = dict(fields.remove(wrapper))
+        fields.remove("method")
+        url = str(fields.remove("url") or "")
+        if url and not url.rstrip("/").endswith(_ENDPOINTS):
+            raise GemmaJaxError(
+                f"It is a request to {url!r:.60}. Only completions, chat completions and "
+                "responses are read."
+            )
+        fields.add(_in_our_words(request))
+    elif _wraps_messages(fields.peek("input")):  # OpenAI's preference files.
+        fields.add(fields.remove("input"))
+    return fields
+
+
+def _is_request(fields: Fields, name: str) -> bool:
+    value = fields.peek(name)
+    if not isinstance(value, dict) or "prompt" in fields or "messages" in fields:
+        return False
+    return not value.keys().isdisjoint(("messages", "prompt", "input"))
+
+
+def _wraps_messages(value: object) -> bool:
+    return isinstance(value, dict) and "messages" in value
+
+
+def _in_our_words(request: dict[str, Any]) -> dict[str, Any]:
+    if request.get("n") == 1:
+        del request["n"]
+    renamed = {"n": "num_return", "max_output_tokens": "max_new_tokens"}
+    if "input" in request:  # The Responses API.
+        renamed |= {"input": "messages", "instructions": "system", "text": "response_format"}
+        if isinstance(request["input"], str):
+            request["input"] = [{"role": "user", "content": request["input"]}]
+    return {renamed.get(name, name): value for name, value in request.items()}
+
+
+def turn(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def is_answer(message: object) -> bool:
+    return role_of(message) == "assistant"
+
+
+def is_system(message: object) -> bool:
+    return role_of(message) in ("system", "developer")
+
+
+def content_of(message: object) -> object:
+    return message.get("content", message.get("value")) if isinstance(message, dict) else None
+
+
+def read_turns(fields: Fields, name: str) -> Turns:
+    value = decoded(fields.take(name))
+    if not isinstance(value, list):
+        raise GemmaJaxError(f"Its {name} must be a list of messages in JSON, not {value!r:.60}.")
+    return value
+
+
+def read_history(fields: Fields) -> Turns:
+    """Earlier turns, as messages or as LLaMA-Factory's pairs of a question and its answer."""
+    if not isinstance(decoded(fields.peek("history")), list):
+        return []
+    turns = []
+    for item in decoded(fields.take("history")):
+        if isinstance(item, dict):
+            turns.append(item)
+        elif isinstance(item, list) and len(item) == 2:
+            turns += [turn("user", item[0]), turn("assistant", item[1])]
+        else:
+            raise GemmaJaxError('Its history must look like [["a question", "its answer"]].')
+    return turns
+
+
+def read_tools(fields: Fields) -> list[Any] | None:
+    """The list in a row's cell. Like turns, tools stay plain values, for `text.tools` to read."""
+    name = fields.one_of(("tools", "functions"))
+    if name is None:
+        return None
+    tools = decoded(fields.take(name))
+    if not isinstance(tools, list):
+        raise GemmaJaxError(f"Its {name} must be a list of JSON schemas, not {tools!r:.60}.")
+    return [decoded(tool) for tool in tools] or None

@@ -3,13 +3,119 @@
 Both functions take what they use from a `Fields`. Their caller names what is left.
 """
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from gemma_jax.data import names, turns
-from gemma_jax.data.fields import Fields, decoded, is_text, looks_like_turns
-from gemma_jax.data.marked import Segments, Tokens, read_segments, read_tokens, whole_numbers
+from gemma_jax.data import record
+from gemma_jax.data.fields import (
+    Fields,
+    Turns,
+    content_of,
+    decoded,
+    is_answer,
+    is_system,
+    is_text,
+    looks_like_turns,
+    read_history,
+    read_tools,
+    read_turns,
+    turn,
+)
 from gemma_jax.errors import GemmaJaxError, Option
+
+_NOT_LEARNED = -100
+_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    learned: list[bool]
+
+    @property
+    def prompt_length(self) -> int:
+        """Where the last learned stretch starts: 0 if that has no prompt, the end if none is."""
+        end = len(self.ids)
+        while end and not self.learned[end - 1]:
+            end -= 1
+        start = end
+        while start and self.learned[start - 1]:
+            start -= 1
+        if not end:
+            return len(self.ids)
+        return start if start > 1 else 0  # A first token is never learned, so it is no prompt.
+
+
+@dataclass(frozen=True)
+class Segments:
+    parts: list[tuple[str, bool]]  # Each text, and whether it is learned.
+
+    def tokens(
+        self,
+        encode_first: Callable[[str], list[int]],
+        encode_after: Callable[[list[int], str], list[int]],
+    ) -> Tokens:
+        ids: list[int] = []
+        learned: list[bool] = []
+        for label, parts in itertools.groupby(self.parts, key=lambda part: part[1]):
+            text = "".join(text for text, _ in parts)
+            new = encode_after(ids, text) if ids else encode_first(text)
+            ids += new
+            learned += [label] * len(new)
+        return Tokens(ids, learned)
+
+
+def read_segments(fields: Fields) -> Segments:
+    given = decoded(fields.take("segments"))
+    if not isinstance(given, list) or not all(map(_is_segment, given)):
+        raise GemmaJaxError('Its segments must look like [{"text": "Hello", "label": true}].')
+    return Segments([(part["text"], bool(part["label"])) for part in given if part["text"]])
+
+
+def _is_segment(part: object) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return isinstance(part.get("text"), str) and part.get("label") in (True, False)
+
+
+def read_tokens(fields: Fields, name: str) -> Tokens:
+    ids = whole_numbers(fields, name)
+
+    def column(other: str, default: list[int]) -> list[int]:
+        values = whole_numbers(fields, other) if other in fields else default
+        if len(values) != len(ids):
+            raise GemmaJaxError(f"It has {len(ids):,} {name}, but {len(values):,} in {other}.")
+        return values
+
+    ones = [1] * len(ids)
+    attended = column("attention_mask", ones)
+    positions = itertools.compress(column("position_ids", list(range(len(ids)))), attended)
+    restarts = any(after <= before for before, after in itertools.pairwise(positions))
+    lengths = whole_numbers(fields, "seq_lengths") if "seq_lengths" in fields else []
+    if restarts or len(lengths) > 1 or max(attended, default=1) > 1:
+        raise GemmaJaxError("It is several examples packed into one. Give the data unpacked.")
+    labels = column("labels", ids)
+    if any(label not in (token, _NOT_LEARNED) for token, label in zip(ids, labels, strict=True)):
+        raise GemmaJaxError(
+            f"Each of its labels must be the id in the same place, or {_NOT_LEARNED}. "
+            "Don't shift them."
+        )
+    masks = [column(mask, ones) for mask in _MASKS]
+    learned = [
+        label != _NOT_LEARNED and all(marks) for label, *marks in zip(labels, *masks, strict=True)
+    ]
+    return Tokens(
+        list(itertools.compress(ids, attended)), list(itertools.compress(learned, attended))
+    )
+
+
+def whole_numbers(fields: Fields, name: str) -> list[int]:
+    value = decoded(fields.take(name))
+    if not isinstance(value, list) or not all(isinstance(item, int) for item in value):
+        raise GemmaJaxError(f"Its {name} should be a list of whole numbers, not {value!r:.60}.")
+    return value
 
 
 @dataclass(frozen=True)
@@ -23,7 +129,7 @@ class Continuation:
 
 @dataclass(frozen=True)
 class Conversation:
-    messages: turns.Turns
+    messages: Turns
     tools: list[Any] | None = None
     first: int = 0  # Answers before this message are given, not learned.
 
@@ -42,13 +148,13 @@ def read_prompt(fields: Fields, chat: bool, system: str | None = None) -> Row:
     """
     name = _prompt_field(fields)
     value = fields.peek(name)
-    if name in names.CONVERSATIONS:
-        messages = turns.read_turns(fields, name)
+    if name in record.CONVERSATIONS:
+        messages = read_turns(fields, name)
         _take_repeats(fields, messages)
         return conversation_of(fields, messages, system)
     if name != "segments" and looks_like_turns(value):
-        return conversation_of(fields, turns.read_turns(fields, name), system)
-    if name in (*names.IDS, "segments") or isinstance(value, list):
+        return conversation_of(fields, read_turns(fields, name), system)
+    if name in (*record.IDS, "segments") or isinstance(value, list):
         if chat:
             raise GemmaJaxError(Option("chat"), f" needs text or messages, not {value!r:.60}.")
         return _marked(fields, name)
@@ -56,8 +162,8 @@ def read_prompt(fields: Fields, chat: bool, system: str | None = None) -> Row:
     prompt = fields.text(name)
     context = _context(fields, name)
     if chat:
-        return conversation_of(fields, [turns.turn("user", _joined(prompt, context))], system)
-    if turns.read_history(fields):
+        return conversation_of(fields, [turn("user", _joined(prompt, context))], system)
+    if read_history(fields):
         raise GemmaJaxError("Its history needs a chat's turns. Pass ", Option("chat", True), ".")
     system = _system(fields)
     if name == "instruction":
@@ -75,38 +181,38 @@ def read_example(fields: Fields, chat: bool) -> Row:
     name = _prompt_field(fields)
     if name == "text" and not looks_like_turns(fields.peek(name)):
         return _whole_text(fields, chat)
-    if name in names.PROMPTS:
-        fields.one_of((*names.PROMPTS, *([] if _answer_field(fields) else ["text"])))
+    if name in record.PROMPTS:
+        fields.one_of((*record.PROMPTS, *([] if _answer_field(fields) else ["text"])))
     row = read_prompt(fields, chat)
-    for part in (*names.SYSTEMS, *(() if name in names.CONVERSATIONS else names.CONTEXTS)):
+    for part in (*record.SYSTEMS, *(() if name in record.CONVERSATIONS else record.CONTEXTS)):
         if part != name and part in fields and not is_text(fields.peek(part)):
             raise GemmaJaxError(f"Its {part} should be text, not {fields.peek(part)!r:.60}.")
     if isinstance(row, Segments) or name == "input_ids":
         return row
-    if name not in names.PROMPTS and _ends_with_answer(row):
+    if name not in record.PROMPTS and _ends_with_answer(row):
         return row
-    answer = fields.one_of(names.ANSWERS) or fields.first_of(names.RARE_ANSWERS)
+    answer = fields.one_of(record.ANSWERS) or fields.first_of(record.RARE_ANSWERS)
     if answer:
         return _answered(fields, row, name, answer)
     _refuse_other_methods(fields)
-    if isinstance(row, Conversation) and name in names.PROMPTS:
+    if isinstance(row, Conversation) and name in record.PROMPTS:
         return replace(row, first=len(row.messages))
     return row
 
 
-def conversation_of(fields: Fields, messages: turns.Turns, system: str | None) -> Conversation:
+def conversation_of(fields: Fields, messages: Turns, system: str | None) -> Conversation:
     """`messages` with the row's system prompt, history and tools."""
-    history = turns.read_history(fields)
-    if messages and turns.is_system(messages[0]):
+    history = read_history(fields)
+    if messages and is_system(messages[0]):
         messages = [messages[0], *history, *messages[1:]]
     else:
         messages = [*history, *messages]
-    if messages and turns.is_system(messages[0]):
+    if messages and is_system(messages[0]):
         if system is not None:
             raise GemmaJaxError("It has a system message, so leave out ", Option("system"), ".")
     elif system is not None or (system := _system(fields)):
-        messages.insert(0, turns.turn("system", system))
-    return Conversation(messages, turns.read_tools(fields))
+        messages.insert(0, turn("system", system))
+    return Conversation(messages, read_tools(fields))
 
 
 def is_marked_bad(fields: Fields) -> bool:
@@ -122,14 +228,14 @@ def is_marked_bad(fields: Fields) -> bool:
 
 
 def _prompt_field(fields: Fields) -> str:
-    if name := fields.one_of(names.CONVERSATIONS):
+    if name := fields.one_of(record.CONVERSATIONS):
         return name
     # With an answer, `text` is the same row laid out. Without one, it is what there is to go on.
-    asked = (*names.PROMPTS, "input")
+    asked = (*record.PROMPTS, "input")
     order = (*asked, "text") if _answer_field(fields) else ("prompt", "text", *asked)
-    if name := fields.first_of((*order, *names.IDS, "segments", *names.RARE_PROMPTS)):
+    if name := fields.first_of((*order, *record.IDS, "segments", *record.RARE_PROMPTS)):
         return name
-    for name in names.RARE_CONVERSATIONS:
+    for name in record.RARE_CONVERSATIONS:
         if looks_like_turns(fields.peek(name)):
             return name
     _refuse_other_methods(fields)
@@ -145,18 +251,18 @@ def _prompt_field(fields: Fields) -> str:
 
 
 def _answer_field(fields: Fields) -> str | None:
-    return fields.first_of(names.ANSWERS)
+    return fields.first_of(record.ANSWERS)
 
 
 def _context(fields: Fields, prompt_field: str) -> str:
-    if prompt_field == "text" or (prompt_field == "prompt" and fields.first_of(names.PROMPTS[1:])):
+    if prompt_field == "text" or (prompt_field == "prompt" and fields.first_of(record.PROMPTS[1:])):
         return ""  # The prompt has been laid out from the other fields already.
-    given = [name for name in names.CONTEXTS if name != prompt_field]
+    given = [name for name in record.CONTEXTS if name != prompt_field]
     return _joined(*(fields.text(name) for name in given if is_text(fields.peek(name))))
 
 
 def _system(fields: Fields) -> str | None:
-    name = fields.first_of(names.SYSTEMS)
+    name = fields.first_of(record.SYSTEMS)
     return fields.text(name) if name and is_text(fields.peek(name)) else None
 
 
@@ -164,10 +270,10 @@ def _joined(*paragraphs: str | None) -> str:
     return "\n\n".join(filter(None, paragraphs))
 
 
-def _take_repeats(fields: Fields, messages: turns.Turns) -> None:
+def _take_repeats(fields: Fields, messages: Turns) -> None:
     """A data set often repeats a turn in a column of its own, and nothing of that is lost."""
-    said = [turns.content_of(message) for message in messages]
-    for name in (*names.PROMPTS, *names.ANSWERS, *names.SYSTEMS):
+    said = [content_of(message) for message in messages]
+    for name in (*record.PROMPTS, *record.ANSWERS, *record.SYSTEMS):
         if name in fields and fields.peek(name) in said:
             fields.take(name)
 
@@ -182,7 +288,7 @@ def _marked(fields: Fields, name: str) -> Tokens | Segments:
 
 
 def _whole_text(fields: Fields, chat: bool) -> Continuation:
-    if other := fields.first_of((*names.PROMPTS, "input", *names.ANSWERS)):
+    if other := fields.first_of((*record.PROMPTS, "input", *record.ANSWERS)):
         raise GemmaJaxError(
             f"It has text and {other}. Name them prompt and completion, or keep only the text."
         )
@@ -194,7 +300,7 @@ def _whole_text(fields: Fields, chat: bool) -> Continuation:
 
 
 def _ends_with_answer(row: Row) -> bool:
-    return isinstance(row, Conversation) and any(map(turns.is_answer, row.messages[-1:]))
+    return isinstance(row, Conversation) and any(map(is_answer, row.messages[-1:]))
 
 
 def _answered(fields: Fields, row: Row, name: str, answer: str) -> Row:
@@ -203,7 +309,7 @@ def _answered(fields: Fields, row: Row, name: str, answer: str) -> Row:
         return Tokens(row.ids + ids, row.learned + [True] * len(ids))
     given_as_turns = looks_like_turns(fields.peek(name))
     if given_as_turns and looks_like_turns(fields.peek(answer)):
-        reply: str | turns.Turns = turns.read_turns(fields, answer)
+        reply: str | Turns = read_turns(fields, answer)
     else:
         reply = _reply(fields, answer)
     if isinstance(row, Continuation):
@@ -216,25 +322,25 @@ def _answered(fields: Fields, row: Row, name: str, answer: str) -> Row:
     if _ends_with_answer(row):
         raise GemmaJaxError(f"Its {name} ends with an answer. Move that into its {answer}.")
     if isinstance(reply, str):
-        reply = [turns.turn("assistant", reply)]
+        reply = [turn("assistant", reply)]
     # Answers inside a prompt are given. Those in a history are learned, as LLaMA-Factory has it.
     first = len(row.messages) if given_as_turns else 0
     return Conversation(row.messages + reply, row.tools, first)
 
 
-def _reply(fields: Fields, name: str) -> str | turns.Turns:
+def _reply(fields: Fields, name: str) -> str | Turns:
     value = fields.peek(name)
-    if isinstance(value, dict) and turns.is_answer(value):
+    if isinstance(value, dict) and is_answer(value):
         return [fields.take(name)]
     messages = decoded(value) if looks_like_turns(value) else None
     # An answer may itself be a dialogue in JSON, but that doesn't open with the assistant.
-    if isinstance(messages, list) and turns.is_answer(messages[0]):
-        return turns.read_turns(fields, name)
+    if isinstance(messages, list) and is_answer(messages[0]):
+        return read_turns(fields, name)
     return fields.text(name)
 
 
 def _refuse_what_cannot_be_learned(fields: Fields) -> None:
-    if name := fields.first_of(names.MEDIA):
+    if name := fields.first_of(record.MEDIA):
         raise GemmaJaxError(
             f"It has {name}, but the model is given only text. To learn the text alone, remove "
             "that field."
@@ -242,7 +348,7 @@ def _refuse_what_cannot_be_learned(fields: Fields) -> None:
 
 
 def _refuse_other_methods(fields: Fields) -> None:
-    if pair := [name for name in names.PREFERENCES if name in fields]:
+    if pair := [name for name in record.PREFERENCES if name in fields]:
         raise GemmaJaxError(
             f"It is a preference pair ({' and '.join(pair)}) for DPO or a reward model, and only "
             "supervised training is supported. To learn the better answer, name it completion, or "

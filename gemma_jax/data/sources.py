@@ -6,9 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from gemma_jax.data.columnar import check_columns, plain, unpadded_row
+from gemma_jax.data.readers import (
+    SUFFIXES,
+    check_columns,
+    plain,
+    read_open_file,
+    read_records,
+    unpadded_row,
+)
 from gemma_jax.data.record import Record
-from gemma_jax.data.records import SUFFIXES, read_open_file, read_records
 from gemma_jax.errors import GemmaJaxError
 
 File = str | os.PathLike[str] | IO[str] | IO[bytes]

@@ -7,8 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Set
 from dataclasses import dataclass
 
-from gemma_jax.data.names import key
-from gemma_jax.data.record import MAX_CHARACTERS, Record, fault_in
+from gemma_jax.data.record import MAX_CHARACTERS, Record, fault_in, key
 from gemma_jax.errors import GemmaJaxError, counted, warn
 
 _HEAD_LINES = 40  # The header is among these.

@@ -7,7 +7,7 @@ from jax.stages import Lowered
 
 from gemma_jax.devices.plan import Plan
 from gemma_jax.engine import programs
-from gemma_jax.engine.chunks import Chunk, Segment
+from gemma_jax.engine.buckets import Chunk, Segment
 from gemma_jax.engine.runner import Runner, Weights, compiled
 from gemma_jax.engine.scheduler import Decode
 from gemma_jax.engine.sequence import MAX_STEPS, SamplingParams, Sequence

@@ -10,8 +10,8 @@ import jax
 from gemma_jax import processes, sharding
 from gemma_jax.checkpoints import Checkpoint
 from gemma_jax.devices.catalog import find_chip, takes_whole_card
+from gemma_jax.devices.diagnostics import missing_triton, unknown_card
 from gemma_jax.devices.plan import Plan, device_bytes, gib
-from gemma_jax.devices.unseen import missing_triton, unknown_card
 from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.model.params import Params
 from gemma_jax.ops.target import AnyMesh, Target

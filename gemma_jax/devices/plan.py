@@ -12,7 +12,7 @@ from jax.sharding import AbstractMesh
 from gemma_jax import ops, sharding
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.catalog import GIB, LARGE_GPU_SHARE, gpu_share, share_variable
-from gemma_jax.engine.limits import Shape, cache_length
+from gemma_jax.engine.buckets import Shape, cache_length
 from gemma_jax.engine.memory import Temporaries
 from gemma_jax.engine.programs import KVCache
 from gemma_jax.model.cache import init_cache

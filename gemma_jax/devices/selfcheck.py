@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemma_jax import ops
-from gemma_jax.devices.measure import best_of, seconds
+from gemma_jax.devices.bench import best_of, seconds
 from gemma_jax.ops import experts, quantize
 from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Program, Target

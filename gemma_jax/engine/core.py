@@ -4,8 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from gemma_jax.engine.beams import BeamGroup, search_beams
-from gemma_jax.engine.limits import power_of_two
+from gemma_jax.engine.beam_search import BeamGroup, search_beams
+from gemma_jax.engine.buckets import power_of_two
 from gemma_jax.engine.runner import Runner, Weights
 from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.engine.sequence import Sequence

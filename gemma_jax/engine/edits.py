@@ -10,9 +10,8 @@ from jaxtyping import Array
 
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.model.outline import mark
-from gemma_jax.model.staging import Staged, StagedEdits, stage
-from gemma_jax.model.taps import Edit, SiteShape, edits_by_site, site_shapes
+from gemma_jax.model.hooks import Edit, SiteShape, edits_by_site, site_shapes
+from gemma_jax.model.staging import Staged, StagedEdits, mark, stage
 from gemma_jax.sharding import NO_MESH
 
 # The batch, time and keys of a first trial. An edit is unlikely to have an array that fits them.

@@ -6,7 +6,7 @@
 from dataclasses import dataclass
 
 from gemma_jax.config import LayerSpec, ModelConfig
-from gemma_jax.engine.limits import Shape
+from gemma_jax.engine.buckets import Shape
 from gemma_jax.model.cache import entry_shape
 from gemma_jax.ops import experts, gpu, quantize
 from gemma_jax.ops.backend import COPIED_SLOTS, Backend

@@ -13,23 +13,26 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gemma_jax import ops
 from gemma_jax.config import ModelConfig
-from gemma_jax.engine.adapters import for_rows
-from gemma_jax.engine.limits import BLOCK
-from gemma_jax.engine.penalties import Penalties, Seen, penalized, seen_so_far
-from gemma_jax.engine.sampling import (
+from gemma_jax.engine.buckets import BLOCK
+from gemma_jax.engine.lora import for_rows
+from gemma_jax.engine.sampler import (
+    Penalties,
     SamplingFlags,
     SamplingTensors,
+    Seen,
     argmax,
     choose,
     log_softmax,
+    penalized,
+    seen_so_far,
     when,
 )
 from gemma_jax.engine.sequence import MAX_STEPS, NO_TOKEN
 from gemma_jax.model.cache import Cache, init_cache
 from gemma_jax.model.decoder import Inputs, decoder, positions_of, unembed
+from gemma_jax.model.hooks import Hooks
 from gemma_jax.model.params import Params
 from gemma_jax.model.staging import StagedEdits
-from gemma_jax.model.taps import Hooks
 from gemma_jax.ops.attention import HIDDEN, CacheRows, KeyValues, slot_axis
 
 KVCache: TypeAlias = tuple[KeyValues, ...]  # The pool, or a block of one row's slots.

@@ -19,11 +19,9 @@ from jaxtyping import Array
 from gemma_jax import ops, sharding
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine import programs
-from gemma_jax.engine.chunks import Chunk, Segment
+from gemma_jax.engine.buckets import BLOCK, Chunk, SchedulerConfig, Segment, Shape, power_of_two
 from gemma_jax.engine.edits import HeldEdits, for_call
-from gemma_jax.engine.limits import BLOCK, SchedulerConfig, Shape, power_of_two
 from gemma_jax.engine.memory import Temporaries, row_bytes
-from gemma_jax.engine.penalties import stack_penalties
 from gemma_jax.engine.programs import (
     CacheLength,
     Fixed,
@@ -32,7 +30,7 @@ from gemma_jax.engine.programs import (
     Progress,
     SamplerOutput,
 )
-from gemma_jax.engine.sampling import SamplingFlags, SamplingTensors, stack_sampling
+from gemma_jax.engine.sampler import SamplingFlags, SamplingTensors, stack_penalties, stack_sampling
 from gemma_jax.engine.scheduler import Decode, Result
 from gemma_jax.engine.sequence import NO_TOKEN, SampledToken, Sequence
 from gemma_jax.model.cache import SPARE_SLOTS, ring_slots

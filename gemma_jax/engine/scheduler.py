@@ -11,10 +11,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from gemma_jax.engine.chunks import Chunk, Segment, next_chunk
-from gemma_jax.engine.limits import SchedulerConfig
-from gemma_jax.engine.pool import KVCacheManager, Storage
-from gemma_jax.engine.prefixes import MIN_SHARED_PREFIX, CacheRow, may_share, shared_length
+from gemma_jax.engine.buckets import Chunk, SchedulerConfig, Segment, next_chunk
+from gemma_jax.engine.prefix_cache import (
+    MIN_SHARED_PREFIX,
+    CacheRow,
+    KVCacheManager,
+    Storage,
+    may_share,
+    shared_length,
+)
 from gemma_jax.engine.sequence import MAX_STEPS, SampledToken, Sequence
 
 LOOKAHEAD = 256  # Waiting sequences that are looked at, for shared starts and for the pool's size.

@@ -10,9 +10,9 @@ from jaxtyping import Array, Float, Int
 from gemma_jax import ops
 from gemma_jax.config import LayerKind, LayerSpec, ModelConfig
 from gemma_jax.model.cache import extend, in_order
+from gemma_jax.model.hooks import LayerHooks
 from gemma_jax.model.layers import Rotation, normalized, rms_norm, rotate
 from gemma_jax.model.params import AttentionParams
-from gemma_jax.model.taps import LayerHooks
 from gemma_jax.ops import portable
 from gemma_jax.ops.attention import CacheRows, KeyValues, Queries, visible
 from gemma_jax.ops.weights import Weight

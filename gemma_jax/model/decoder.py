@@ -13,12 +13,10 @@ from gemma_jax import ops
 from gemma_jax.config import LayerKind, LayerSpec, ModelConfig
 from gemma_jax.model.attention import AttentionMetadata, LayerKV, attention
 from gemma_jax.model.cache import Cache
-from gemma_jax.model.experts import with_experts
-from gemma_jax.model.layer_inputs import gated_input, layer_inputs
-from gemma_jax.model.layers import rms_norm, rotation, scaled_rows
-from gemma_jax.model.mlp import feed_forward
+from gemma_jax.model.gemma4 import gated_input, layer_inputs, with_experts
+from gemma_jax.model.hooks import NO_HOOKS, Hooks, LayerHooks, no_hook
+from gemma_jax.model.layers import feed_forward, rms_norm, rotation, scaled_rows
 from gemma_jax.model.params import LayerParams, Params
-from gemma_jax.model.taps import NO_HOOKS, Hooks, LayerHooks, no_hook
 from gemma_jax.ops.attention import NOWHERE, CacheRows, soft_cap
 from gemma_jax.sharding import by_rows
 

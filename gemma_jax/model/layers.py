@@ -1,4 +1,4 @@
-"""Norms, activations, table lookups and rotary embedding."""
+"""Norms, table lookups, rotary embedding and the MLP."""
 
 import math
 from typing import NamedTuple
@@ -10,6 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from gemma_jax import ops
 from gemma_jax.config import LayerSpec, ModelConfig, Rope
+from gemma_jax.model.hooks import Hook
+from gemma_jax.model.params import MlpParams
 from gemma_jax.ops.weights import Weight
 
 _ACTIVATIONS = {"gelu_tanh": jax.nn.gelu, "silu": jax.nn.silu}
@@ -66,3 +68,12 @@ def rotate(
     """Turn element j together with element j + head_dim / 2."""
     first, second = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([first * by.cos - second * by.sin, second * by.cos + first * by.sin], -1)
+
+
+@jax.named_scope("mlp")
+def feed_forward(
+    config: ModelConfig, mlp: MlpParams, x: Float[Array, "batch time width"], hook: Hook
+) -> Float[Array, "batch time width"]:
+    matmul = ops.current().matmul
+    gate = activation(config, matmul(x, mlp.gate))
+    return matmul(hook("mlp.hidden", gate * matmul(x, mlp.up)), mlp.down)

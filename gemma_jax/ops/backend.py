@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gemma_jax.ops import banded, experts, portable
+from gemma_jax.ops import blockwise, experts, portable
 from gemma_jax.ops.attention import CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Target
 from gemma_jax.ops.weights import Int4, Int8, LowRank, Quantized, Weight
@@ -108,7 +108,7 @@ class Backend:
         self, queries: Queries, own: KeyValues
     ) -> Float[Array, "batch time heads head_dim"]:
         """An embedding model's attention."""
-        return banded.attend(queries, own, queries.dtype)
+        return blockwise.attend_banded(queries, own, queries.dtype)
 
     def attend(self, queries: Queries, own: KeyValues) -> Float[Array, "batch time heads head_dim"]:
         """Attention with no cache. It has a gradient."""

@@ -12,17 +12,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from gemma_jax.api.loaded import as_ids, tokenizer_of
 from gemma_jax.api.model import Model
-from gemma_jax.server import tokens
+from gemma_jax.errors import GemmaJaxError
 from gemma_jax.server.embeddings import EmbeddingService
-from gemma_jax.server.front import BaseService
-from gemma_jax.server.gate import AuthMiddleware
 from gemma_jax.server.metrics import Metrics
+from gemma_jax.server.middleware import AuthMiddleware, ErrorMiddleware
 from gemma_jax.server.options import ServerOptions
-from gemma_jax.server.outcome import ErrorMiddleware
-from gemma_jax.server.reply import ResponseWriter
-from gemma_jax.server.service import CompletionService
-from gemma_jax.server.wire import APIError, json_response, parsed, read_body
+from gemma_jax.server.protocol import APIError, bad_field, flag, json_response, parsed, read_body
+from gemma_jax.server.requests import chat_prompts, thinking_field
+from gemma_jax.server.responses import ResponseWriter
+from gemma_jax.server.service import BaseService, CompletionService
+from gemma_jax.text.chat_template import render_chat, render_prompt
 from gemma_jax.text.messages import Json
 
 
@@ -71,16 +72,16 @@ async def model(request: Request) -> Response:
 
 
 async def tokenize(request: Request) -> Response:
-    return await _with_model(request, tokens.tokenize)
+    return await _with_model(request, _tokenized)
 
 
 async def detokenize(request: Request) -> Response:
-    return await _with_model(request, tokens.detokenize)
+    return await _with_model(request, _detokenized)
 
 
 async def tokenizer_info(request: Request) -> Response:
     _, found = _service(request).model_of(dict(request.query_params))
-    return json_response(tokens.tokenizer_info(found))
+    return json_response(_tokenizer_info(found))
 
 
 async def health(request: Request) -> Response:
@@ -156,3 +157,41 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     return json_response(
         APIError(error.status_code, message).as_json(), error.status_code, error.headers
     )
+
+
+def _tokenized(model: Model, fields: Json) -> Json:
+    tokenizer, context = tokenizer_of(model, "Tokenising"), model.config.context_length
+    field = "messages" if "messages" in fields else "prompt"
+    tools, thinking = fields.get("tools"), thinking_field(fields) is not None
+    try:
+        if field == "prompt":
+            add_bos = flag(fields, "add_special_tokens", default=True)
+            ids = tokenizer.encode(fields.get("prompt"), add_bos)  # type: ignore[arg-type]
+        elif flag(fields, "add_generation_prompt", default=True):
+            ids = render_prompt(tokenizer, _messages(fields, context), tools, thinking)
+        else:
+            ids = render_chat(tokenizer, _messages(fields, context), False, tools, thinking)
+    except GemmaJaxError as error:
+        raise APIError(400, f"In {field}: {error}", field) from None
+    return {"tokens": ids, "count": len(ids), "max_model_len": context}
+
+
+def _detokenized(model: Model, fields: Json) -> Json:
+    tokens = fields.get("tokens")
+    if not isinstance(tokens, list) or any(type(token) is not int for token in tokens):
+        raise bad_field("tokens", "must be a list of token ids.")
+    try:
+        ids = as_ids(model.config, tokens)
+    except GemmaJaxError as error:
+        raise APIError(400, f"In tokens: {error}", "tokens") from None
+    return {"prompt": tokenizer_of(model, "Tokenising").decode(ids)}
+
+
+def _tokenizer_info(model: Model) -> Json:
+    tokenizer = tokenizer_of(model, "Tokenising")
+    return {"eos_token": None, **tokenizer.special_tokens, "chat_template": tokenizer.chat_template}
+
+
+def _messages(fields: Json, context: int) -> list[Json]:
+    others = {name: value for name, value in fields.items() if name != "add_generation_prompt"}
+    return chat_prompts(others, context)["messages"]

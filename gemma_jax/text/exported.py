@@ -10,8 +10,8 @@ import json
 from typing import Any
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.text.gguf_pieces import vocabulary_fields
-from gemma_jax.text.gguf_vocabulary import sentencepiece_file
+from gemma_jax.text.gguf_read import sentencepiece_file
+from gemma_jax.text.gguf_write import vocabulary_fields
 from gemma_jax.text.tokenizer import JSON, SENTENCEPIECE, SETTINGS, Tokenizer
 from gemma_jax.text.vocabulary import GEMMA4_TURN, AddedToken
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text import sandbox
 from gemma_jax.text.messages import Json, Message
-from gemma_jax.text.thoughts import channel_of, needed_channel
+from gemma_jax.text.thinking import channel_of, needed_channel
 from gemma_jax.text.tokenizer import TEMPLATE, Tokenizer
-from gemma_jax.text.tool_prompt import as_plain_turns
+from gemma_jax.text.tools import as_plain_turns
 
 _GEMMA = (
     "{{ bos_token }}{% set system = messages[0].content if messages[0].role == 'system' else '' %}"

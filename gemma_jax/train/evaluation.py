@@ -13,8 +13,8 @@ from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, ListOptions
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.train.data import Dataset
-from gemma_jax.train.learned import Example
+from gemma_jax.train.dataset import Dataset
+from gemma_jax.train.loss_mask import Example
 from gemma_jax.train.options import TrainingOptions
 
 Sample = dict[str, str | None]  # Its prompt, output and expected.

@@ -10,9 +10,9 @@ from gemma_jax.api.model import Model
 from gemma_jax.checkpoints import lasting_name
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.ops.weights import stored_mode
-from gemma_jax.recorded import recorded
-from gemma_jax.train.data import Dataset
-from gemma_jax.train.step import Trainer
+from gemma_jax.run_settings import recorded
+from gemma_jax.train.dataset import Dataset
+from gemma_jax.train.trainer import Trainer
 
 Settings = dict[str, Any]
 

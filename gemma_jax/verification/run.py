@@ -19,15 +19,16 @@ from gemma_jax.checkpoints import (
 )
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.params import float_dtype
-from gemma_jax.verification.activations import compare_traces, trace
-from gemma_jax.verification.differences import (
+from gemma_jax.verification.activations import compare_traces, trace, transformers_trace
+from gemma_jax.verification.report import Report
+from gemma_jax.verification.weights import (
+    check_tokenizer,
+    check_weights,
     compare_settings,
     compare_tensors,
+    measure_adapter,
     with_query_scale_of,
 )
-from gemma_jax.verification.reference import transformers_trace
-from gemma_jax.verification.report import Report
-from gemma_jax.verification.weights import check_tokenizer, check_weights, measure_adapter
 
 MAX_TOKENS = 512
 SAMPLE = (

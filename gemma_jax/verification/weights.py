@@ -1,5 +1,6 @@
-"""One model's weights: whether they are finite, which stand out, and what its adapters changed."""
+"""One model's weights, and two models' configs, tokenizers and tensors side by side."""
 
+import dataclasses
 import functools
 import math
 
@@ -9,6 +10,8 @@ from gemma_jax.checkpoints import (
     FLOAT32,
     WORRYING_LOSS,
     Checkpoint,
+    Tensor,
+    config_differences,
     convert_rows,
     first_few,
     in_order,
@@ -16,11 +19,19 @@ from gemma_jax.checkpoints import (
     pieces_without_rows,
     rounding_to,
     share_lost,
+    with_query_scalar,
 )
+from gemma_jax.checkpoints.checkpoint import exported_stop_ids
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.ops.weights import Role
 from gemma_jax.verification.report import Report
 
 OUTLIER = 20  # Times the RMS of the block of rows that it lies in.
+
+# The share of a tensor's size by which storing it can move it, with room for rounding twice.
+_FLOAT_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-10}
+_FLOAT32_ROUNDING = 1e-5
+_SWAP_LIMIT = 16  # Tensors that may be searched for in other places.
 
 
 def check_weights(report: Report, checkpoint: Checkpoint) -> bool:
@@ -88,3 +99,141 @@ def measure_adapter(
             f"Merging into {quantize or dtype.name} loses most of the adapter's update in "
             f"{first_few(lost)}. load keeps it unmerged, and an export holds it in float32."
         )
+
+
+def rounding(tensor: Tensor) -> float:
+    if tensor.bits:
+        return min(0.7, max(0.03, 3.2 / 2**tensor.bits))
+    return _FLOAT_ROUNDING.get(tensor.dtype.name, _FLOAT32_ROUNDING)
+
+
+def with_query_scale_of(b: Checkpoint, a: Checkpoint) -> Checkpoint:
+    """`a` with `b`'s query scale, if `b`'s weights make up for the change, as in our GGUF files."""
+    rescaled = with_query_scalar(a, b.config.query_scalar)
+    changed = [name for name, tensor in a.tensors.items() if rescaled.tensors[name] is not tensor]
+    if not changed or changed[0] not in b.tensors:
+        return a
+    before, after, theirs = (each.tensors[changed[0]] for each in (a, rescaled, b))
+    if before.shape != theirs.shape:
+        return a
+    gap_before, gap_after = (_difference(x, theirs, 0.0)["difference"] for x in (before, after))
+    if gap_before <= gap_after:
+        return a
+    tensors = {  # Each keeps the dtype that says how coarsely it was stored.
+        name: dataclasses.replace(tensor, dtype=a.tensors[name].dtype)
+        for name, tensor in rescaled.tensors.items()
+    }
+    return dataclasses.replace(rescaled, tensors=tensors)
+
+
+def compare_settings(report: Report, a: Checkpoint, b: Checkpoint, text: str) -> None:
+    for name, (ours, theirs) in config_differences(a.config, b.config).items():
+        harmless = name in ("context_length", "tied_head")  # The heads are compared as tensors.
+        if name == "vocab_size":  # Formats pad the embedding differently.
+            known = [each.tokenizer for each in (a, b) if each.tokenizer]
+            rows = min(ours, theirs)
+            harmless = bool(known) and not any(pieces_without_rows(each, rows) for each in known)
+        findings = report.warnings if harmless else report.problems
+        findings.append(f"The configs differ in {name}: {ours!r:.200} against {theirs!r:.200}.")
+    stops = exported_stop_ids(a), exported_stop_ids(b)
+    if set(stops[0]) != set(stops[1]):
+        report.warnings.append(f"The stop ids differ: {stops[0]} against {stops[1]}.")
+    if a.tokenizer and b.tokenizer:
+        if a.tokenizer.encode_prompt(text) != b.tokenizer.encode_prompt(text):
+            report.problems.append("The tokenizers give different ids for the sample text.")
+        if a.tokenizer.chat_template != b.tokenizer.chat_template:
+            report.warnings.append("The chat templates differ.")
+
+
+def compare_tensors(report: Report, a: Checkpoint, b: Checkpoint) -> float:
+    """Returns the largest difference that rounding explains."""
+    if not (a.config.tied_head and b.config.tied_head):
+        a, b = a.untied(), b.untied()
+    first, second = a.tensors, b.tensors
+    explained = 0.0
+    dropped, unexplained = [], []
+    for name, spec in a.specs.items():
+        if name not in second or not _comparable(spec.role, first[name], second[name]):
+            continue  # The configs differ, which is reported.
+        offset = a.config.norm_offset if spec.role == "norm" else 0.0
+        figures = _difference(first[name], second[name], offset)
+        report.tensors.setdefault(name, {}).update(figures)
+        if figures.get("update_held", 1) < 0.5:
+            dropped.append(name)
+        elif figures["difference"] > max(rounding(first[name]), rounding(second[name])):
+            unexplained.append(name)
+        else:
+            explained = max(explained, figures["difference"])
+    if dropped:
+        report.problems.append(
+            f"The adapter's update is missing from {b.name} in {first_few(dropped)}: it was "
+            "dropped, or rounded away."
+        )
+    for name in unexplained:
+        others = {other: first[other] for other in unexplained[:_SWAP_LIMIT] if other != name}
+        cause = _cause(a.specs[name].role, first[name], second[name], others)
+        report.problems.append(
+            f"{name} differs by {report.tensors[name]['difference']:.2%} of its size, more than "
+            f"rounding explains{cause}."
+        )
+    return explained
+
+
+def _comparable(role: Role, first: Tensor, second: Tensor) -> bool:
+    if role == "table":  # Formats pad the vocabulary differently.
+        return first.shape[1:] == second.shape[1:]
+    return first.shape == second.shape
+
+
+def _difference(first: Tensor, second: Tensor, offset: float) -> dict[str, float]:
+    shorter = min(first, second, key=lambda tensor: tensor.shape[0])
+    base = first.base if first.base and first.base.shape == shorter.shape else None
+
+    def measure(rows: slice) -> np.ndarray:
+        x, y = first.floats(rows), second.floats(rows)
+        gap = y - x
+        along = update = 0.0
+        size = max(_dot(x, x), _dot(x + offset, x + offset) if offset else 0.0)
+        if base:
+            change = x - base.floats(rows)
+            along, update = _dot(gap, change), _dot(change, change)
+        return np.array([np.abs(gap).max(), _dot(gap, gap), size, along, update])
+
+    parts = np.stack(list(in_order(measure, shorter.blocks())))
+    _, gap, size, along, update = parts.sum(0).tolist()
+    figures = {"difference": math.sqrt(gap / size) if size else float(gap > 0)}
+    figures["largest_difference"] = float(parts[:, 0].max())
+    # Noise in `second` leaks into this projection, so use it only where the update stands out.
+    noise = gap / math.prod(shorter.shape)
+    if update > max(100 * noise, _FLOAT32_ROUNDING**2 * size / 100):
+        figures["update_held"] = 1 + along / update
+    return figures
+
+
+def _dot(x: np.ndarray, y: np.ndarray) -> float:
+    return float(np.multiply(x, y, dtype=np.float64).sum())
+
+
+def _cause(role: Role, first: Tensor, second: Tensor, others: dict[str, Tensor]) -> str:
+    """The usual faults of converters, looked for in the top left corner."""
+
+    def corner(tensor: Tensor) -> np.ndarray:
+        rows = tensor.read(slice(0, min(side, tensor.shape[0]))).astype(FLOAT32)
+        return rows[..., :side]
+
+    def close(x: np.ndarray, y: np.ndarray) -> bool:
+        return x.shape == y.shape and np.linalg.norm(x - y) <= tolerance * np.linalg.norm(y)
+
+    side = min(64, *first.shape)
+    tolerance = max(rounding(first), rounding(second))
+    x, y = corner(first), corner(second)
+    if close(x, y):
+        return ""
+    if role != "norm" and close(x.T, y):
+        return ": it is transposed"
+    if role == "norm" and (close(x + 1, y) or close(y + 1, x)):
+        return ": it is off by one, as when a norm's gain is taken for its weight"
+    for name, other in others.items():
+        if other.shape == second.shape and close(corner(other), y):
+            return f": it holds the values of {name}"
+    return ""

@@ -5,7 +5,7 @@ import sentencepiece
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import convert, open_checkpoint, read_config
-from gemma_jax.checkpoints.formats.gguf_file import read_gguf_file
+from gemma_jax.checkpoints.gguf.file import read_gguf_file
 from tests import producers, real, tiny
 from tests.producers import assert_matches, values, write_gguf
 
@@ -72,7 +72,7 @@ def test_ollamas_keys_and_vision_tensors_are_understood(tmp_path):
     [("gemma2-9b", 256, 1), ("gemma2-27b", 144, 1), ("gemma3-27b", 168, 8)],
 )
 def test_the_shapes_of_a_release_give_what_is_not_stored(name, scalar, factor):
-    from gemma_jax.checkpoints.formats.gguf_model import _config
+    from gemma_jax.checkpoints.gguf.read import _config
     from gemma_jax.checkpoints.tensor import Tensor
 
     preset = gj.ModelConfig.preset(name)

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import gemma_jax as gj
 from gemma_jax.checkpoints import convert, open_checkpoint, tensor, write_checkpoint
 from gemma_jax.checkpoints.checkpoint import config_differences
-from gemma_jax.checkpoints.formats.gguf_file import read_gguf_file
-from gemma_jax.text.gguf_vocabulary import tokenizer_from_gguf
+from gemma_jax.checkpoints.gguf.file import read_gguf_file
+from gemma_jax.text.gguf_read import tokenizer_from_gguf
 from gemma_jax.text.tokenizer import load_tokenizer
 from tests import gemma4_text, producers, tiny
 from tests.checkpoints.test_gguf_out import read

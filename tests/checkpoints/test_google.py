@@ -8,7 +8,7 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import open_checkpoint
-from gemma_jax.checkpoints.formats import orbax_arrays
+from gemma_jax.checkpoints.orbax import arrays as orbax_arrays
 from tests import producers, tiny
 from tests.producers import assert_matches, google_tree, values
 

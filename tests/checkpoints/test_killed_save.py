@@ -12,8 +12,8 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import convert, open_checkpoint
-from gemma_jax.checkpoints.peft.apply import open_adapter
-from gemma_jax.train.folder import RunFolder
+from gemma_jax.checkpoints.peft.merge import open_adapter
+from gemma_jax.train.checkpoint import RunFolder
 from tests import producers
 from tests.checkpoints.test_save import contents
 

@@ -18,7 +18,7 @@ import transformers
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import convert, open_checkpoint, save
-from gemma_jax.checkpoints.formats import hf_writer
+from gemma_jax.checkpoints.hf import write
 from gemma_jax.config import Rope
 from gemma_jax.model.params import named_tensors
 from gemma_jax.ops.weights import LowRank
@@ -44,7 +44,7 @@ def assert_same_weights(first, second):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_each_family_survives_orbax_and_then_loads_in_transformers(family, tmp_path, monkeypatch):
-    monkeypatch.setattr(hf_writer, "SHARD_BYTES", 10**9 if family == "gemma" else 150_000)
+    monkeypatch.setattr(write, "SHARD_BYTES", 10**9 if family == "gemma" else 150_000)
     theirs, ours = tiny.pair(family)
     ours.save(tmp_path / "orbax")
     assert gj.load(tmp_path / "orbax").config == ours.config
@@ -260,7 +260,7 @@ def test_a_killed_conversion_leaves_nothing_that_loads(format, reference, base, 
 
 def test_reading_back_catches_a_writer_that_errs(base, tmp_path, monkeypatch):
     def write_and_flip(folder, *rest):
-        hf_writer.write_hf(folder, *rest)
+        write.write_hf(folder, *rest)
         data = bytearray((folder / "model.safetensors").read_bytes())
         data[-4] ^= 1
         (folder / "model.safetensors").write_bytes(data)

@@ -17,10 +17,9 @@ from safetensors.numpy import load_file, save_file
 import gemma_jax as gj
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.batch import runner
-from gemma_jax.batch.notes import Notes
-from gemma_jax.batch.prompter import Prompter
-from gemma_jax.batch.rows import BatchRun
-from gemma_jax.batch.written import NumberedRecord
+from gemma_jax.batch.prompts import Prompter
+from gemma_jax.batch.results import NumberedRecord
+from gemma_jax.batch.rows import BatchRun, Notes
 from gemma_jax.checkpoints import sole_writer
 from tests import tiny
 

@@ -9,7 +9,7 @@ import pytest
 from gemma_jax import sharding
 from gemma_jax.cli import check
 from gemma_jax.devices import selfcheck
-from gemma_jax.ops.cpu import blocked
+from gemma_jax.ops.cpu import attention
 from gemma_jax.ops.target import Target
 from tests.ops.kernels import interpreted
 
@@ -46,9 +46,11 @@ def test_a_sound_installation_passes_and_the_json_describes_it(cli, only):
 
 
 def test_check_fails_and_names_the_form_that_is_wrong(cli, only, monkeypatch):
-    right = blocked.attend
+    right = attention.attend_cache
     monkeypatch.setattr(
-        blocked, "attend", lambda asked, *rest: right(dataclasses.replace(asked, cap=None), *rest)
+        attention,
+        "attend_cache",
+        lambda asked, *rest: right(dataclasses.replace(asked, cap=None), *rest),
     )
     only("products in int8", "decode attention past the window")
     result = cli("check")

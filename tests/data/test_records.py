@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gemma_jax import GemmaJaxError
-from gemma_jax.data import record, records
-from gemma_jax.data.records import read_records
+from gemma_jax.data import readers, record
+from gemma_jax.data.readers import read_records
 
 ROWS = [{"id": "1", "prompt": 'say "hi", 篇;\n\nthen\u2028go'}, {"id": "2", "prompt": " naïve"}]
 
@@ -92,7 +92,7 @@ def test_a_title_above_the_header_is_skipped_with_a_warning(read):
 def test_a_bad_record_has_its_line_and_reading_goes_on(
     read, name, content, line, message, monkeypatch
 ):
-    for module in (record, records):
+    for module in (record, readers):
         monkeypatch.setattr(module, "MAX_CHARACTERS", 100)
     first, bad, last = read(name, content)
     assert bad[0] == line and message in bad[1]

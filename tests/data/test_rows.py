@@ -5,9 +5,15 @@ import json
 import pytest
 
 from gemma_jax import GemmaJaxError
-from gemma_jax.data.marked import Segments, Tokens
-from gemma_jax.data.requests import opened
-from gemma_jax.data.rows import Continuation, Conversation, read_example, read_prompt
+from gemma_jax.data.fields import opened
+from gemma_jax.data.rows import (
+    Continuation,
+    Conversation,
+    Segments,
+    Tokens,
+    read_example,
+    read_prompt,
+)
 
 S, U, A = ({"role": role, "content": role[0]} for role in ("system", "user", "assistant"))
 FUNCTION = {"name": "f", "parameters": {}}

@@ -4,7 +4,7 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.cli.main import main
-from gemma_jax.devices import measure
+from gemma_jax.devices import bench
 
 FLAGS = ["bench", "--prompt-tokens", "40", "--new-tokens", "8", "--repeats", "1"]
 
@@ -18,8 +18,8 @@ def clock(monkeypatch):
         written = len(generate(prompts, **options)[0].tokens)
         return len(prompts[0]) * 1e-3 + (written - 1) * step[0]
 
-    monkeypatch.setattr(measure, "seconds", seconds)
-    monkeypatch.setattr(measure, "memory_bandwidth", lambda: (1e9, "measured"))
+    monkeypatch.setattr(bench, "seconds", seconds)
+    monkeypatch.setattr(bench, "memory_bandwidth", lambda: (1e9, "measured"))
     return step
 
 

@@ -10,8 +10,8 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.cli.main import main
-from gemma_jax.devices import unseen
-from gemma_jax.devices.unseen import unseen_accelerator
+from gemma_jax.devices import diagnostics
+from gemma_jax.devices.diagnostics import unseen_accelerator
 
 GPU = {"dev/nvidia3": ""}
 WSL = {"usr/lib/wsl/lib/nvidia-smi": ""}
@@ -45,7 +45,7 @@ def machine(tmp_path, monkeypatch):
     jax.devices()  # JAX has settled on the CPU, whatever is chosen from here on.
     chosen = jax.config.jax_platforms
     jax.config.update("jax_platforms", None)
-    monkeypatch.setattr(unseen, "ROOT", tmp_path)
+    monkeypatch.setattr(diagnostics, "ROOT", tmp_path)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
     def make(files):

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.engine.penalties import penalize
-from gemma_jax.engine.sampling import (
+from gemma_jax.engine.sampler import (
     SamplingFlags,
     choose,
     filtered_weights,
     log_softmax,
+    penalize,
     stack_sampling,
 )
 from gemma_jax.engine.sequence import SamplingParams, Sequence

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gemma_jax.engine.limits import BLOCK, SchedulerConfig, Shape
+from gemma_jax.engine.buckets import BLOCK, SchedulerConfig, Shape
 from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.engine.sequence import SampledToken, SamplingParams, Sequence
 

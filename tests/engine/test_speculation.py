@@ -8,7 +8,7 @@ from scipy.stats import chisquare
 
 import gemma_jax as gj
 from gemma_jax.engine.sequence import Sequence
-from gemma_jax.engine.speculation import PromptLookup
+from gemma_jax.engine.speculative import PromptLookup
 from tests import tiny
 from tests.spies import counted
 

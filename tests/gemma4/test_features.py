@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gemma_jax as gj
-from gemma_jax.checkpoints.formats.names import hf_key
+from gemma_jax.checkpoints.tensor_names import hf_key
 from gemma_jax.devices.plan import Plan
 from gemma_jax.model.params import named_tensors
 from gemma_jax.ops.weights import is_weight

@@ -12,13 +12,13 @@ from flax import nnx
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import hf_module
-from gemma_jax.checkpoints.formats.names import hf_key
+from gemma_jax.checkpoints.tensor_names import hf_key
 from gemma_jax.model.params import named_tensors
 from gemma_jax.nnx import Gemma, LoRAParam
 from gemma_jax.train.lora import Lora, all_trained, attach
 from gemma_jax.train.loss import Batch, summed_loss_and_gradient
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.step import Trainer
+from gemma_jax.train.trainer import Trainer
 from tests import tiny
 from tests.producers import IDS, add_demo_tokenizer, assert_matches, saved
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from gemma_jax.devices.unseen import missing_triton
+from gemma_jax.devices.diagnostics import missing_triton
 
 needs_triton = pytest.mark.skipif(bool(missing_triton()), reason="This JAX has no Triton back end.")
 

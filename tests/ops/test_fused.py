@@ -9,7 +9,7 @@ import torch
 from jax.sharding import Mesh
 
 from gemma_jax import ops
-from gemma_jax.engine.speculation import PromptLookup
+from gemma_jax.engine.speculative import PromptLookup
 from gemma_jax.ops import backend
 from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Program, Target

@@ -12,7 +12,7 @@ import gemma_jax as gj
 from gemma_jax import sharding
 from gemma_jax.cli import check
 from gemma_jax.cli.main import main
-from gemma_jax.devices.measure import random_checkpoint
+from gemma_jax.devices.bench import random_checkpoint
 from gemma_jax.devices.placement import place
 
 TRITON = "jax.experimental.pallas.triton"

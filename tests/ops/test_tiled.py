@@ -4,7 +4,7 @@ import pytest
 
 from gemma_jax.ops import attention
 from gemma_jax.ops.backend import Backend
-from gemma_jax.ops.cpu import tiled
+from gemma_jax.ops.cpu import attention as tiled
 from gemma_jax.ops.target import Target
 from tests import tiny
 

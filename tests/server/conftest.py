@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.server_process import Server
 from gemma_jax.cli import command
-from gemma_jax.server import lifetime
+from gemma_jax.server import lifecycle
 
 
 @contextlib.contextmanager
@@ -14,13 +14,13 @@ def in_a_thread(*flags, status=0):
     """`gemma-jax serve` in this process, which has imported JAX and compiled the demo already."""
     args, ready = command.parse(["serve", "--port=0", *map(str, flags)]), Future()
 
-    class Watched(lifetime.Server):
+    class Watched(lifecycle.Server):
         async def startup(self, sockets):
             await super().startup(sockets)
             ready.set_result((self, sockets[0].getsockname()[1]))
 
     with ThreadPoolExecutor(1) as thread:
-        with mock.patch.object(lifetime, "Server", Watched):
+        with mock.patch.object(lifecycle, "Server", Watched):
             ended = thread.submit(args.run, args)
             wait([ready, ended], return_when=FIRST_COMPLETED)
         server, port = ready.result() if ready.done() else ended.result()

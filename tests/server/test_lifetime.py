@@ -22,9 +22,9 @@ from gemma_jax.api.engine import Engine
 from gemma_jax.checkpoints import DEMO
 from gemma_jax.cli.main import main
 from gemma_jax.engine.scheduler import Scheduler
-from gemma_jax.server import lifetime
-from gemma_jax.server.gate import AuthMiddleware
-from gemma_jax.server.listener import Listener
+from gemma_jax.server import lifecycle
+from gemma_jax.server.lifecycle import Listener
+from gemma_jax.server.middleware import AuthMiddleware
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.service import room_after
 
@@ -101,7 +101,7 @@ def test_a_full_queue_refuses_and_a_request_that_is_left_there_never_runs(one_ro
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(lifetime, "MAX_STALLED_SECONDS", 2)
+    monkeypatch.setattr(lifecycle, "MAX_STALLED_SECONDS", 2)
 
 
 def test_a_request_that_stalls_or_trickles_is_dropped(one_row, impatient):
@@ -147,7 +147,7 @@ def test_a_client_that_stops_reading_is_dropped(one_row, impatient, stream):
 
 def test_a_client_that_waits_for_the_server_is_not_dropped(one_row, impatient, monkeypatch):
     step, seconds = Scheduler.step, []
-    count_second = lifetime.Connection.count_second
+    count_second = lifecycle.Connection.count_second
 
     def counted(self):
         seconds.append(self)
@@ -157,7 +157,7 @@ def test_a_client_that_waits_for_the_server_is_not_dropped(one_row, impatient, m
         until(lambda: any(seconds.count(each) > 3 for each in seconds))
         step(self)
 
-    monkeypatch.setattr(lifetime.Connection, "count_second", counted)
+    monkeypatch.setattr(lifecycle.Connection, "count_second", counted)
     monkeypatch.setattr(Scheduler, "step", held_up)
     assert text(one_row) == " four, five,"
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gemma_jax.text.stream import Detokenizer
+from gemma_jax.text.detokenizer import Detokenizer
 from gemma_jax.text.tokenizer import load_tokenizer
 
 

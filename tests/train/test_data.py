@@ -12,11 +12,10 @@ import pytest
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.batch.prompter import Prompter
+from gemma_jax.batch.prompts import Prompter
 from gemma_jax.checkpoints import DEMO
-from gemma_jax.train.data import read_dataset
+from gemma_jax.train.dataset import preview, read_dataset
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.preview import preview
 
 
 def turns(*texts):

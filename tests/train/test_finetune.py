@@ -21,7 +21,7 @@ from gemma_jax.checkpoints import DEMO
 from gemma_jax.cli.main import main
 from gemma_jax.devices import placement
 from gemma_jax.ops.weights import Int8
-from gemma_jax.train.data import read_dataset
+from gemma_jax.train.dataset import read_dataset
 from gemma_jax.train.evaluation import Evaluator
 from gemma_jax.train.options import TrainingOptions
 from tests import spies, tiny

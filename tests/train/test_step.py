@@ -20,7 +20,7 @@ from gemma_jax.ops.weights import is_weight
 from gemma_jax.train import loss
 from gemma_jax.train.lora import Lora, attach, with_dropout
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.step import Trainer, schedule
+from gemma_jax.train.trainer import Trainer, schedule
 from tests import tiny
 
 LORA = Lora.checked(4, 12, None)

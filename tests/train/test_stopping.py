@@ -15,12 +15,12 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.checkpoints import DEMO
-from gemma_jax.train import loop, run
-from gemma_jax.train.data import read_dataset
-from gemma_jax.train.folder import RunFolder
+from gemma_jax.train import finetune, loop
+from gemma_jax.train.checkpoint import RunFolder
+from gemma_jax.train.dataset import read_dataset
 from gemma_jax.train.options import TrainingOptions
 from gemma_jax.train.resume import check_same_run
-from gemma_jax.train.step import Trainer
+from gemma_jax.train.trainer import Trainer
 
 ROWS = [{"prompt": word, "completion": "two"} for word in ("one", "six", "ten")]
 SETTINGS = {"steps": 6, "modules": "v_proj", "rank": 2, "learning_rate": 0.02, "dropout": 0.3}
@@ -45,7 +45,7 @@ def one_compilation():
         return fresh
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(run, "Trainer", trainer)
+        patch.setattr(loop, "Trainer", trainer)
         yield
 
 
@@ -89,7 +89,7 @@ def test_after_ctrl_c_a_run_resumes_exactly_with_its_base_moved_and_a_day_later(
         def now(cls):
             return super().now() + datetime.timedelta(days=1)
 
-    monkeypatch.setattr(loop, "datetime", SimpleNamespace(datetime=Tomorrow))
+    monkeypatch.setattr(finetune, "datetime", SimpleNamespace(datetime=Tomorrow))
     moved = shutil.copytree(runs.root / "base", tmp_path / "moved")
     with (stopped / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4, "loss": 0.0}\n{"step": 5, "lo')
@@ -106,7 +106,7 @@ def test_after_ctrl_c_a_run_resumes_exactly_with_its_base_moved_and_a_day_later(
 
 def test_dropout_differs_from_step_to_step_and_is_off_afterwards(runs):
     model, options = runs.model, TrainingOptions(**SETTINGS)
-    trainer = run.Trainer(model.config, model.params, model.target, options, 6)
+    trainer = Trainer(model.config, model.params, model.target, options, 6)
     batch = read_dataset(model, ROWS, options).batch_for(0, options)
 
     def loss_at(count):

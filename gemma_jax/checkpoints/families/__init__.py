@@ -1,11 +1,8 @@
 """What the formats leave unsaid, or say oddly, about each family of models: one file a family."""
 
-from gemma_jax.checkpoints.families.embeddinggemma2 import EmbeddingGemma2
 from gemma_jax.checkpoints.families.family import Family
-from gemma_jax.checkpoints.families.gemma import Gemma
-from gemma_jax.checkpoints.families.gemma2 import Gemma2
-from gemma_jax.checkpoints.families.gemma3 import Gemma3
-from gemma_jax.checkpoints.families.gemma4 import Gemma4
+from gemma_jax.checkpoints.families.gemma import Gemma, Gemma2, Gemma3
+from gemma_jax.checkpoints.families.gemma4 import EmbeddingGemma2, Gemma4
 from gemma_jax.checkpoints.families.llama import Llama
 
 FAMILIES: dict[str, Family] = {

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gemma_jax.checkpoints.peft.precision import Precision
+from gemma_jax.checkpoints.peft.config import Precision
 from gemma_jax.checkpoints.peft.read import Adapter, Module
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError

@@ -1,33 +1,112 @@
-"""Writing an adapter's folder as PEFT does."""
+"""Writing an adapter's folder as PEFT does: its tensors, and the config that finds them."""
 
 import json
+import math
 import os
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gemma_jax.checkpoints.atomic import replace_entries, sole_writer
 from gemma_jax.checkpoints.checkpoint import Origin, first_few
 from gemma_jax.checkpoints.destination import writing
-from gemma_jax.checkpoints.formats import sentence_files
-from gemma_jax.checkpoints.formats.names import hf_key
-from gemma_jax.checkpoints.formats.safetensors_file import write_safetensors
-from gemma_jax.checkpoints.layout import CONFIG_FILES
-from gemma_jax.checkpoints.locking import replace_entries, sole_writer
+from gemma_jax.checkpoints.hf import sentence_transformers
+from gemma_jax.checkpoints.hf.safetensors_file import write_safetensors
+from gemma_jax.checkpoints.peft.config import SAFETENSORS, SETTINGS, WEIGHT_FILES, Precision
 from gemma_jax.checkpoints.peft.experts import wrapper_path
 from gemma_jax.checkpoints.peft.factors import Update
-from gemma_jax.checkpoints.peft.names import SAFETENSORS, SETTINGS, WEIGHT_FILES
-from gemma_jax.checkpoints.peft.precision import Precision
-from gemma_jax.checkpoints.peft.written_settings import adapter_settings, module_path
-from gemma_jax.checkpoints.sources import Source, refuse_url
+from gemma_jax.checkpoints.sources import CONFIG_FILES, Source, refuse_url
 from gemma_jax.checkpoints.tensor import FLOAT32
+from gemma_jax.checkpoints.tensor_names import hf_key, hf_module, plain_key
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.model.params import tensor_specs
 from gemma_jax.text.tokenizer import FILE_NAMES
 
+_DEFAULTS = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "lora_dropout": 0.0, "bias": "none"}
+_NARROWING = ("exclude_modules", "layers_to_transform", "layers_pattern")  # Of `target_modules`.
+
 # Nothing loads without the first.
-_WRITTEN = (SETTINGS, *WEIGHT_FILES, *FILE_NAMES, "generation_config.json", *sentence_files.ENTRIES)
+_WRITTEN = (
+    SETTINGS,
+    *WEIGHT_FILES,
+    *FILE_NAMES,
+    "generation_config.json",
+    *sentence_transformers.ENTRIES,
+)
+
+
+def module_path(config: ModelConfig, origin: Origin, name: str) -> str:
+    """PEFT passes over keys that match no module, so they must follow the base's own layout."""
+    path = hf_module(config, name)
+    return path.replace("model.", "model.language_model.", 1) if origin.multimodal else path
+
+
+def alpha_of(scale: float, divisor: float) -> float:
+    """To the digits that a float32 scale has, so that 16 comes back as 16."""
+    return float(f"{scale * divisor:.7g}")
+
+
+def adapter_settings(
+    config: ModelConfig, origin: Origin, updates: Mapping[str, Update], given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """`given` are those that it was read with. What depends on the base's layout is made anew."""
+    settings = _DEFAULTS | {name: value for name, value in given.items() if name not in _NARROWING}
+    settings |= {
+        "base_model_name_or_path": origin.name,
+        "revision": origin.revision,
+        "inference_mode": True,
+    }
+    if saved := given.get("modules_to_save"):  # Those of a vision tower were never read.
+        paths = [module_path(config, origin, name) for name in updates]
+        settings["modules_to_save"] = [
+            ending for ending in saved if any(ending in path for path in paths)
+        ]
+
+    specs = tensor_specs(config)
+    experts = [name for name, spec in specs.items() if spec.role == "experts"]
+    ranks, alphas, targets, parameters = {}, {}, [], []
+    for name, update in updates.items():
+        if update.scale is not None:
+            key, rank = plain_key(hf_module(config, name)), len(update.parts["a"])
+            if name in experts:
+                rank //= config.num_experts
+                parameters.append(module_path(config, origin, name))
+            else:
+                targets.append(name)
+            alpha = alpha_of(update.scale, math.sqrt(rank) if given.get("use_rslora") else rank)
+            ranks[key], alphas[key] = rank, int(alpha) if alpha.is_integer() else alpha
+    if parameters:
+        settings["target_parameters"] = parameters
+    if ranks:
+        settings["target_modules"] = _target_modules(config, origin, targets)
+        settings["r"], settings["rank_pattern"] = _usual_and_others(ranks)
+        settings["lora_alpha"], settings["alpha_pattern"] = _usual_and_others(alphas)
+    return settings
+
+
+def _target_modules(config: ModelConfig, origin: Origin, names: list[str]) -> list[str] | str:
+    """Such as ["q_proj"], where that selects just these tensors."""
+
+    def short(name: str) -> str:
+        return hf_module(config, name).rpartition(".")[2]
+
+    kinds = list(dict.fromkeys(map(short, names)))
+    modules = [name for name, spec in tensor_specs(config).items() if spec.role != "experts"]
+    selected = {name for name in modules if short(name) in kinds}
+    if selected - set(names) or (origin.multimodal and "head" in names):
+        return [module_path(config, origin, name) for name in names]
+    if origin.multimodal and kinds:  # The vision tower has modules of the same names.
+        return rf".*language_model\.(.*\.)?({'|'.join(kinds)})"
+    return kinds
+
+
+def _usual_and_others(values: Mapping[str, float]) -> tuple[float, dict[str, float]]:
+    usual = statistics.mode(values.values())
+    return usual, {key: value for key, value in values.items() if value != usual}
 
 
 def write_adapter(
@@ -37,7 +116,7 @@ def write_adapter(
     updates: Mapping[str, Update],
     settings: Mapping[str, Any],
     base_precision: Precision,
-    embedding_settings: sentence_files.EmbeddingSettings,
+    embedding_settings: sentence_transformers.EmbeddingSettings,
     other_files: Mapping[str, bytes],
     overwrite: bool = False,
 ) -> None:
@@ -55,8 +134,8 @@ def write_adapter(
         shapes = {key: array.shape for key, array in tensors.items()}
         values = (np.asarray(array, FLOAT32) for array in tensors.values())
         write_safetensors(staging / SAFETENSORS, shapes, FLOAT32, values, base_precision.metadata())
-        sentence_files.write_settings(staging, config, embedding_settings)
-        sentence_entries = sentence_files.ENTRIES if config.embedding_size else ()
+        sentence_transformers.write_settings(staging, config, embedding_settings)
+        sentence_entries = sentence_transformers.ENTRIES if config.embedding_size else ()
         for name, data in files.items():
             (staging / name).write_bytes(data)
         replace_entries(folder, staging, old, [SAFETENSORS, *sentence_entries, *files])

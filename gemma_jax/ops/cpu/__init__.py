@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gemma_jax.ops import banded, portable
+from gemma_jax.ops import blockwise, portable
 from gemma_jax.ops.attention import CacheRows, KeyValues, Queries, slot_axis
 from gemma_jax.ops.backend import Backend, Sizes
-from gemma_jax.ops.cpu import blocked, matmul, tiled
+from gemma_jax.ops.cpu import attention, matmul
 from gemma_jax.ops.weights import Quantized, Weight
 
 _LONG_CHUNK = 128  # From here on, attention is bound by arithmetic.
@@ -45,20 +45,20 @@ class CpuBackend(Backend):
         return 1
 
     def attend_both_ways(self, queries: Queries, own: KeyValues) -> Array:
-        if self.target.tuned and self.target.mesh is None and tiled.suits(queries.time):
-            return tiled.attend(queries, own)
-        return banded.attend(queries, own, jnp.float32)
+        if self.target.tuned and self.target.mesh is None and attention.suits(queries.time):
+            return attention.attend_tiled(queries, own)
+        return blockwise.attend_banded(queries, own, jnp.float32)
 
     def attend(self, queries: Queries, own: KeyValues) -> Array:
-        if self.target.tuned and self.target.mesh is None and tiled.suits(queries.time):
-            return tiled.attend(queries, own)
+        if self.target.tuned and self.target.mesh is None and attention.suits(queries.time):
+            return attention.attend_tiled(queries, own)
         return portable.attend(queries, own, jnp.float32)
 
     def attend_cache(self, queries: Queries, held: KeyValues, rows: CacheRows | None) -> Array:
         narrow = queries.time >= _LONG_CHUNK and not matmul.emulates_bfloat16()
         dtype = queries.dtype if narrow else jnp.dtype(jnp.float32)
         if rows and self.reads_in_place:
-            return blocked.attend(queries, held, rows, dtype, self.target.tuned)
+            return attention.attend_cache(queries, held, rows, dtype, self.target.tuned)
         return portable.attend(queries, held.take(rows.index) if rows else held, dtype)
 
     def write(self, held: KeyValues, chunk: KeyValues, rows: Array, slots: Array) -> KeyValues:

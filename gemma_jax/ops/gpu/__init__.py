@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from gemma_jax.ops import experts, portable, running_softmax
+from gemma_jax.ops import blockwise, experts, portable
 from gemma_jax.ops.attention import CacheRows, KeyValues, Queries
 from gemma_jax.ops.fused import FusedBackend, Kernels
 from gemma_jax.ops.gpu import summed
@@ -36,9 +36,11 @@ class GpuBackend(FusedBackend):
     cutoff_bits: ClassVar[int] = 4  # Arithmetic is cheap here, and a pass of 64 rows reads 65 MB.
 
     def kernels(self) -> Kernels:
-        from gemma_jax.ops.gpu import decode, flash
+        from gemma_jax.ops.gpu import attention
 
-        return Kernels(decode.attend, flash.attend, flash.QUERY_BLOCK, flash.KEY_BLOCK)
+        return Kernels(
+            attention.decode, attention.prefill, attention.QUERY_BLOCK, attention.KEY_BLOCK
+        )
 
     def kernel_obstacle(self, head_dim: int, cache_dtype: str) -> str | None:
         if not self.target.native_bfloat16:
@@ -96,7 +98,7 @@ class GpuBackend(FusedBackend):
     def attend_slots(self, queries: Queries, held: KeyValues) -> Array:
         if queries.time == 1 or held.slots <= MAX_SCORED_SLOTS:
             return super().attend_slots(queries, held)
-        return running_softmax.attend(queries, held, MAX_SCORED_SLOTS)
+        return blockwise.attend(queries, held, MAX_SCORED_SLOTS)
 
     def top_ids(self, scores: Array, count: int) -> Array:
         """XLA sorts whole rows for it, which takes 1 GiB for a chunk's logits at once."""

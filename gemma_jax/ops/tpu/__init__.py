@@ -18,9 +18,11 @@ _LANES = 128
 @dataclass(frozen=True)
 class TpuBackend(FusedBackend):
     def kernels(self) -> Kernels:
-        from gemma_jax.ops.tpu import decode, splash
+        from gemma_jax.ops.tpu import attention
 
-        return Kernels(decode.attend, splash.attend, splash.QUERY_BLOCK, splash.KEY_BLOCK)
+        return Kernels(
+            attention.decode, attention.prefill, attention.QUERY_BLOCK, attention.KEY_BLOCK
+        )
 
     def product(self, x: Array, weight: Array | Quantized) -> Array:
         narrow_int4 = isinstance(weight, Int4) and weight.dtype == jnp.bfloat16

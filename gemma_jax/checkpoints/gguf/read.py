@@ -1,0 +1,327 @@
+"""A model from a GGUF file: its config from the metadata, and llama.cpp's changes undone."""
+
+import dataclasses
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemma_jax.checkpoints.checkpoint import Checkpoint, assemble, first_few
+from gemma_jax.checkpoints.families import FAMILIES, Family
+from gemma_jax.checkpoints.files import (
+    COUNT,
+    FLAG,
+    NUMBER,
+    POSITIVE,
+    SIZE,
+    TOKEN_ID,
+    TOKEN_IDS,
+    check_values,
+    named_by,
+    parsing,
+)
+from gemma_jax.checkpoints.gguf import gemma4
+from gemma_jax.checkpoints.gguf.file import read_gguf_file
+from gemma_jax.checkpoints.hf.config import SAMPLING, hf_sampling
+from gemma_jax.checkpoints.shapes import preset_for, shapes_of
+from gemma_jax.checkpoints.sources import gguf_parts
+from gemma_jax.checkpoints.tensor import Tensor, same_values
+from gemma_jax.checkpoints.tensor_names import gguf_name
+from gemma_jax.config import MAX_LAYERS, ModelConfig, Rope
+from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.model.layers import rope_frequencies
+from gemma_jax.model.params import TensorSpec
+from gemma_jax.text.gguf_read import tokenizer_from_gguf
+
+ARCHITECTURES = ("gemma", "gemma2", "gemma3", "gemma4", "llama")
+DIVISORS = "rope_freqs.weight"  # Of the global RoPE's frequencies.
+SUPPRESSED = "tokenizer.ggml.suppress_tokens"
+# generation_config.json's names, and GGUF's.
+GGUF_SAMPLING = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+OTHER_SAMPLING = "gemma-jax.generation_config"  # As JSON, the defaults that GGUF has no key for.
+_STOPS = tuple(f"tokenizer.ggml.{end}_token_id" for end in ("eos", "eot", "eom"))
+_ALL_STOPS = "tokenizer.ggml.eos_token_ids"
+# Its key, after the architecture, for each name that a refusal of `ModelConfig` may have.
+_KEYS = {
+    "num_layers": "block_count",
+    "context_length": "context_length",
+    "mlp_width": "feed_forward_length",
+    "shared_mlp_width": "feed_forward_length",
+    "num_kv_heads": "attention.head_count_kv",
+    "global_kv_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "global_head_dim": "attention.key_length",
+    "norm_epsilon": "attention.layer_norm_rms_epsilon",
+    "window": "attention.sliding_window",
+    "attention_cap": "attn_logit_softcapping",
+    "logit_cap": "final_logit_softcapping",
+    "shared_layers": "attention.shared_kv_layers",
+    "layer_input_width": "embedding_length_per_layer_input",
+    "num_experts": "expert_count",
+    "experts_per_token": "expert_used_count",
+    "expert_width": "expert_feed_forward_length",
+    "RoPE's factor": "rope.scaling.factor",
+}
+_REQUIRED = (
+    "block_count",
+    "context_length",
+    "embedding_length",
+    "feed_forward_length",
+    "attention.head_count",
+)
+# The values that are acted on before `ModelConfig` can check them.
+_EXPECTED = {
+    "block_count": SIZE,
+    "embedding_length": SIZE,
+    "attention.head_count": SIZE,
+    "attention.key_length": SIZE,
+    "attention.key_length_swa": SIZE,
+    "attention.shared_kv_layers": COUNT,
+    "attention.sliding_window_pattern": SIZE.or_else(FLAG.listed("a flag for each layer")),
+    "rope.freq_base": POSITIVE,
+    "rope.freq_base_swa": POSITIVE,
+    "rope.global.freq_base": POSITIVE,
+    "rope.local.freq_base": POSITIVE,
+    "rope.scale_linear": NUMBER,
+}
+# A model's keys that are read, that the tensors' shapes show, or that aren't for its text.
+_KNOWN = (
+    r"block_count|(context|embedding|feed_forward)_length|vocab_size|(attn|final)_logit_softcapping"
+    r"|attention\.(head_count(_kv)?|(key|value)_length|layer_norm_rms_epsilon|causal)"
+    r"|attention\.sliding_window(_pattern)?|rope\.((global\.|local\.)?freq_base(_swa)?)"
+    r"|rope\.(dimension_count|scale_linear|scaling\.(type|factor|finetuned|original_context_length))"
+    r"|(vision|audio|mm)\..*|tensor_data_layout"
+)
+
+
+def read_gguf(path: Path, given: ModelConfig | None, with_tokenizer: bool) -> Checkpoint:
+    metadata, found = _read_parts(path)
+    if "token_embd.weight" not in found:
+        held = "has no token_embd.weight" if found else "holds only a vocabulary, and no weights"
+        raise GemmaJaxError(
+            f"{path} {held}. Name a model's GGUF file. This one may serve as the option ",
+            Option("tokenizer"),
+            ".",
+        )
+    found = {name: tensor for name, tensor in found.items() if not name.startswith(("v.", "mm."))}
+    divisors = found.pop(DIVISORS, None)
+    with parsing(path):
+        config = given or _config(metadata, found, divisors)
+        config = dataclasses.replace(config, vocab_size=found["token_embd.weight"].shape[0])
+        stop_ids = _stop_ids(metadata)
+        sampling = _sampling(metadata)
+    if config.family == "gemma4":
+        found = gemma4.usual_tensors(config, found)
+    checkpoint = assemble(config, found, gguf_name)
+    tensors = {
+        name: _restore(config, checkpoint.specs[name], tensor)
+        for name, tensor in checkpoint.tensors.items()
+    }
+    tokenizer = None
+    if with_tokenizer and "tokenizer.ggml.tokens" in metadata:
+        tokenizer = tokenizer_from_gguf(metadata)
+    return dataclasses.replace(
+        checkpoint,
+        tensors=tensors,
+        tokenizer=tokenizer,
+        stop_ids=stop_ids,
+        sampling=sampling,
+    )
+
+
+def _read_parts(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Any part of a split model stands for them all. The first has the metadata."""
+    first, *others = (path.with_name(name) for name in gguf_parts(path.name))
+    metadata, found = read_gguf_file(first if first.exists() else path)
+    count = metadata.get("split.count", 1)
+    if count in (0, 1):
+        return metadata, found
+    if count != 1 + len(others):
+        raise GemmaJaxError(
+            f"{path} is one part of {count!s:.20}. Give the parts the names that llama-gguf-split "
+            "did (NAME-00001-of-0000N.gguf), in one folder."
+        )
+    if missing := [part.name for part in (first, *others) if not part.exists()]:
+        raise GemmaJaxError(f"{path} is one part of {count}. Put {first_few(missing)} beside it.")
+    for part in others:
+        found |= read_gguf_file(part)[1]
+    return metadata, found
+
+
+def _stop_ids(metadata: dict[str, Any]) -> tuple[int, ...]:
+    check_values(metadata, dict.fromkeys(_STOPS, TOKEN_ID))
+    ids = [metadata[key] for key in _STOPS if key in metadata]
+    if metadata.get("general.converter") == "gemma-jax":
+        check_values(metadata, {_ALL_STOPS: TOKEN_IDS})
+        ids += metadata.get(_ALL_STOPS, [])
+    return tuple(ids)
+
+
+def _sampling(metadata: dict[str, Any]) -> dict[str, Any]:
+    keys = GGUF_SAMPLING | {"suppress_tokens": SUPPRESSED}
+    check_values(metadata, {key: SAMPLING[name] for name, key in keys.items()})
+    stored = {name: metadata[key] for name, key in keys.items() if key in metadata}
+    drawing = {"temperature", "top_k", "top_p", "min_p"}
+    if stored.get("temperature") == 0:
+        stored = {name: value for name, value in stored.items() if name not in drawing}
+        stored["do_sample"] = False
+    elif drawing & stored.keys():
+        stored["do_sample"] = True
+    return stored | hf_sampling(json.loads(metadata.get(OTHER_SAMPLING, "{}")), OTHER_SAMPLING)
+
+
+def _restore(config: ModelConfig, spec: TensorSpec, tensor: Tensor) -> Tensor:
+    if spec.role == "norm":  # It stores the gain.
+        return tensor.mapped(lambda gain, _: gain - np.float32(config.norm_offset))
+    if not spec.name.endswith(FAMILIES[config.family].gguf_interleaved):
+        return tensor
+    size = config.head_dim
+
+    def read(rows: slice) -> np.ndarray:  # It interleaves the two halves of each head.
+        start = rows.start // size * size
+        stop = math.ceil(rows.stop / size) * size
+        heads = tensor.read(slice(start, stop)).reshape(-1, size // 2, 2, config.width)
+        halves = heads.swapaxes(1, 2).reshape(-1, config.width)
+        return halves[rows.start - start : rows.stop - start]
+
+    return dataclasses.replace(tensor, read=read)
+
+
+def _config(
+    metadata: dict[str, Any], found: dict[str, Tensor], divisors: Tensor | None
+) -> ModelConfig:
+    architecture = metadata.get("general.architecture")
+    if architecture not in ARCHITECTURES:
+        raise GemmaJaxError(
+            f"The GGUF file's architecture, {architecture!r:.60}, isn't supported. "
+            f"These are: {', '.join(ARCHITECTURES)}."
+        )
+    keys = _KEYS | {"head_dim": "attention.key_length_swa"} if architecture == "gemma4" else _KEYS
+    with named_by({field: f"{architecture}.{key}" for field, key in keys.items()}):
+        _check_keys(architecture, metadata)
+        return _config_of(architecture, metadata, found, divisors)
+
+
+def _config_of(
+    architecture: str, metadata: dict[str, Any], found: dict[str, Tensor], divisors: Tensor | None
+) -> ModelConfig:
+    family = FAMILIES[architecture]
+    stored = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
+    theirs = family.gguf_defaults | stored
+    width, heads = theirs["embedding_length"], theirs["attention.head_count"]
+    head_dim = theirs.get("attention.key_length", width // heads)
+    embedding, head = found["token_embd.weight"], found.get("output.weight")
+    if theirs.get("rope.dimension_count", head_dim) != head_dim:
+        raise GemmaJaxError(
+            f"{architecture}.rope.dimension_count rotates only part of each head, "
+            "which isn't supported."
+        )
+    if (scaling := theirs.get("rope.scaling.type", "linear")) not in ("none", "linear"):
+        raise GemmaJaxError(f"{architecture}.rope.scaling.type, {scaling!r:.60}, isn't supported.")
+    ours = {
+        "family": family.name,
+        "vocab_size": embedding.shape[0],
+        "num_layers": theirs["block_count"],
+        "width": width,
+        "mlp_width": theirs["feed_forward_length"],
+        "num_heads": heads,
+        "num_kv_heads": theirs.get("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "query_scalar": head_dim,
+        "context_length": theirs["context_length"],
+        "norm_epsilon": theirs.get("attention.layer_norm_rms_epsilon", 1e-6),
+        "tied_head": head is None or same_values(embedding, head),
+    }
+    if architecture == "gemma4":
+        ours |= gemma4.config_fields(theirs, found)
+    else:
+        release = _release(ours, metadata)
+        if release:  # The query scale is never stored.
+            ours["query_scalar"] = release.query_scalar
+        elif ours["num_layers"] == family.depth_of_27b:
+            ours["query_scalar"] = width // heads
+        theirs |= family.mend_gguf(theirs, release)
+    ours["attention_cap"] = theirs.get("attn_logit_softcapping") or None
+    ours["logit_cap"] = theirs.get("final_logit_softcapping") or None
+    config = ModelConfig.from_dict(ours | _windows(family, theirs) | _ropes(family, theirs))
+    if architecture == "gemma4" and "global" in config.layer_kinds:
+        return gemma4.with_share(config, divisors)
+    return config if divisors is None else _with_ramp(config, divisors)
+
+
+def _release(fields: dict[str, Any], metadata: dict[str, Any]) -> ModelConfig | None:
+    """The one with these shapes, to mend a file by. Ours need no mending."""
+    if metadata.get("general.converter") == "gemma-jax":
+        return None
+    preset = preset_for(shapes_of(ModelConfig.from_dict(fields)), any_depth=True)
+    return ModelConfig.preset(preset) if preset else None
+
+
+def _check_keys(architecture: str, metadata: dict[str, Any]) -> None:
+    if metadata.get(f"{architecture}.attention.causal") is False:
+        raise GemmaJaxError("The GGUF file's attention isn't causal: it is an embedding model.")
+    if missing := [key for key in _REQUIRED if f"{architecture}.{key}" not in metadata]:
+        raise GemmaJaxError(f"{architecture}.{missing[0]} is missing. Convert the model again.")
+    check_values(metadata, {f"{architecture}.{key}": each for key, each in _EXPECTED.items()})
+    own = [key for key, value in metadata.items() if key.startswith(f"{architecture}.") and value]
+    known = f"{_KNOWN}|{gemma4.KEYS}" if architecture == "gemma4" else _KNOWN
+    if metadata.get(f"{architecture}.rope.scaling.attn_factor") == 1:
+        known += r"|rope\.scaling\.attn_factor"
+    if unknown := [key for key in own if not re.fullmatch(known, key.partition(".")[2])]:
+        raise GemmaJaxError(
+            f"It sets {first_few(unknown)}, which gemma-jax doesn't implement and which could "
+            "change the result. Run it with llama.cpp, or set the option ",
+            Option("config"),
+            " to the model's config.json.",
+        )
+
+
+def _windows(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
+    window = theirs.get("attention.sliding_window")
+    if family.window_period is None or not window:
+        return {}
+    pattern = theirs.get("attention.sliding_window_pattern", family.window_period)
+    if isinstance(pattern, list):
+        kinds = ["local" if is_local else "global" for is_local in pattern]
+    else:
+        kinds = ["local"] * min(pattern - 1, MAX_LAYERS) + ["global"]
+    return {"window": window, "layer_kinds": kinds}
+
+
+def _ropes(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
+    base = theirs.get("rope.freq_base", theirs.get("rope.global.freq_base", Rope.base))
+    factor = theirs.get("rope.scaling.factor", theirs.get("rope.scale_linear"))
+    if not factor or theirs.get("rope.scaling.type") == "none":
+        factor = 1.0
+    global_rope = {"base": base, "factor": factor}
+    if family.one_rope:
+        local_rope = dict(global_rope)
+    else:
+        local_rope = {"base": theirs.get("rope.local.freq_base", Rope.base)}
+    if "rope.freq_base_swa" in theirs:
+        local_rope["base"] = theirs["rope.freq_base_swa"]
+    return {"global_rope": global_rope, "local_rope": local_rope}
+
+
+def _with_ramp(config: ModelConfig, tensor: Tensor) -> ModelConfig:
+    """Llama 3's RoPE scaling is stored as its result, so look for the settings that give it."""
+    divisors = tensor.expect(config.head_dim // 2).whole().astype(np.float32)
+    wanted = rope_frequencies(config.global_rope, config.head_dim) / divisors
+    for power in range(1, 21):
+        rope = Rope(config.global_rope.base, float(divisors.max()), (1.0, 4.0, 2**power))
+        if np.allclose(rope_frequencies(rope, config.head_dim), wanted, rtol=1e-5, atol=0):
+            return dataclasses.replace(config, global_rope=rope)
+    raise GemmaJaxError(
+        f"{tensor.label} isn't Llama 3's usual RoPE scaling. Set the option ",
+        Option("config"),
+        " to the model's config.json.",
+    )

@@ -1,0 +1,1 @@
+"""Hugging Face folders: their config, their containers, and reading and writing them."""

@@ -1,0 +1,301 @@
+"""Quantised Hugging Face folders: their settings, and the weights of bitsandbytes and GPTQ."""
+
+import json
+import math
+from collections.abc import Callable
+from pathlib import Path
+from types import UnionType
+from typing import Any
+
+import numpy as np
+
+from gemma_jax.checkpoints.files import check_settings, check_type, optional_json
+from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, WholeReads
+from gemma_jax.errors import GemmaJaxError, whole_number
+from gemma_jax.ops.quantize import pack
+from gemma_jax.ops.weights import Int4, Int8
+
+_METHODS = (None, "bitsandbytes", "gptq", "gguf")  # The last is a label on floats.
+_READ: dict[str, type | UnionType] = {
+    **dict.fromkeys(("quant_method", "method", "checkpoint_format", "format"), str),
+    **dict.fromkeys(("sym", "desc_act", "is_marlin_format"), bool),
+    **dict.fromkeys(("group_size", "groupsize", "q_group_size"), int),
+}
+_HARMLESS = {
+    "shown by the tensors": """
+        bits wbits w_bit pack_dtype lm_head dynamic modules_in_block_to_quantize
+        block_name_to_quantize modules_to_not_convert load_in_4bit load_in_8bit _load_in_4bit
+        _load_in_8bit bnb_4bit_quant_type bnb_4bit_use_double_quant bnb_4bit_quant_storage
+        llm_int8_skip_modules llm_int8_has_fp16_weight scale_dtype
+    """,
+    "how the codes were chosen": """
+        meta damp_percent damp_auto_increment true_sequential static_groups act_group_aware mse
+        dataset tokenizer batch_size pad_token_id model_seqlen cache_block_outputs
+        module_name_preceding_first_block model_name_or_path model_file_base_name
+    """,
+    "how AutoRound chose them": """
+        iters lr minmax_lr amp nsamples n_samples seqlen train_bs gradient_accumulate_steps
+        enable_minmax_tuning enable_quanted_input use_quant_input enable_norm_bias_tuning
+        low_gpu_mem_usage quant_block_list to_quant_block_names provider
+    """,
+    "which kernel to run": """
+        backend use_exllama disable_exllama exllama_config use_cuda_fp16 max_input_length
+        bnb_4bit_compute_dtype llm_int8_threshold llm_int8_enable_fp32_cpu_offload
+    """,
+}
+_NO_EFFECT = {"data_type": "int", "act_bits": 16}  # AutoRound's, at these values alone.
+_WAY = "Use the unquantised model, or a GGUF, GPTQ or bitsandbytes release of it."
+
+_STATE_KEYS = (
+    *("quant_type", "blocksize", "dtype", "shape"),
+    *("nested_blocksize", "nested_dtype", "nested_offset"),
+)
+_DTYPES = {"float32": FLOAT32, "float16": np.dtype(np.float16), "bfloat16": BFLOAT16}
+
+
+def read_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    settings = config.get("quantization_config") or {}
+    check_type(folder / "config.json", "quantization_config", settings, dict)
+    for name in ("quant_config.json", "quantize_config.json"):
+        settings = settings | optional_json(folder / name)
+    unnamed = "awq" if "zero_point" in settings else None
+    method = settings.get("quant_method") or settings.get("method") or unnamed
+    if method not in _METHODS:
+        raise GemmaJaxError(
+            f"{folder} is quantised with {method!s:.60}, which gemma-jax doesn't read. {_WAY}"
+        )
+    where = f"The quantisation config of {folder}"
+    harmless = " ".join(_HARMLESS.values()).split()
+    harmless += [key for key, value in _NO_EFFECT.items() if settings.get(key) == value]
+    # GPTQModel's `dynamic` has further settings for the modules that match each pattern.
+    for each in (settings, *(settings.get("dynamic") or {}).values()):
+        if method != "gguf" and isinstance(each, dict):
+            check_settings(where, each, _READ, harmless, _WAY)
+    return settings
+
+
+def decode_bitsandbytes(found: dict[str, Tensor]) -> None:
+    """Replace each quantised weight in `found`, and its companions, by the matrix it stands for."""
+    for key in list(found):
+        if ".quant_state.bitsandbytes__" in key:
+            weight = key.partition(".quant_state.")[0]
+            state = json.loads(found.pop(key).whole().tobytes())
+            check_settings(key, state, {}, _STATE_KEYS, "Use the unquantised model.")
+            found[weight] = _four_bit(found, weight, state)
+        elif key.endswith(".SCB"):
+            module = key.removesuffix(".SCB")
+            layout = found.pop(f"{module}.weight_format", None)
+            if layout is not None and layout.whole().any():
+                raise GemmaJaxError(
+                    f"{layout.label} says that the weight is tiled for one kind of GPU. Load it "
+                    "with bitsandbytes 0.45 or later and save it again."
+                )
+            weight = f"{module}.weight"
+            found[weight] = scaled_int8(found[weight], found.pop(key), 127)
+
+
+def scaled_int8(codes: Tensor, scales: Tensor, divisor: int) -> Tensor:
+    rows, columns = codes.shape
+    codes.expect(rows, columns, dtype=np.int8)
+    scales.expect(rows)
+
+    def read(rows: slice) -> Int8:
+        row_scales = scales.floats(rows)[:, None] / divisor
+        return Int8(codes.read(rows), row_scales, FLOAT32)  # type: ignore[arg-type]
+
+    return Tensor.from_codes(codes.label, codes.shape, "int8", read)
+
+
+def _four_bit(found: dict[str, Tensor], key: str, state: dict[str, Any]) -> Tensor:
+    """The matrix is one row-major run of codes, cut into blocks that each have a scale."""
+    height, width = (whole_number(f"The shape of {key}", size, 1) for size in state["shape"])
+    block_size = whole_number(f"The blocksize of {key}", state["blocksize"], 1)
+    dtype = _DTYPES[state["dtype"]]
+    packed = found[key]
+    codes_per_item = 2 * packed.dtype.itemsize  # The bytes may be labelled as a wider type.
+    packed.expect(math.ceil(height * width / codes_per_item), 1)
+    levels = found.pop(f"{key}.quant_map").expect(16).whole().astype(np.float32)
+    high_half, low_half = np.divmod(np.arange(256), 16)
+    levels_of_byte = np.stack([levels[high_half], levels[low_half]], axis=-1)
+    scales_of = _block_scales(found, key, state, math.ceil(height * width / block_size))
+
+    def unscaled(start: int, stop: int) -> np.ndarray:
+        first_item, skipped = divmod(start, codes_per_item)
+        items = packed.flat(first_item, math.ceil(stop / codes_per_item))
+        values = levels_of_byte.take(items.view(np.uint8), axis=0).reshape(-1)
+        return values[skipped : skipped + stop - start]
+
+    def scales(start: int, stop: int) -> np.ndarray:
+        blocks = slice(start // block_size, math.ceil(stop / block_size))
+        edges = np.arange(blocks.start, blocks.stop + 1) * block_size
+        values_in_block = np.diff(edges.clip(start, stop)).astype(np.intp)
+        return scales_of(blocks).repeat(values_in_block)
+
+    def read(rows: slice) -> np.ndarray:
+        start, stop = rows.start * width, rows.stop * width
+        values = unscaled(start, stop)
+        values *= scales(start, stop)
+        return values.reshape(-1, width).astype(dtype, copy=False)
+
+    return Tensor(packed.label, (height, width), dtype, read, bits=4)
+
+
+def _block_scales(
+    found: dict[str, Tensor], key: str, state: dict[str, Any], count: int
+) -> Callable[[slice], np.ndarray]:
+    """A function from a run of blocks to their scales."""
+    absmax = found.pop(f"{key}.absmax")
+    if "nested_blocksize" not in state:
+        return absmax.expect(count).floats
+    # With double quantisation the scales are 8-bit codes, in blocks with scales of their own.
+    codes = absmax.expect(count, dtype=np.uint8)
+    size = whole_number(f"The nested_blocksize of {key}", state["nested_blocksize"], 1)
+    levels = found.pop(f"{key}.nested_quant_map").expect(256).whole()
+    outer_scales = found.pop(f"{key}.nested_absmax").expect(math.ceil(count / size)).whole()
+    offset = np.float32(float(state["nested_offset"]))
+
+    def scales(blocks: slice) -> np.ndarray:
+        outer_blocks = np.arange(blocks.start, blocks.stop) // size
+        return levels[codes.read(blocks)] * outer_scales[outer_blocks] + offset
+
+    return scales
+
+
+def decode_gptq(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
+    """Replace each packed weight in `found`, and its companions, by the matrix it stands for."""
+    layout = str(_setting(settings, "checkpoint_format", "format") or "gptq").lower()
+    if settings.get("is_marlin_format"):
+        layout = "marlin"
+    if layout not in ("gptq", "gptq_v2"):
+        raise _unsupported(f"the {layout} layout")
+    whole_reads = WholeReads()
+    for module in [key.removesuffix(".qweight") for key in found if key.endswith(".qweight")]:
+        if f"{module}.qzeros" not in found:
+            raise _unsupported("no qzeros, as in the earliest GPTQ-for-LLaMa")
+        if _is_awq(found, module):
+            raise _unsupported("AWQ's layout")
+        if f"{module}.bias" in found and not found[f"{module}.bias"].whole().any():
+            del found[f"{module}.bias"]  # Old writers add zeros to layers that have no bias.
+        matrix = _Matrix(found, module, layout, settings, whole_reads)
+        zeros = matrix.zeros()
+        middle = 1 << (matrix.bits - 1)
+        off_by_one = middle + (1 if layout == "gptq" else -1)
+        if settings.get("sym", True) and (zeros == off_by_one).all():
+            other = "gptq_v2" if layout == "gptq" else "gptq"
+            raise GemmaJaxError(
+                f"{matrix.qzeros.label} is labelled {layout}, which makes every zero point "
+                f"{off_by_one}, not {middle}: all weights would be shifted. It was written as "
+                f'{other}, so set "checkpoint_format": "{other}" in its quantization config.'
+            )
+        if layout == "gptq" and matrix.has_lost_zeros():
+            raise GemmaJaxError(
+                f"{matrix.qzeros.label} has zero points of 0 from a GPTQ writer before GPTQModel "
+                "0.9, which overwrote their neighbours, so some weights can't be recovered. Use "
+                "another release, or the unquantised model."
+            )
+        found[f"{module}.weight"] = matrix.tensor()
+
+
+class _Matrix:
+    def __init__(
+        self,
+        found: dict[str, Tensor],
+        module: str,
+        layout: str,
+        settings: dict,
+        whole_reads: WholeReads,
+    ) -> None:
+        parts = (found.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
+        self.qweight, self.qzeros, self.scales = parts
+        self.layout = layout
+        self.whole_reads = whole_reads
+        groups, rows = self.scales.shape
+        bits = 32 * self.qzeros.shape[-1] / rows
+        if bits not in (4, 8) or self.qweight.dtype != np.int32:
+            bits = _setting(settings, "bits", "wbits", "w_bit") or bits
+            raise _unsupported(f"{bits} bits, packed in {self.qweight.dtype}")
+        self.bits = int(bits)
+        columns = self.qweight.shape[0] * 32 // self.bits
+        self.shape = (rows, columns)
+        self.qweight.expect(self.qweight.shape[0], rows)
+        self.qzeros.expect(groups, rows * self.bits // 32, dtype=np.int32)
+        if f"{module}.g_idx" in found:
+            self.group_of = found.pop(f"{module}.g_idx").expect(columns).whole().astype(np.int32)
+        elif settings.get("desc_act"):
+            raise GemmaJaxError(f"{module} was quantised with desc_act, but has no g_idx.")
+        else:
+            size = _setting(settings, "group_size", "groupsize", "q_group_size") or -1
+            size = size if math.ceil(columns / size) == groups else columns // groups
+            self.group_of = np.arange(columns) // size
+        if self.group_of.min() < 0 or self.group_of.max() >= groups:
+            raise ValueError(f"the columns of {module} don't fit its {groups} groups")
+
+    def zeros(self) -> np.ndarray:
+        """[out, groups]. Version 1 stores one less, and borrows from the next field to do so."""
+        words = self.qzeros.whole().view(np.uint32)
+        if self.layout == "gptq":
+            words = words + np.uint32(0xFFFFFFFF // ((1 << self.bits) - 1))
+        return self._fields(words).T
+
+    def has_lost_zeros(self) -> bool:
+        """Old writers stored 0 as -1 with no mask, which sets every higher bit of its word."""
+        words = self.qzeros.whole().view(np.uint32)
+        fields = self._fields(words).reshape(words.size, -1)
+        is_full = fields == (1 << self.bits) - 1
+        always_spreads = (is_full[:, :-1] <= is_full[:, 1:]).all()
+        return bool(always_spreads and is_full[:, :-1].any())
+
+    def tensor(self) -> Tensor:
+        sizes = np.bincount(self.group_of)
+        group = int(np.gcd.reduce(sizes))  # Ours are equal, so a short last group splits them all.
+        order = np.argsort(self.group_of, kind="stable").astype(np.int32)
+        groups = self.group_of[order[::group]]
+        shuffled = (np.diff(self.group_of) < 0).any()
+        symmetric = (self.zeros() == 8).all()
+
+        def read(rows: slice) -> np.ndarray:
+            codes, zeros, scales = self._rows(rows)
+            return (codes - zeros[:, self.group_of]) * scales[:, self.group_of]
+
+        def keep(rows: slice) -> Int4:
+            codes, zeros, scales = self._rows(rows)
+            leaves: list[Any] = [
+                pack((codes[:, order] - 8).reshape(-1, len(groups), group)),
+                scales[:, groups],
+                None if symmetric else (zeros[:, groups] - 8).astype(np.int8),
+                order if shuffled else None,
+            ]
+            return Int4(*leaves, dtype=FLOAT32)  # type: ignore[misc]
+
+        kept = keep if self.bits == 4 and group % 2 == 0 else None
+        return Tensor(self.qweight.label, self.shape, FLOAT32, read, self.bits, kept)
+
+    def _rows(self, rows: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        def read() -> tuple[np.ndarray, ...]:  # Our rows are the file's columns.
+            return self.qweight.whole().T, self.zeros(), self.scales.whole().T.astype(np.float32)
+
+        words, zeros, scales = self.whole_reads.get(self.qweight.label, read)
+        return self._fields(words[rows]), zeros[rows], scales[rows]
+
+    def _fields(self, words: np.ndarray) -> np.ndarray:
+        """Along the last axis, lowest bits first."""
+        fields = np.ascontiguousarray(words).view(np.uint8)
+        if self.bits == 4:
+            fields = np.stack([fields & 15, fields >> 4], -1).reshape(len(words), -1)
+        return fields.astype(np.int16)
+
+
+def _is_awq(found: dict[str, Tensor], module: str) -> bool:
+    """It has the same names, but packs its codes along the outputs, as it does its zeros."""
+    return found[f"{module}.qweight"].shape[-1] == found[f"{module}.qzeros"].shape[-1]
+
+
+def _setting(settings: dict[str, Any], *spellings: str) -> Any:
+    return next((settings[key] for key in spellings if key in settings), None)
+
+
+def _unsupported(what: str) -> GemmaJaxError:
+    return GemmaJaxError(
+        f"This GPTQ checkpoint has {what}. Only 4 and 8 bits, packed in int32 as gptq or gptq_v2, "
+        "are supported. Use such a release, or the unquantised model."
+    )

@@ -1,0 +1,114 @@
+"""The files of sentence-transformers, which say how an embedding model's texts become vectors."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gemma_jax.checkpoints.files import (
+    MAX_JSON_BYTES,
+    check_settings,
+    check_type,
+    first_bytes,
+    optional_json,
+    parsing,
+)
+from gemma_jax.config import ModelConfig
+from gemma_jax.errors import GemmaJaxError, whole_number
+
+_MODULES = "modules.json"
+_PROMPTS = "config_sentence_transformers.json"
+_ENCODER = "sentence_bert_config.json"
+_POOLING = "1_Pooling"
+ENTRIES = (_MODULES, _PROMPTS, _ENCODER, _POOLING)  # That we write in a folder.
+PATTERNS = (_MODULES, _PROMPTS, _ENCODER, "[0-9]_Pooling/config.json")  # That we read.
+
+_KINDS = ["Transformer", "Pooling", "Normalize"]
+_WAY = "Run this model with sentence-transformers."
+_ENCODER_NOTES = ("transformer_task", "modality_config", "module_output_name", "unpad_inputs")
+
+
+@dataclass(frozen=True)
+class EmbeddingSettings:
+    prefixes: dict[str, str] = field(default_factory=dict)  # By task.
+    task: str | None = None  # For a caller who names none, and so is the next.
+    dimensions: int | None = None
+    max_tokens: int | None = None
+
+
+def read_settings(folder: Path) -> EmbeddingSettings:
+    """A folder without these files pools by the mean, as sentence-transformers then does."""
+    _check_modules(folder)
+    encoder, prompts = optional_json(folder / _ENCODER), optional_json(folder / _PROMPTS)
+    check_settings(folder / _ENCODER, encoder, {"max_seq_length": int}, _ENCODER_NOTES, _WAY)
+    prefixes, task = prompts.get("prompts") or {}, prompts.get("default_prompt_name")
+    check_type(folder / _PROMPTS, "prompts", prefixes, dict)
+    for name, prefix in prefixes.items():
+        check_type(folder / _PROMPTS, f"The prompt {name!r:.60}", prefix, str)
+    if task not in (None, *prefixes):
+        raise GemmaJaxError(
+            f"default_prompt_name in {folder / _PROMPTS} is {task!r:.60}, which isn't one of its "
+            "prompts. Mend it."
+        )
+    # Newer releases keep the limit with the tokenizer, where 1e30 stands for none.
+    limit = optional_json(folder / "tokenizer_config.json").get("model_max_length")
+    limit = encoder.get("max_seq_length") or (limit if type(limit) is int else None)
+    size = prompts.get("truncate_dim")
+    return EmbeddingSettings(
+        prefixes,
+        task,
+        None if size is None else whole_number(f"truncate_dim in {folder / _PROMPTS}", size, 1),
+        None if limit is None else whole_number(f"The limit on tokens in {folder}", limit, 3),
+    )
+
+
+def write_settings(folder: Path, config: ModelConfig, settings: EmbeddingSettings) -> None:
+    """Those of an embedding model, in the older spelling, which newer releases still read."""
+    if config.embedding_size is None:
+        return
+    longest = config.context_length
+    paths = ("", _POOLING, "2_Normalize")
+    modules = [
+        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for i, (path, kind) in enumerate(zip(paths, _KINDS, strict=True))
+    ]
+    prompts: dict[str, Any] = {"prompts": settings.prefixes, "default_prompt_name": settings.task}
+    if settings.dimensions:
+        prompts["truncate_dim"] = settings.dimensions
+    contents = {
+        _MODULES: modules,
+        _PROMPTS: prompts | {"similarity_fn_name": "cosine"},
+        _ENCODER: {"max_seq_length": min(settings.max_tokens or longest, longest)},
+        f"{_POOLING}/config.json": {
+            "word_embedding_dimension": config.embedding_size,
+            "pooling_mode_mean_tokens": True,
+        },
+    }
+    (folder / _POOLING).mkdir()
+    for name, content in contents.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _check_modules(folder: Path) -> None:
+    path = folder / _MODULES
+    if not path.exists():
+        return
+    with parsing(path):
+        modules = json.loads(first_bytes(path, MAX_JSON_BYTES))
+        kinds = [module["type"].rpartition(".")[2] for module in modules]
+        if kinds not in (_KINDS, _KINDS[:2]):
+            raise GemmaJaxError(
+                f"{path} lists {kinds!r:.200}, but gemma-jax implements only {_KINDS}. {_WAY}"
+            )
+        pooling = folder / Path(modules[1]["path"]).name / "config.json"
+    first_bytes(pooling, 1)  # Without it, the kind of pooling is unknown.
+    fields = optional_json(pooling)
+    usual = {"pooling_mode": "mean", "pooling_mode_mean_tokens": True, "include_prompt": True}
+    for key, wanted in usual.items():
+        if fields.get(key) not in (None, wanted, [wanted]):
+            raise GemmaJaxError(
+                f"{pooling} sets {key} to {fields[key]!r:.100}, but gemma-jax takes only the mean "
+                f"of all tokens. {_WAY}"
+            )
+    sizes = ("embedding_dimension", "word_embedding_dimension")
+    check_settings(pooling, fields, {}, (*usual, *sizes), _WAY)

@@ -1,0 +1,1 @@
+"""Orbax checkpoints: our own format, and Google's."""

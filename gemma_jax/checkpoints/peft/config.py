@@ -1,0 +1,255 @@
+"""adapter_config.json, PEFT's names for modules, and how an adapter's base was held in training.
+
+The record is in the metadata of the adapter's safetensors file. PEFT warns of an unknown key in its
+config, and there the record would also outlive the tensors that it describes.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import UnionType
+from typing import Any
+
+from gemma_jax.checkpoints.files import (
+    MAX_JSON_BYTES,
+    check_settings,
+    file_kind,
+    first_bytes,
+    parsing,
+    read_json,
+)
+from gemma_jax.checkpoints.peft.experts import PARAMETERS
+from gemma_jax.checkpoints.tensor_names import unwrapped
+from gemma_jax.checkpoints.unsupported import refuse_known
+from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.ops.quantize import MODES
+
+SETTINGS = "adapter_config.json"
+SAFETENSORS = "adapter_model.safetensors"
+WEIGHT_FILES = (SAFETENSORS, "adapter_model.bin")
+
+# A layer's projections: our name, and the one in `target_modules`.
+LORA_MODULES = {
+    "attention.query": "q_proj",
+    "attention.key": "k_proj",
+    "attention.value": "v_proj",
+    "attention.output": "o_proj",
+    "mlp.gate": "gate_proj",
+    "mlp.up": "up_proj",
+    "mlp.down": "down_proj",
+}
+# The other matrices of Gemma 4's small sizes.
+LAYER_INPUT_MODULES = {
+    "layer_input.gate": "per_layer_input_gate",
+    "layer_input.output": "per_layer_projection",
+    "layer_inputs.projection": "per_layer_model_projection",
+}
+
+_PREFIX = "base_model.model."
+_INNER = r"(token_adapter\.)?(base_layer\.)?"
+# A key's ending, and the part of a module that it holds. A raw state dict also has ".default".
+_ENDINGS = {
+    r"lora_(embedding_)?A(\.default)?(\.weight)?": "a",
+    r"lora_(embedding_)?B(\.default)?(\.weight)?": "b",
+    r"lora_magnitude_vector(\.default)?(\.weight)?": "magnitude",
+    r"(token_adapter\.)?trainable_tokens_delta(\.default)?": "tokens",
+    rf"{_INNER}original_module\.weight": "original",
+    rf"{_INNER}(modules_to_save\.(default\.)?)?weight": "replacement",
+}
+# Parameters that are no module's weight. `modules_to_save` copies them with their module.
+_BARE = re.compile(r".+\.(router\.(per_expert_)?scale|experts\.(gate_up|down)_proj)")
+
+TRAINING_RECORD = "training.json"  # Where 0.1.0 and 0.2.0 have it.
+
+_METADATA_PREFIX = "gemma_jax_base_"
+
+_READ: dict[str, type | UnionType] = {
+    "peft_type": str,
+    "base_model_name_or_path": str,
+    "revision": str,
+    "r": int,
+    "lora_alpha": int | float,
+    "use_rslora": bool,
+    "use_dora": bool,
+    "rank_pattern": dict,
+    "alpha_pattern": dict,
+    "init_lora_weights": bool | str,
+    "target_modules": list | str,
+    "target_parameters": list,
+    "exclude_modules": list | str,
+    "layers_to_transform": list | int,
+    "modules_to_save": list,
+    "trainable_token_indices": list | dict,
+    "token_indices": list,
+}
+_HARMLESS = {
+    "for training or loading": """
+        task_type auto_mapping inference_mode lora_dropout runtime_config merge_weights
+        init_weights eva_config loraplus_lr_ratio
+    """,
+    "shown by the tensors": """
+        bias layers_pattern ensure_weight_tying modules_to_tie target_modules_to_tie velora_config
+        monteclora_config
+    """,
+    "of use only with a setting that is refused": """
+        loftq_config corda_config astra_config lora_ga_config qalora_group_size megatron_core
+    """,
+    "switched off by PEFT for these layers": "fan_in_fan_out",
+}
+_TYPES = ("LORA", "TRAINABLE_TOKENS")
+_STARTS_THAT_KEEP_THE_BASE = (
+    "true",
+    "false",
+    "none",
+    "gaussian",
+    "eva",
+    "orthogonal",
+    "mica",
+    "nora",
+)
+_STARTS_THAT_CHANGE_IT = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_WAY = "Merge it with PEFT's merge_and_unload(), and load the result."
+
+
+def split_key(key: str) -> tuple[str, str | None]:
+    """A tensor's module, and which part of it the tensor is, if it is one that we know."""
+    key = unwrapped(key).removeprefix(_PREFIX)
+    for ending, part in _ENDINGS.items():
+        if match := re.fullmatch(rf"(.+?)\.{ending}", key):
+            return match[1], part
+    return key, "replacement" if _BARE.fullmatch(key) else None
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Values of `load`'s options. The default leaves a base as it is stored."""
+
+    dtype: str = "float32"
+    quantize: str | None = None
+
+    @property
+    def rounds(self) -> bool:
+        return self != Precision()
+
+    def metadata(self) -> dict[str, str]:
+        return {f"{_PREFIX}dtype": self.dtype, f"{_PREFIX}quantize": self.quantize or "none"}
+
+    def or_given(self, dtype: str, quantize: str | None) -> tuple[str, str | None]:
+        """The options, with these in place of any that the user left open."""
+        # Float32 is only what a CPU chose. An accelerator still computes in bfloat16.
+        if dtype == "auto" and self.dtype == "bfloat16":
+            dtype = self.dtype
+        return dtype, quantize or self.quantize
+
+
+def read_precision(weights: Path) -> Precision | None:
+    """From an adapter's file of weights. None if another program trained it."""
+    import safetensors
+
+    if file_kind(weights) != "safetensors":
+        return None
+    with safetensors.safe_open(weights, "numpy") as file:
+        metadata = file.metadata() or {}
+    if f"{_PREFIX}dtype" in metadata:
+        fields = {key.removeprefix(_METADATA_PREFIX): value for key, value in metadata.items()}
+        return _checked(weights, fields)
+    record = weights.with_name(TRAINING_RECORD)
+    # A user's own data may have that name too.
+    if record.is_file() and b'"quantize"' in first_bytes(record, MAX_JSON_BYTES):
+        with parsing(record):
+            settings = read_json(record).get("settings")
+            return _checked(record, settings) if settings else None
+    return None
+
+
+def _checked(path: Path, fields: Mapping[str, Any]) -> Precision:
+    dtype, quantize = fields.get("dtype"), fields.get("quantize")
+    if dtype not in ("float32", "bfloat16") or quantize not in (None, "none", *MODES):
+        raise GemmaJaxError(
+            f"{path} says that the adapter's base had dtype {dtype!r:.40} and quantize "
+            f"{quantize!r:.40}, which this gemma-jax doesn't know. Upgrade it."
+        )
+    return Precision(dtype, None if quantize == "none" else quantize)
+
+
+def check_quantize(folder: Path, trained: Precision | None, quantize: str | None) -> None:
+    """`quantize` is that of the base which the adapter in `folder` is about to go on."""
+    if trained and trained.quantize not in (None, quantize):
+        raise GemmaJaxError(
+            f"The adapter {folder} was trained on an {trained.quantize} base, and would be another "
+            f"model on an {quantize or 'unquantised'} one. Load the base with ",
+            Option("quantize", trained.quantize),
+            ", or load the adapter itself with no option.",
+        )
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    settings = read_json(folder / SETTINGS)
+    refuse_known(folder, "field", settings)
+    kind = str(settings.get("peft_type", "LORA"))
+    if kind.upper() not in _TYPES:
+        raise GemmaJaxError(
+            f"The adapter {folder} sets peft_type to {kind!r:.100}. Only LoRA, rsLoRA, DoRA and "
+            f"trainable tokens can be merged here. {_WAY}"
+        )
+    harmless = " ".join(_HARMLESS.values()).split()
+    check_settings(folder / SETTINGS, settings, _READ, harmless, _WAY)
+    for target in settings.get("target_parameters") or []:
+        if not str(target).endswith(PARAMETERS):
+            raise GemmaJaxError(
+                f"The adapter {folder} sets target_parameters to {target!r:.100}. Of those, only "
+                f"the experts' {' and '.join(PARAMETERS)} can be merged here. {_WAY}"
+            )
+    start = str(settings.get("init_lora_weights")).lower()
+    if start.startswith(_STARTS_THAT_CHANGE_IT):
+        raise GemmaJaxError(
+            f"The adapter {folder} was initialised with {start}, which changes the base's weights, "
+            "so merging it into the stock base would be wrong. Save it as a plain LoRA (PEFT's "
+            "path_initial_model_for_weight_conversion), or merge it in PEFT."
+        )
+    if start not in _STARTS_THAT_KEEP_THE_BASE:
+        raise GemmaJaxError(
+            f"The adapter {folder} sets init_lora_weights to {start!r:.100}. We don't know whether "
+            f"that leaves the base's weights as they were. {_WAY}"
+        )
+    return settings
+
+
+def token_ids(settings: dict[str, Any], path: str) -> list[Any]:
+    """The rows that a module's trained tokens replace. A tied head has the embedding's."""
+    indices = settings.get("trainable_token_indices") or settings.get("token_indices") or []
+    if not isinstance(indices, dict):
+        return indices
+    own = [ids for name, ids in indices.items() if path.endswith(name)]
+    shared = [ids for name, ids in indices.items() if name.endswith("embed_tokens")]
+    return next(iter(own + shared), [])
+
+
+def is_copied(settings: dict[str, Any], path: str) -> bool:
+    """Whether PEFT trains a copy of the module, leaving a matrix that it shares as it was."""
+    return _matches(settings.get("modules_to_save") or [], path)
+
+
+def is_targeted(settings: dict[str, Any], path: str) -> bool:
+    """Whether PEFT gives a layer's projection LoRA factors. Only Gemma's and Llama's paths."""
+    targets = settings["target_modules"]
+    if _matches(settings.get("exclude_modules") or [], path):
+        return False
+    if isinstance(targets, str):
+        return targets.lower() == "all-linear" or _matches(targets, path)
+    layers = settings.get("layers_to_transform")
+    if layers in (None, []) or path in targets:
+        return _matches(targets, path)
+    layers = layers if isinstance(layers, list) else [layers]
+    return _matches(targets, path) and any(f"layers.{index}." in path for index in layers)
+
+
+def is_targeted_parameter(settings: dict[str, Any], path: str) -> bool:
+    return _matches(settings.get("target_parameters") or [], path)
+
+
+def _matches(names: str | list[str], path: str) -> bool:
+    if isinstance(names, str):
+        return bool(re.fullmatch(names, path))
+    return any(f".{path}".endswith(f".{name}") for name in names)
