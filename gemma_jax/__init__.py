@@ -3,17 +3,34 @@
 import importlib
 from typing import TYPE_CHECKING
 
+__version__ = "0.3.0"
+
 # Each name is imported on first use. The command can then answer Ctrl-C before JAX has loaded, and
 # only training brings optax and Orbax with it.
 _MODULE_OF = {
+    "Cache": "model.cache",
+    "CancelledError": "errors",
     "Chat": "api.chat",
     "Completion": "api.outputs",
+    "ContextLengthError": "errors",
+    "Delta": "api.outputs",
     "Engine": "api.engine",
+    "EngineError": "errors",
+    "Evaluation": "train.evaluation",
+    "Finetuned": "train.loop",
     "GemmaJaxError": "errors",
+    "GemmaJaxWarning": "errors",
+    "Inspection": "api.inspection",
     "Model": "api.model",
     "ModelConfig": "config",
+    "NonFiniteError": "errors",
+    "Params": "model.params",
+    "ReplyStream": "api.outputs",
+    "Report": "verification.report",
+    "Request": "api.request",
     "Score": "api.outputs",
-    "convert": "checkpoints",
+    "Tokenizer": "text.tokenizer",
+    "convert": "checkpoints.save",
     "finetune": "train.finetune",
     "forward": "model.forward",
     "init_cache": "model.cache",
@@ -21,43 +38,43 @@ _MODULE_OF = {
     "inspect": "api.inspection",
     "load": "api.load",
     "trace": "model.forward",
-    "verify": "verification",
+    "verify": "verification.run",
 }
 
-__all__ = [
-    "Chat",
-    "Completion",
-    "Engine",
-    "GemmaJaxError",
-    "Model",
-    "ModelConfig",
-    "Score",
-    "convert",
-    "finetune",
-    "forward",
-    "init_cache",
-    "init_params",
-    "inspect",
-    "load",
-    "trace",
-    "verify",
-]
+__all__ = list(_MODULE_OF)
 
 if TYPE_CHECKING:
-    from gemma_jax.api.chat import Chat
-    from gemma_jax.api.engine import Engine
-    from gemma_jax.api.inspection import inspect
-    from gemma_jax.api.load import load
-    from gemma_jax.api.model import Model
-    from gemma_jax.api.outputs import Completion, Score
-    from gemma_jax.checkpoints import convert
-    from gemma_jax.config import ModelConfig
-    from gemma_jax.errors import GemmaJaxError
-    from gemma_jax.model.cache import init_cache
-    from gemma_jax.model.forward import forward, trace
-    from gemma_jax.model.params import init_params
-    from gemma_jax.train.finetune import finetune
-    from gemma_jax.verification import verify
+    from gemma_jax.api.chat import Chat as Chat
+    from gemma_jax.api.engine import Engine as Engine
+    from gemma_jax.api.inspection import Inspection as Inspection
+    from gemma_jax.api.inspection import inspect as inspect
+    from gemma_jax.api.load import load as load
+    from gemma_jax.api.model import Model as Model
+    from gemma_jax.api.outputs import Completion as Completion
+    from gemma_jax.api.outputs import Delta as Delta
+    from gemma_jax.api.outputs import ReplyStream as ReplyStream
+    from gemma_jax.api.outputs import Score as Score
+    from gemma_jax.api.request import Request as Request
+    from gemma_jax.checkpoints.save import convert as convert
+    from gemma_jax.config import ModelConfig as ModelConfig
+    from gemma_jax.errors import CancelledError as CancelledError
+    from gemma_jax.errors import ContextLengthError as ContextLengthError
+    from gemma_jax.errors import EngineError as EngineError
+    from gemma_jax.errors import GemmaJaxError as GemmaJaxError
+    from gemma_jax.errors import GemmaJaxWarning as GemmaJaxWarning
+    from gemma_jax.errors import NonFiniteError as NonFiniteError
+    from gemma_jax.model.cache import Cache as Cache
+    from gemma_jax.model.cache import init_cache as init_cache
+    from gemma_jax.model.forward import forward as forward
+    from gemma_jax.model.forward import trace as trace
+    from gemma_jax.model.params import Params as Params
+    from gemma_jax.model.params import init_params as init_params
+    from gemma_jax.text.tokenizer import Tokenizer as Tokenizer
+    from gemma_jax.train.evaluation import Evaluation as Evaluation
+    from gemma_jax.train.finetune import finetune as finetune
+    from gemma_jax.train.loop import Finetuned as Finetuned
+    from gemma_jax.verification.report import Report as Report
+    from gemma_jax.verification.run import verify as verify
 else:  # A type checker that saw this function would accept any misspelt name.
 
     def __getattr__(name: str) -> object:
