@@ -6,7 +6,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from gemma_jax.checkpoints import hf_module, open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
+from gemma_jax.checkpoints.tensor_names import hf_module
 from gemma_jax.model.params import tensor_specs
 
 

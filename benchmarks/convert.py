@@ -18,7 +18,8 @@ import numpy as np
 import safetensors.numpy
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import hf_module, write_checkpoint
+from gemma_jax.checkpoints.save import write_checkpoint
+from gemma_jax.checkpoints.tensor_names import hf_module
 from gemma_jax.devices.bench import random_checkpoint
 
 RANK = 16

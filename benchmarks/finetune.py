@@ -11,7 +11,7 @@ from pathlib import Path
 
 import gemma_jax as gj
 from benchmarks import engines
-from gemma_jax.checkpoints import write_checkpoint
+from gemma_jax.checkpoints.save import write_checkpoint
 from gemma_jax.devices import bench
 
 DEFAULT = "ours:float32 peft:float32 ours:bfloat16 peft:bfloat16"

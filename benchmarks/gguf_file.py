@@ -4,7 +4,8 @@ import dataclasses
 import warnings
 from pathlib import Path
 
-from gemma_jax.checkpoints import Checkpoint, write_checkpoint
+from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.save import write_checkpoint
 
 
 def write_gguf(checkpoint: Checkpoint, path: Path) -> Path:

@@ -14,7 +14,8 @@ from pathlib import Path
 from benchmarks import engines
 from benchmarks.gguf_file import write_gguf
 from benchmarks.workloads import WORKLOADS, Workload
-from gemma_jax.checkpoints import Checkpoint, open_checkpoint
+from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT = "ours:float32 transformers:8 transformers:32"

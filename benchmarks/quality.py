@@ -19,7 +19,7 @@ import numpy as np
 import gemma_jax as gj
 from benchmarks import engines
 from benchmarks.gguf_file import write_gguf
-from gemma_jax.checkpoints import open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from tests import real
 
 ROW = 256

@@ -27,7 +27,7 @@ from benchmarks.clients import Run, run_clients
 from benchmarks.many_prompts import MODEL
 from benchmarks.server_process import Server, started, until
 from benchmarks.workloads import WORKLOADS
-from gemma_jax.checkpoints import open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from gemma_jax.cli import compile_cache
 
 PARTS = ("server", "engine", "costs", "batching", "plain")

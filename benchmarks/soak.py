@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.adapters import write_random_adapter
 from benchmarks.server_process import Server, events, started, until
-from gemma_jax.checkpoints import DEMO
+from gemma_jax.checkpoints.sources import DEMO
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 WORDS = ("one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven")

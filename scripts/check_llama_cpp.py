@@ -27,7 +27,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from tests import gemma4_text, producers, real, tiny
 
 Ask = Callable[..., dict[str, Any]]

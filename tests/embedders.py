@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from gemma_jax.checkpoints import DEMO
+from gemma_jax.checkpoints.sources import DEMO
 from tests import tiny
 
 SIZE, CONTEXT = 48, 1500

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from tests import tiny
 
 IDS = tiny.random_ids(20)  # One length for every test, so each config compiles once.

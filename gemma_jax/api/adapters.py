@@ -12,24 +12,15 @@ import numpy as np
 
 from gemma_jax import processes, sharding
 from gemma_jax.api.loaded import LoadedModel
-from gemma_jax.checkpoints import (
-    FLOAT32,
-    AdapterState,
-    Checkpoint,
-    Precision,
-    Update,
-    apply_adapter,
-    as_checkpoint,
-    check_quantize,
-    first_few,
-    load_weight,
-    lost_updates,
-    low_rank_factors,
-    open_adapter,
-    other_updates,
-    update_sizes,
-    write_adapter,
-)
+from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few
+from gemma_jax.checkpoints.load import load_weight
+from gemma_jax.checkpoints.peft.config import Precision, check_quantize
+from gemma_jax.checkpoints.peft.factors import AdapterState, Update, low_rank_factors, other_updates
+from gemma_jax.checkpoints.peft.merge import apply_adapter, open_adapter
+from gemma_jax.checkpoints.peft.write import write_adapter
+from gemma_jax.checkpoints.save import as_checkpoint
+from gemma_jax.checkpoints.stream import lost_updates, update_sizes
+from gemma_jax.checkpoints.tensor import FLOAT32
 from gemma_jax.devices.plan import gib
 from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.model.params import Params, TensorSpec, build_params, named_tensors

@@ -7,7 +7,7 @@ import numpy as np
 
 from gemma_jax import processes
 from gemma_jax.api.loaded import LoadedModel, as_ids, is_conversation, split_prompts, tokenizer_of
-from gemma_jax.checkpoints import EmbeddingSettings
+from gemma_jax.checkpoints.hf.sentence_transformers import EmbeddingSettings
 from gemma_jax.engine.embedding import vectors
 from gemma_jax.errors import ContextLengthError, GemmaJaxError, NonFiniteError, Option, whole_number
 from gemma_jax.option_table import OptionTable, option

@@ -10,19 +10,12 @@ from gemma_jax import sharding
 from gemma_jax.api.adapters import Unmerged
 from gemma_jax.api.model import Model, PathLike
 from gemma_jax.api.options import PlacementOptions
-from gemma_jax.checkpoints import (
-    AS_STORED,
-    Checkpoint,
-    Precision,
-    abstract_params,
-    first_few,
-    load_params,
-    load_weight,
-    lost_updates,
-    open_checkpoint,
-    update_sizes,
-    weight_shapes,
-)
+from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few
+from gemma_jax.checkpoints.fake_quant import AS_STORED
+from gemma_jax.checkpoints.load import abstract_params, load_params, load_weight, weight_shapes
+from gemma_jax.checkpoints.peft.config import Precision
+from gemma_jax.checkpoints.resolve import open_checkpoint
+from gemma_jax.checkpoints.stream import lost_updates, update_sizes
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.diagnostics import warn_if_unseen
 from gemma_jax.devices.placement import place

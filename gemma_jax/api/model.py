@@ -20,7 +20,7 @@ from gemma_jax.api.loaded import LoadedModel, Prompt, refuse_edits, split_prompt
 from gemma_jax.api.options import GenerationKeywords, ListOptions
 from gemma_jax.api.outputs import Completion, ReplyStream, Score
 from gemma_jax.api.request import check_streamable
-from gemma_jax.checkpoints import save_model
+from gemma_jax.checkpoints.save import save_model
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import with_more
 from gemma_jax.errors import GemmaJaxError, Option, counted

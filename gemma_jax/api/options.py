@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypedDict
 
-from gemma_jax.checkpoints import ROUND_TRIPS
+from gemma_jax.checkpoints.fake_quant import ROUND_TRIPS
 from gemma_jax.errors import GemmaJaxError, Option, listed, real_number, whole_number
 from gemma_jax.ops.quantize import MODES
 from gemma_jax.option_table import OptionTable, option

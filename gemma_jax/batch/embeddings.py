@@ -12,7 +12,7 @@ import numpy as np
 from gemma_jax.api.embedding import Embedder
 from gemma_jax.batch.output import check_name, naming_failures
 from gemma_jax.batch.results import json_line, kept_fields, strict_json
-from gemma_jax.checkpoints import replace_file, sole_writer
+from gemma_jax.checkpoints.atomic import replace_file, sole_writer
 from gemma_jax.data.fields import is_text
 from gemma_jax.data.record import Record, key
 from gemma_jax.errors import GemmaJaxError, Option

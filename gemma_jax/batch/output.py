@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from gemma_jax import processes
 from gemma_jax.batch.results import NumberedRecord, RowFormat, Tally, json_line
 from gemma_jax.batch.resume import GAP, Resumption
-from gemma_jax.checkpoints import replace_file, sole_writer
+from gemma_jax.checkpoints.atomic import replace_file, sole_writer
 from gemma_jax.errors import GemmaJaxError, Option
 
 _SYNCED_ROWS = 128  # A power cut loses at most this many written rows.

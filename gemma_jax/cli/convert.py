@@ -8,7 +8,7 @@ import argparse
 import shlex
 
 from gemma_jax.api.options import PlacementOptions, SourceOptions
-from gemma_jax.checkpoints import FORMATS, convert
+from gemma_jax.checkpoints.save import FORMATS, convert
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 

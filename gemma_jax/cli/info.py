@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from gemma_jax import checkpoints
 from gemma_jax.api.options import SourceOptions
+from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
 from gemma_jax.cli import compile_cache, flags
 from gemma_jax.cli.console import note
 from gemma_jax.cli.loading import DEMO_NOTICE
@@ -83,8 +83,8 @@ def _read_model(source: str, **options: Any) -> tuple[ModelConfig, dict[str, Any
     """The config, and what else a checkpoint on this machine can tell."""
     path = Path(source).expanduser()
     if source != "demo" and (not path.exists() or path.suffix.lower() == ".json"):
-        return checkpoints.read_config(source, **options), {}
-    checkpoint = checkpoints.open_checkpoint(source, **options)
+        return read_config(source, **options), {}
+    checkpoint = open_checkpoint(source, **options)
     tokenizer, trained = checkpoint.tokenizer, checkpoint.base_precision
     held = trained.quantize or trained.dtype
     return checkpoint.config, {

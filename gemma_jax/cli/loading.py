@@ -10,7 +10,8 @@ from gemma_jax.api.load import load, load_in_steps
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, PlacementOptions, SourceOptions
 from gemma_jax.api.precompile import FirstCall, precompiling
-from gemma_jax.checkpoints import Precision, open_adapter
+from gemma_jax.checkpoints.peft.config import Precision
+from gemma_jax.checkpoints.peft.merge import open_adapter
 from gemma_jax.cli import flags, waiting
 from gemma_jax.cli.console import note
 from gemma_jax.cli.flags import ClusterOptions

@@ -6,7 +6,7 @@ import math
 
 from gemma_jax import sharding
 from gemma_jax.api.options import PlacementOptions
-from gemma_jax.checkpoints import read_base_precision, read_config
+from gemma_jax.checkpoints.resolve import read_base_precision, read_config
 from gemma_jax.cli import flags
 from gemma_jax.devices.catalog import CHIPS, parse_devices
 from gemma_jax.devices.diagnostics import missing_triton

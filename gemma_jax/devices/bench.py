@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemma_jax.checkpoints import BFLOAT16, Checkpoint, Tensor
+from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.tensor import BFLOAT16, Tensor
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.catalog import find_chip
 from gemma_jax.model.params import TensorSpec, tensor_specs

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from gemma_jax import processes, sharding
-from gemma_jax.checkpoints import Checkpoint
+from gemma_jax.checkpoints.checkpoint import Checkpoint
 from gemma_jax.devices.catalog import find_chip, takes_whole_card
 from gemma_jax.devices.diagnostics import missing_triton, unknown_card
 from gemma_jax.devices.plan import Plan, device_bytes, gib

@@ -12,13 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from gemma_jax import processes
-from gemma_jax.checkpoints import (
-    CONFIG_FILES,
-    optional_json,
-    refuse_url,
-    replace_entries,
-    sole_writer,
-)
+from gemma_jax.checkpoints.atomic import replace_entries, sole_writer
+from gemma_jax.checkpoints.files import optional_json
+from gemma_jax.checkpoints.sources import CONFIG_FILES, refuse_url
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.train.trainer import State
 

@@ -10,7 +10,8 @@ from gemma_jax import processes
 from gemma_jax.api.adapters import check_adapter_base, unmerged
 from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
-from gemma_jax.checkpoints import AdapterState, first_few
+from gemma_jax.checkpoints.checkpoint import first_few
+from gemma_jax.checkpoints.peft.factors import AdapterState
 from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.text.sandbox import at_time
 from gemma_jax.train.checkpoint import LEGACY_VERSION, RunFolder

@@ -19,7 +19,8 @@ from tqdm.auto import tqdm
 from gemma_jax import processes
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
-from gemma_jax.checkpoints import AdapterState, as_learned
+from gemma_jax.checkpoints.checkpoint import as_learned
+from gemma_jax.checkpoints.peft.factors import AdapterState
 from gemma_jax.devices.placement import spare_memory
 from gemma_jax.devices.plan import gib
 from gemma_jax.errors import GemmaJaxError, Option, counted

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemma_jax.api.adapters import unmerged
-from gemma_jax.checkpoints import LAYER_INPUT_MODULES, LORA_MODULES, alpha_of
+from gemma_jax.checkpoints.peft.config import LAYER_INPUT_MODULES, LORA_MODULES
+from gemma_jax.checkpoints.peft.write import alpha_of
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, Option, real_number, whole_number
 from gemma_jax.model.params import Params, build_params, named_tensors, tensor_specs

@@ -7,7 +7,7 @@ from typing import Any
 
 from gemma_jax.api.fingerprint import weights_digest
 from gemma_jax.api.model import Model
-from gemma_jax.checkpoints import lasting_name
+from gemma_jax.checkpoints.sources import lasting_name
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.ops.weights import stored_mode
 from gemma_jax.run_settings import recorded

@@ -11,7 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gemma_jax.checkpoints import Checkpoint, Tensor, file_kind
+from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.files import file_kind
+from gemma_jax.checkpoints.tensor import Tensor
 from gemma_jax.config import LayerSpec, ModelConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.attention import AttentionMetadata, LayerKV

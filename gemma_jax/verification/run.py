@@ -9,14 +9,10 @@ import numpy as np
 from gemma_jax.api.load import from_checkpoint
 from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
-from gemma_jax.checkpoints import (
-    AS_STORED,
-    Checkpoint,
-    as_checkpoint,
-    check_save_options,
-    lacks_config,
-    open_checkpoint,
-)
+from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.fake_quant import AS_STORED
+from gemma_jax.checkpoints.resolve import lacks_config, open_checkpoint
+from gemma_jax.checkpoints.save import as_checkpoint, check_save_options
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.params import float_dtype
 from gemma_jax.verification.activations import compare_traces, trace, transformers_trace

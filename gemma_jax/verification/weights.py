@@ -6,22 +6,23 @@ import math
 
 import numpy as np
 
-from gemma_jax.checkpoints import (
-    FLOAT32,
-    WORRYING_LOSS,
+from gemma_jax.checkpoints.checkpoint import (
     Checkpoint,
-    Tensor,
     config_differences,
-    convert_rows,
+    exported_stop_ids,
     first_few,
+    pieces_without_rows,
+)
+from gemma_jax.checkpoints.gguf.write import with_query_scalar
+from gemma_jax.checkpoints.stream import (
+    WORRYING_LOSS,
+    convert_rows,
     in_order,
     measure_update,
-    pieces_without_rows,
     rounding_to,
     share_lost,
-    with_query_scalar,
 )
-from gemma_jax.checkpoints.checkpoint import exported_stop_ids
+from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops.weights import Role
 from gemma_jax.verification.report import Report

@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from gemma_jax.api.load import placed_model
-from gemma_jax.checkpoints import open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from gemma_jax.devices.placement import place
 from tests import tiny
 from tests.producers import gptq_folder, gptq_state

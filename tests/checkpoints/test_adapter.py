@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import as_checkpoint, convert, open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
+from gemma_jax.checkpoints.save import as_checkpoint, convert
 from tests import producers, tiny
 from tests.producers import IDS, adapted, assert_matches, edit_json, edit_tensors, peft, values
 

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from tests.producers import edit_json
 
 DEFAULTS = {

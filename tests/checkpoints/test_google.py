@@ -7,8 +7,8 @@ import orbax.checkpoint as ocp
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import open_checkpoint
 from gemma_jax.checkpoints.orbax import arrays as orbax_arrays
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from tests import producers, tiny
 from tests.producers import assert_matches, google_tree, values
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import open_checkpoint, read_config
 from gemma_jax.checkpoints.hf.config import config_to_hf
+from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
 from gemma_jax.config import Rope
 from tests import producers, tiny
 from tests.producers import assert_matches, edit_json, edit_tensors, saved

@@ -14,7 +14,7 @@ import torch.distributed.checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from tests import producers, tiny
 from tests.producers import edit_json, edit_tensors, values
 

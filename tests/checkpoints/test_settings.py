@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from tests import producers, tiny
 from tests.producers import edit_json, edit_tensors, values
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import open_checkpoint, read_config
+from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
 from gemma_jax.checkpoints.shapes import config_for, shapes_of
 from tests import producers, tiny
 from tests.producers import assert_matches, gemma_pytorch_state

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import hf_module, open_checkpoint
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from gemma_jax.checkpoints.tensor import dense
+from gemma_jax.checkpoints.tensor_names import hf_module
 from tests import tiny
 
 WRITTEN = Path(__file__).parent / "written"

@@ -20,7 +20,7 @@ from gemma_jax.batch import runner
 from gemma_jax.batch.prompts import Prompter
 from gemma_jax.batch.results import NumberedRecord
 from gemma_jax.batch.rows import BatchRun, Notes
-from gemma_jax.checkpoints import sole_writer
+from gemma_jax.checkpoints.atomic import sole_writer
 from tests import tiny
 
 WINDOW = 256  # Rows that are read ahead on a CPU.

@@ -8,7 +8,7 @@ from jax.sharding import AbstractMesh
 
 import gemma_jax as gj
 from gemma_jax.api.load import from_checkpoint
-from gemma_jax.checkpoints import Checkpoint
+from gemma_jax.checkpoints.checkpoint import Checkpoint
 from gemma_jax.cli.main import main
 from gemma_jax.devices import placement
 from gemma_jax.devices.catalog import GIB

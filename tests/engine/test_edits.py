@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import DEMO
+from gemma_jax.checkpoints.sources import DEMO
 from tests import hooks, tiny
 from tests.spies import compilations
 

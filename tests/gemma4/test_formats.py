@@ -10,8 +10,9 @@ import torch
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import open_checkpoint, read_config, tensor
+from gemma_jax.checkpoints import tensor
 from gemma_jax.checkpoints.hf.config import config_from_hf, config_to_hf
+from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
 from gemma_jax.cli.main import main
 from gemma_jax.config import preset_names
 from gemma_jax.model.params import parameter_count

@@ -11,8 +11,7 @@ import torch
 from flax import nnx
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import hf_module
-from gemma_jax.checkpoints.tensor_names import hf_key
+from gemma_jax.checkpoints.tensor_names import hf_key, hf_module
 from gemma_jax.model.params import named_tensors
 from gemma_jax.nnx import Gemma, LoRAParam
 from gemma_jax.train.lora import Lora, all_trained, attach

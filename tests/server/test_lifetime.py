@@ -19,7 +19,7 @@ from benchmarks.server_process import COMMAND, answer, events, started, until
 from benchmarks.soak import CHAT, TEXT
 from gemma_jax.api import engine as engine_module
 from gemma_jax.api.engine import Engine
-from gemma_jax.checkpoints import DEMO
+from gemma_jax.checkpoints.sources import DEMO
 from gemma_jax.cli.main import main
 from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.server import lifecycle

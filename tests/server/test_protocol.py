@@ -20,7 +20,7 @@ import gemma_jax as gj
 from benchmarks import soak
 from benchmarks.server_process import answer, events, started, until
 from benchmarks.soak import CHAT, SCHEMA, TEXT
-from gemma_jax.checkpoints import DEMO
+from gemma_jax.checkpoints.sources import DEMO
 from gemma_jax.harness import HarnessModel
 from gemma_jax.server.app import ROUTES
 from gemma_jax.server.options import MAX_BODY_BYTES

@@ -78,7 +78,7 @@ def tokenizer(request):
 @pytest.fixture(scope="session")
 def gemma3():
     """The real vocabulary of 262,144 pieces, from the real GGUF file."""
-    from gemma_jax.checkpoints import open_checkpoint
+    from gemma_jax.checkpoints.resolve import open_checkpoint
 
     return open_checkpoint(real.gemma3_gguf()).tokenizer
 

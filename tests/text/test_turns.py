@@ -10,8 +10,8 @@ import transformers
 
 import gemma_jax as gj
 from gemma_jax.api.generation import paired
-from gemma_jax.checkpoints import DEMO
 from gemma_jax.checkpoints.checkpoint import as_learned
+from gemma_jax.checkpoints.sources import DEMO
 from gemma_jax.text import sandbox
 from gemma_jax.text.tokenizer import Tokenizer, load_tokenizer
 from gemma_jax.text.vocabulary import sentencepiece_proto

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import DEMO
+from gemma_jax.checkpoints.sources import DEMO
 from tests import tiny
 
 

@@ -11,7 +11,8 @@ import transformers
 from safetensors.numpy import load_file
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import DEMO, hf_module
+from gemma_jax.checkpoints.sources import DEMO
+from gemma_jax.checkpoints.tensor_names import hf_module
 from gemma_jax.cli.main import main
 from gemma_jax.model.params import named_tensors
 from gemma_jax.ops.weights import base_of, is_weight

@@ -13,7 +13,7 @@ import transformers
 
 import gemma_jax as gj
 from gemma_jax.batch.prompts import Prompter
-from gemma_jax.checkpoints import DEMO
+from gemma_jax.checkpoints.sources import DEMO
 from gemma_jax.train.dataset import preview, read_dataset
 from gemma_jax.train.options import TrainingOptions
 

@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 
 import gemma_jax as gj
 from gemma_jax.api.adapters import check_adapter_base
-from gemma_jax.checkpoints import DEMO
+from gemma_jax.checkpoints.sources import DEMO
 from gemma_jax.cli.main import main
 from gemma_jax.devices import placement
 from gemma_jax.ops.weights import Int8

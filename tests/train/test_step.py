@@ -13,7 +13,8 @@ import torch
 
 import gemma_jax as gj
 from gemma_jax.api.adapters import unmerged
-from gemma_jax.checkpoints import LORA_MODULES, hf_module
+from gemma_jax.checkpoints.peft.config import LORA_MODULES
+from gemma_jax.checkpoints.tensor_names import hf_module
 from gemma_jax.model.params import build_params, named_tensors
 from gemma_jax.ops.target import Target
 from gemma_jax.ops.weights import is_weight

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import DEMO
+from gemma_jax.checkpoints.sources import DEMO
 from gemma_jax.train import finetune, loop
 from gemma_jax.train.checkpoint import RunFolder
 from gemma_jax.train.dataset import read_dataset

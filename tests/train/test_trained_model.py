@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.checkpoints import as_checkpoint
+from gemma_jax.checkpoints.save import as_checkpoint
 from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.cli.main import main
 from gemma_jax.ops.weights import Int4
