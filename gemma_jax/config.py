@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from gemma_jax.errors import GemmaJaxError, Option, real_number, whole_number
 
 LayerKind = Literal["local", "global"]
+Fields = dict[str, Any]  # A config as JSON.
 
 MAX_LAYERS = 1024
 
@@ -26,7 +27,7 @@ _GEMMA4 = {
 }
 
 # What each family fixes. A config's own fields override these.
-FAMILIES: dict[str, dict[str, Any]] = {
+FAMILIES: dict[str, Fields] = {
     "gemma": {"post_norms": False},
     "gemma2": {},
     "gemma3": {"query_key_norms": True},
@@ -46,7 +47,8 @@ class Rope:
     """Rotary position embedding, whose frequencies are divided by `factor`.
 
     With `ramp`, Llama 3's (low_freq_factor, high_freq_factor, original context), only the slow
-    frequencies are. With a `share` under 1, only that share of them, the fastest, turn at all.
+    frequencies are divided. With a `share` under 1, only that fraction of the frequencies, the
+    fastest, rotate at all.
     """
 
     base: float = 10_000.0
@@ -83,9 +85,56 @@ class LayerSpec:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig:
-    """Frozen and hashable, so it can be a static argument of `jax.jit`."""
+    """A model's architecture. It is frozen and hashable, so `jax.jit` takes it as static.
 
-    family: str  # A label for checkpoint readers and writers. The model never looks at it.
+    The names in brackets are those of transformers. The fields from `global_head_dim` on are for
+    Gemma 4 and EmbeddingGemma 2.
+
+    Attributes:
+        family: "gemma", "gemma2", "gemma3", "gemma4", "embeddinggemma2" or "llama". It is a label
+            for checkpoint readers and writers, and the model never reads it.
+        vocab_size: The number of rows in the embedding.
+        width: The size of the residual stream (hidden_size).
+        mlp_width: The MLP's hidden size (intermediate_size).
+        num_heads: The number of query heads.
+        num_kv_heads: The number of key/value heads.
+        head_dim: The size of a head.
+        layer_kinds: For each layer, "local" for sliding-window attention, or "global".
+        context_length: The most tokens in a sequence (max_position_embeddings).
+        query_scalar: Queries are divided by its square root (query_pre_attn_scalar).
+        window: How many keys a local query sees, its own included (sliding_window).
+        attention_cap: The soft cap on attention scores (attn_logit_softcapping), or None.
+        logit_cap: The soft cap on logits (final_logit_softcapping), or None.
+        global_rope: RoPE's base and scaling in global layers.
+        local_rope: RoPE's base and scaling in local layers.
+        norm_epsilon: RMSNorm's epsilon.
+        norm_offset: A norm's gain is this plus its weight.
+        post_norms: Whether the outputs of attention and of the MLP are normalised.
+        query_key_norms: Whether queries and keys are normalised.
+        scale_embedding: Whether embeddings are multiplied by the square root of `width`.
+        activation: The MLP's activation, "gelu_tanh" or "silu".
+        tied_head: Whether the output head is the embedding (tie_word_embeddings).
+        global_head_dim: Replaces `head_dim` in global layers.
+        global_kv_heads: Replaces `num_kv_heads` in global layers.
+        keys_as_values: Whether one projection gives both keys and values in global layers.
+        value_norms: Whether values are normalised, by a norm with no weights.
+        output_scales: Whether each block ends by scaling the residual stream (layer_scalar).
+        shared_layers: How many of the last layers reuse an earlier layer's keys and values.
+        shared_mlp_width: Replaces `mlp_width` in those layers.
+        layer_input_width: The size of the per-layer embeddings, or 0 for none.
+        layer_input_table: Whether those are looked up in a table, as well as projected.
+        num_experts: The number of experts in each layer, or 0 for none.
+        experts_per_token: How many experts a token is routed to.
+        expert_width: An expert's hidden size.
+        embedding_size: The size of an embedding model's vectors, or None for a generator. An
+            embedding model attends in both directions.
+
+    Example:
+        >>> model.config.num_layers, model.config.num_heads
+        (3, 4)
+    """
+
+    family: str
     vocab_size: int
     width: int
     mlp_width: int
@@ -94,38 +143,37 @@ class ModelConfig:
     head_dim: int
     layer_kinds: tuple[LayerKind, ...]
     context_length: int
-    query_scalar: float  # Queries are divided by its square root.
-    window: int | None = None  # A local query sees this many keys, its own included.
+    query_scalar: float
+    window: int | None = None
     attention_cap: float | None = None
     logit_cap: float | None = None
     global_rope: Rope = dataclasses.field(default_factory=Rope)
     local_rope: Rope = dataclasses.field(default_factory=Rope)
     norm_epsilon: float = 1e-6
-    norm_offset: float = 1.0  # A norm's gain is this plus its weight.
+    norm_offset: float = 1.0
     post_norms: bool = True
     query_key_norms: bool = False
     scale_embedding: bool = True
     activation: Literal["gelu_tanh", "silu"] = "gelu_tanh"
     tied_head: bool = True
 
-    # Gemma 4's. In global layers, the first two replace `head_dim` and `num_kv_heads`.
     global_head_dim: int | None = None
     global_kv_heads: int | None = None
-    keys_as_values: bool = False  # In global layers.
-    value_norms: bool = False  # They have no weights.
-    output_scales: bool = False  # Each block ends by scaling the whole stream.
-    shared_layers: int = 0  # So many last layers have no keys and values of their own.
-    shared_mlp_width: int | None = None  # In those layers, it replaces `mlp_width`.
-    layer_input_width: int = 0  # Of the per-layer embeddings; 0 for none.
-    layer_input_table: bool = True  # Whether they are looked up, as well as projected.
+    keys_as_values: bool = False
+    value_norms: bool = False
+    output_scales: bool = False
+    shared_layers: int = 0
+    shared_mlp_width: int | None = None
+    layer_input_width: int = 0
+    layer_input_table: bool = True
     num_experts: int = 0
     experts_per_token: int = 0
     expert_width: int = 0
-    # An embedding model attends both ways, and its head gives this many numbers, not logits.
     embedding_size: int | None = None
 
     def __post_init__(self) -> None:
-        # A field's name is a part of its own in each error, so a reader can put its file's there.
+        # Each error has the field's name as a separate part, so that a checkpoint reader can
+        # replace it with the name that its own format uses.
         object.__setattr__(self, "layer_kinds", tuple(self.layer_kinds))
         sizes = "vocab_size width mlp_width num_heads num_kv_heads head_dim context_length"
         for name in [*sizes.split(), "num_layers"]:
@@ -171,10 +219,11 @@ class ModelConfig:
                 "layer of their kind to read. Check the config.",
             )
 
-    def check_generates(self, user: str | Option) -> None:
+    def check_generates(self, needed_by: str | Option) -> None:
+        """Refuse an embedding model."""
         if self.embedding_size is not None:
             raise GemmaJaxError(
-                user,
+                needed_by,
                 " needs a model that generates text, and this is an embedding model. Use "
                 "model.embed or `gemma-jax embed`, or another model.",
             )
@@ -190,7 +239,7 @@ class ModelConfig:
 
     @property
     def cached_layers(self) -> tuple[LayerSpec, ...]:
-        """Those that have an entry in a cache."""
+        """The layers that have keys and values of their own in the KV cache."""
         return tuple(spec for spec in self.layers if not spec.shares_keys)
 
     def _layer(self, index: int) -> LayerSpec:
@@ -210,15 +259,29 @@ class ModelConfig:
 
     @classmethod
     def preset(cls, name: str) -> Self:
-        """The config of a released model, such as "gemma2-9b"."""
+        """Return the config of a released model.
+
+        Args:
+            name: Such as "gemma2-9b". The error for an unknown name lists them all.
+
+        Example:
+            >>> gj.ModelConfig.preset("gemma2-9b").num_layers
+            42
+        """
         _one_of("A preset", name, preset_names())
         return cls.from_dict(json.loads((_PRESETS / f"{name}.json").read_text(encoding="utf-8")))
 
     @classmethod
-    def from_dict(cls, fields: dict[str, Any]) -> Self:
-        """Read what `to_dict` writes.
+    def from_dict(cls, fields: Fields) -> Self:
+        """Make a config from what `to_dict` returns.
 
-        Fields left out take the family's values, and `layer_kinds` repeats up to `num_layers`.
+        Args:
+            fields: The fields by name. Those left out take the family's values, and `layer_kinds`
+                repeats up to `num_layers`, if that is given.
+
+        Example:
+            >>> gj.ModelConfig.from_dict(model.config.to_dict() | {"num_layers": 6}).num_layers
+            6
         """
         try:
             fields = {**FAMILIES.get(fields["family"], {}), **fields}
@@ -235,7 +298,13 @@ class ModelConfig:
                 f"This is not a gemma-jax config ({error!r}). The presets show the fields."
             ) from error
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Fields:
+        """Return the fields as values that JSON can hold.
+
+        Example:
+            >>> model.config.to_dict()["family"]
+            'gemma2'
+        """
         return dataclasses.asdict(self)
 
 
@@ -243,12 +312,13 @@ def preset_names() -> tuple[str, ...]:
     return tuple(sorted(path.stem for path in _PRESETS.glob("*.json")))
 
 
-def _positive(name: str, value: Any) -> float:
-    if real_number(name, value) <= 0:
+def _positive(name: str, value: object) -> float:
+    number = real_number(name, value)
+    if number <= 0:
         raise GemmaJaxError(name, f" must be above 0, not {value!r}.")
-    return value
+    return number
 
 
-def _one_of(name: str, value: Any, choices: tuple[str, ...]) -> None:
+def _one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise GemmaJaxError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")

@@ -42,6 +42,8 @@ class GemmaJaxError(Exception):
         return self.spelled(str)
 
     def spelled(self, spell: Callable[[Option], str]) -> str:
+        """The message, with each option written by `spell`, for example as a flag."""
+
         def text(part: object) -> str:
             if isinstance(part, GemmaJaxError):
                 return part.spelled(spell)

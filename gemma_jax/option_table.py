@@ -72,8 +72,8 @@ class OptionTable:
         return {field.name: field.metadata["spec"] for field in dataclasses.fields(cls)}
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        """Options from a user, who may have misnamed one."""
+    def of(cls, given: Mapping[str, object]) -> Self:
+        """Check a user's options. An unknown name is refused with a hint."""
         known = cls.specs()
         for name in given:
             if name not in known:

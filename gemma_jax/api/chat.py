@@ -1,4 +1,4 @@
-"""A conversation. Its messages are the truth, and its cache only a saving."""
+"""`Chat`: a conversation whose turns share one KV cache."""
 
 import copy
 import threading
@@ -7,24 +7,35 @@ from typing import Unpack
 
 from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of, weights_of
-from gemma_jax.api.options import GenerationKeywords, GenerationOptions
+from gemma_jax.api.options import NOT_STREAMED, GenerationKeywords, GenerationOptions
 from gemma_jax.api.outputs import Completion, Delta, ReplyStream
 from gemma_jax.api.request import Request, assign_seeds, check_streamable, fresh_seeds
 from gemma_jax.engine.core import EngineCore
 from gemma_jax.errors import GemmaJaxError, counted
+from gemma_jax.option_table import shows_options
 from gemma_jax.text.chat_template import render_chat
 from gemma_jax.text.messages import Json, Message, read_messages
 from gemma_jax.text.template import template_of
 from gemma_jax.text.thinking import THOUGHT_KEYS, channel_of
 
 History = Iterable[Mapping[str, object] | Message]
-Said = str | Mapping[str, object] | Message | History
+Turn = str | Mapping[str, object] | Message | History
 
 
 class Chat:
-    """Made by `Model.chat`. `messages` is a list of {"role", "content"}, and may be edited.
+    """A conversation with a model. `Model.chat` makes one.
 
-    Turns from several threads are taken one after the other.
+    Each turn renders the whole history, and reuses the KV cache as far as its tokens still match.
+    Turns from several threads run one after the other.
+
+    Attributes:
+        messages: The history, as a list of dicts with a "role" and a "content". You may edit it.
+
+    Example:
+        >>> chat = model.chat()
+        >>> reply = chat.send("What comes after twelve?")
+        >>> chat.messages[-1]
+        {'role': 'assistant', 'content': 'thirteen.'}
     """
 
     def __init__(self, model: LoadedModel, system: str | None, messages: History | None) -> None:
@@ -32,18 +43,26 @@ class Chat:
         self._core: EngineCore | None = None
         self._current: Request | None = None
         self._lock = threading.Lock()
-        self.messages: list[Json] = (
-            [] if system is None else [{"role": "system", "content": system}]
-        )
-        self.messages += _copied(() if messages is None else messages)
+        self.messages: list[Json] = _copied(() if messages is None else messages)
+        if system is not None:
+            self.messages.insert(0, {"role": "system", "content": system})
         if self.messages:  # Refuse a malformed history now, not at the first turn.
             answered = read_messages(self.messages)[-1].role not in ("user", "tool")
             self._render([{"role": "user", "content": "?"}] if answered else [])
 
-    def send(self, text: Said, **options: Unpack[GenerationKeywords]) -> Completion:
-        """Add a user's turn and the reply. On an error or Ctrl-C the history is unchanged.
+    @shows_options(GenerationOptions, without=["num_return"])
+    def send(self, text: Turn, **options: Unpack[GenerationKeywords]) -> Completion:
+        """Add a turn and the model's reply to the history, and return the reply.
 
-        In place of text it takes a message or a list of them, such as the results of tool calls.
+        After an error or Ctrl-C, the history is unchanged.
+
+        Args:
+            text: The user's text, a message, or a list of messages such as tool results.
+            {options}
+
+        Example:
+            >>> model.chat().send("Count from three to nine.").text
+            'three, four, five, six, seven, eight, nine.'
         """
         checked = options_for(self._model, options)
         if checked.num_return is not None:
@@ -55,11 +74,26 @@ class Chat:
             request = self._begin(new, checked, streamed=False)
             self._run_until(lambda: request.done)
             (reply,) = request.completions()
-            self.messages += [*new, self._answer(reply.text or "", reply.tool_calls, reply.thought)]
+            self.messages += [
+                *new,
+                self._reply_message(reply.text or "", reply.tool_calls, reply.thought),
+            ]
         return reply
 
-    def stream(self, text: Said, **options: Unpack[GenerationKeywords]) -> ReplyStream:
-        """Like `send`, piece by piece. The history has as much of the reply as has been read."""
+    @shows_options(GenerationOptions, without=NOT_STREAMED)
+    def stream(self, text: Turn, **options: Unpack[GenerationKeywords]) -> ReplyStream:
+        """Add a turn, and yield the reply's text as it is generated.
+
+        The history holds as much of the reply as has been read.
+
+        Args:
+            text: The user's text, a message, or a list of messages such as tool results.
+            {options}
+
+        Example:
+            >>> "".join(model.chat().stream("What comes after twelve?"))
+            'thirteen.'
+        """
         checked = options_for(self._model, options)
         check_streamable(checked)
         with self._lock:
@@ -68,6 +102,7 @@ class Chat:
         return ReplyStream(self._recorded(request, new))
 
     def _recorded(self, request: Request, new: list[Json]) -> Generator[Delta, None, None]:
+        """Yield the reply's deltas, and keep the history up to date with them."""
         stream = request.stream(self._run_until)
         deltas, text = stream.deltas(), ""
         answer: Json = {}
@@ -83,7 +118,7 @@ class Chat:
                     if not answer:
                         self.messages += [*new, answer]
                     calls = [] if delta else stream.tool_calls
-                    answer |= self._answer(text, calls, stream.thought)
+                    answer |= self._reply_message(text, calls, stream.thought)
             if delta is None:
                 yield Delta(None, "", finish_reason=stream.finish_reason)
                 return
@@ -99,9 +134,10 @@ class Chat:
             remedy="The history is kept: remove early messages, start a new chat",
         )
         assign_seeds([request], fresh_seeds())
-        # The history drops a thought, so the next turn goes back further than a ring allows.
-        goes_back = channel_of(self._tokenizer) is not None
-        self._core = self._core or EngineCore(weights_of(self._model), 1, cache_prompts=goes_back)
+        # The history drops the thought, so the next turn rolls back further than a sliding-window
+        # cache can. A snapshot of the prompt's cache lets it.
+        can_think = channel_of(self._tokenizer) is not None
+        self._core = self._core or EngineCore(weights_of(self._model), 1, cache_prompts=can_think)
         request.check_room(self._core)
         if self._current:
             self._current.abort()
@@ -110,7 +146,8 @@ class Chat:
         return request
 
     def _run_until(self, condition: Callable[[], bool]) -> None:
-        core, self._core = self._core, None  # After Ctrl-C, what its cache holds is unknown.
+        # After Ctrl-C the KV cache is in an unknown state, so the engine is only kept on success.
+        core, self._core = self._core, None
         assert core
         core.run_until(condition)
         self._core = core
@@ -120,8 +157,8 @@ class Chat:
     ) -> list[int]:
         return render_chat(self._tokenizer, self.messages + new, tools=tools, thinking=thinking)
 
-    def _answer(self, text: str, calls: list[Json], thought: str | None) -> Json:
-        """It has the thought if the template reads one, and that decides for how long."""
+    def _reply_message(self, text: str, calls: list[Json], thought: str | None) -> Json:
+        """The reply as a message. It has the thought only if the chat template reads thoughts."""
         answer: Json = {"role": "assistant", "content": text}
         if thought and THOUGHT_KEYS[0] in template_of(self._tokenizer).source:
             answer[THOUGHT_KEYS[0]] = thought
@@ -147,14 +184,14 @@ def _copied(messages: History) -> list[Json]:
     return copies
 
 
-def _as_messages(said: Said) -> list[Json]:
-    if isinstance(said, str):
-        return [{"role": "user", "content": said}]
-    if isinstance(said, Mapping | Message):
-        return _copied([said])
-    if isinstance(said, list | tuple) and all(isinstance(m, Mapping | Message) for m in said):
-        return _copied(said)
+def _as_messages(turn: Turn) -> list[Json]:
+    if isinstance(turn, str):
+        return [{"role": "user", "content": turn}]
+    if isinstance(turn, Mapping | Message):
+        return _copied([turn])
+    if isinstance(turn, list | tuple) and all(isinstance(m, Mapping | Message) for m in turn):
+        return _copied(turn)
     raise GemmaJaxError(
-        f"A chat message must be a string, not a {type(said).__name__}. A tool's result is "
+        f"A chat message must be a string, not a {type(turn).__name__}. A tool's result is "
         '{"role": "tool", "tool_call_id": ..., "content": ...}.'
     )

@@ -13,14 +13,14 @@ from gemma_jax.errors import ContextLengthError, GemmaJaxError, NonFiniteError, 
 from gemma_jax.option_table import OptionTable, option
 from gemma_jax.progress import progress_bar
 
-_CHARACTERS_A_TOKEN = 32  # Text has about 4.
+_MAX_CHARACTERS_PER_TOKEN = 32  # Text has about 4.
 
 
 @dataclass(frozen=True, kw_only=True)
 class EmbeddingOptions(OptionTable):
-    task: str | None = option(None, str, "whose prefix goes before each text, such as query")
-    dimensions: int | None = option(None, int, "keep only so many first numbers", low=1)
-    truncate: bool = option(False, bool, "cut a text that is too long, in place of refusing it")
+    task: str | None = option(None, str, "the prompt that goes before each text, such as query")
+    dimensions: int | None = option(None, int, "keep only this many leading dimensions", low=1)
+    truncate: bool = option(False, bool, "truncate a text that is too long, instead of refusing it")
 
 
 class Embedder:
@@ -39,9 +39,9 @@ class Embedder:
             raise GemmaJaxError("embed doesn't apply edits. For edited activations, use gj.trace.")
         self._model, self._options = model, options
         self._prefix = _prefix(settings, settings.task if options.task is None else options.task)
-        usual = min(settings.dimensions or config.embedding_size, config.embedding_size)
+        default = min(settings.dimensions or config.embedding_size, config.embedding_size)
         self.dimensions = whole_number(
-            Option("dimensions"), options.dimensions or usual, 1, config.embedding_size
+            Option("dimensions"), options.dimensions or default, 1, config.embedding_size
         )
         self.max_tokens = min(settings.max_tokens or config.context_length, config.context_length)
         self.cut = 0  # How many texts `truncate` has shortened.
@@ -69,30 +69,37 @@ class Embedder:
         ids = list(map(self.encode, texts, subjects))
         shown = progress and processes.is_leader()
         with progress_bar(total=len(ids), shown=shown, unit="text") as bar:
-            found = self.vectors(ids, bar.update)
-        return found if many else found[0]
+            embeddings = self.vectors(ids, bar.update)
+        return embeddings if many else embeddings[0]
 
     def vectors(
         self, texts: Sequence[Sequence[int]], advance: Callable[[int], object]
     ) -> np.ndarray:
-        """`advance` is told how many more are done. An exception from it ends the work."""
+        """Embed encoded texts. `advance` gets the size of each batch, and can raise to stop."""
         model = self._model
-        found = np.empty((len(texts), self.dimensions), np.float32)
+        embeddings = np.empty((len(texts), self.dimensions), np.float32)
         for indices, rows in vectors(model.config, model.params, model.target, texts):
-            found[indices] = self.finished(rows)
+            embeddings[indices] = self.finished(rows)
             advance(len(indices))
-        return found
+        return embeddings
 
     def finished(self, rows: np.ndarray) -> np.ndarray:
-        """The model's vectors, shortened and then of unit length."""
-        return _unit(rows[:, : self.dimensions])
+        """The model's vectors, truncated to `dimensions` and normalised."""
+        rows = rows[:, : self.dimensions]
+        norms = np.linalg.norm(rows, axis=1, keepdims=True)
+        if not (np.isfinite(norms) & (norms > 0)).all():
+            raise NonFiniteError(
+                "The model gave a vector that is zero or not finite. Its weights are damaged; "
+                "load them again from their source."
+            )
+        return rows / norms
 
     def _text_ids(self, text: str) -> list[int]:
         tokenizer = tokenizer_of(self._model, "Text")
-        # A huge text would take long to refuse or to cut, so its start is tried first.
-        start = text[: _CHARACTERS_A_TOKEN * self.max_tokens]
-        pieces = tokenizer.encode_literal(self._prefix + start)
-        if start != text and len(pieces) < 2 * self.max_tokens:
+        # A huge text would take long to refuse or to cut, so its beginning is encoded first.
+        head = text[: _MAX_CHARACTERS_PER_TOKEN * self.max_tokens]
+        pieces = tokenizer.encode_literal(self._prefix + head)
+        if head != text and len(pieces) < 2 * self.max_tokens:
             pieces = tokenizer.encode_literal(self._prefix + text)
         ids = [tokenizer.bos_id, *pieces, tokenizer.eos_id]
         return as_ids(self._model.config, [token for token in ids if token is not None])
@@ -124,13 +131,3 @@ def _prefix(settings: EmbeddingSettings, task: str | None) -> str:
     raise GemmaJaxError(
         "This model has no ", Option("task", task), f". {known if settings.prefixes else none}"
     )
-
-
-def _unit(rows: np.ndarray) -> np.ndarray:
-    norms = np.linalg.norm(rows, axis=1, keepdims=True)
-    if not (np.isfinite(norms) & (norms > 0)).all():
-        raise NonFiniteError(
-            "The model gave a vector that is zero or not finite. Its weights are damaged; load "
-            "them again from their source."
-        )
-    return rows / norms

@@ -1,4 +1,4 @@
-"""A digest of a model's weights, by which stopped work knows the model that it began with."""
+"""A checksum of a model's weights, so that a stopped run resumes only with the same model."""
 
 import hashlib
 import math
@@ -19,7 +19,7 @@ def weights_digest(model: Model) -> str:
 def _checksum(leaf: jax.Array) -> jax.Array:
     """A wrapping sum is exact in any order, so it is the same on any devices.
 
-    Each value is scrambled with its place first. A plain sum of the bits would miss rows that were
+    Each value is hashed with its index first. A plain sum of the bits would miss rows that were
     swapped, and a matrix that was doubled or negated.
     """
     if jnp.issubdtype(leaf.dtype, jnp.floating):

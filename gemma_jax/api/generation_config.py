@@ -9,7 +9,7 @@ from typing import Any
 
 from gemma_jax.api.loaded import LoadedModel
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.engine.sampler import BannedSequences
+from gemma_jax.engine.penalties import BannedSequences
 from gemma_jax.errors import GemmaJaxError, Option
 
 # From transformers' name for a setting to ours.
@@ -37,7 +37,7 @@ _UNSUPPORTED = {
 }
 
 
-def options_for(model: LoadedModel, given: Mapping[str, Any]) -> GenerationOptions:
+def options_for(model: LoadedModel, given: Mapping[str, object]) -> GenerationOptions:
     """The options that a user gave, with the checkpoint's defaults for the rest."""
     defaults = default_options(model)
     given = {
@@ -70,7 +70,7 @@ def default_options(model: LoadedModel) -> dict[str, Any]:
 
 
 def suppressed_ids(model: LoadedModel) -> tuple[int, ...]:
-    """The tokens that it never writes. As in transformers, an ending token is no bad word."""
+    """The tokens that are never generated. As in transformers, a stop token is no bad word."""
     bad_words = [ids[0] for ids in model.sampling.get("bad_words_ids") or () if len(ids) == 1]
     banned = (token for token in bad_words if token not in model.stop_ids)
     return (*model.suppressed_ids, *banned)
@@ -88,8 +88,9 @@ def banned_sequences(model: LoadedModel, prompt: list[int]) -> BannedSequences |
 
 
 def check_settings(model: LoadedModel, options: GenerationOptions) -> None:
+    """Refuse a checkpoint's setting that can't be applied, at all or with these options."""
     settings = model.sampling
-    refused = [key for key, idle in _UNSUPPORTED.items() if settings.get(key) not in (None, idle)]
+    refused = [key for key, off in _UNSUPPORTED.items() if settings.get(key) not in (None, off)]
     if any(len(ids) > 1 for ids, _ in settings.get("sequence_bias") or ()):
         refused.append("a sequence_bias of several tokens")
     if refused:
@@ -97,8 +98,8 @@ def check_settings(model: LoadedModel, options: GenerationOptions) -> None:
             f"The generation_config.json of {model.name} sets {refused[0]}, which gemma-jax can't "
             "apply. Remove it from that file, in a local copy of the model."
         )
-    several_at_once = options.num_beams > 1 or options.draft is not None
-    if several_at_once and banned_sequences(model, []):
+    beams_or_draft = options.num_beams > 1 or options.draft is not None
+    if beams_or_draft and banned_sequences(model, []):
         raise GemmaJaxError(
             f"The generation_config.json of {model.name} bans sequences of tokens, which ",
             Option("num_beams" if options.num_beams > 1 else "draft"),

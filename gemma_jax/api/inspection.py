@@ -1,7 +1,6 @@
 """A look inside the decoder: each layer's hidden states and attention weights."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -9,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from gemma_jax import sharding
+from gemma_jax.api.loaded import Prompt
 from gemma_jax.api.model import Model
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import check_edits, for_call
@@ -25,20 +25,42 @@ MAX_BYTES = 4 << 30  # Attention weights grow with the square of the prompt.
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Inspection:
+    """One prompt's hidden states and attention weights, as `inspect` returns them.
+
+    Attributes:
+        tokens: The prompt's token ids.
+        pieces: The tokens' names, or None if the model has no tokenizer.
+        hidden_states: Float32 [layers + 1, time, width]: the embedding, then each layer's output.
+            As in transformers, the last has been through the final norm.
+        attentions: Float32 [layers, heads, query, key].
+
+    Example:
+        >>> gj.inspect(model, "one two").pieces
+        ['<bos>', 'one', '▁two']
+    """
+
     tokens: list[int]
-    pieces: list[str] | None  # The tokens' names, if the model has a tokenizer.
-    # [layers + 1, time, width]: the embedding, then each layer's output. As in transformers, the
-    # last has been through the final norm.
+    pieces: list[str] | None
     hidden_states: np.ndarray
-    attentions: np.ndarray  # [layers, heads, query, key]
+    attentions: np.ndarray
 
     def __repr__(self) -> str:
         layers, heads, time, _ = self.attentions.shape
         return f"<Inspection of {time:,} tokens in {layers} layers of {heads} heads>"
 
 
-def inspect(model: Model, prompt: str | Sequence[int]) -> Inspection:
-    """The hidden states and attention weights of one prompt, as float32 NumPy arrays."""
+def inspect(model: Model, prompt: Prompt) -> Inspection:
+    """Read one prompt's hidden states and attention weights into NumPy arrays.
+
+    Args:
+        model: A model from `load`. Its edits apply.
+        prompt: A string, a list of token ids or a list of messages. It is refused if its attention
+            weights would take more than 4 GiB.
+
+    Example:
+        >>> gj.inspect(model, "one two").attentions.shape
+        (3, 4, 3, 3)
+    """
     if not isinstance(model, Model):
         raise GemmaJaxError(f"inspect takes a model from load, not a {type(model).__name__}.")
     ids, config = model.encode(prompt), model.config
@@ -49,13 +71,14 @@ def inspect(model: Model, prompt: str | Sequence[int]) -> Inspection:
             f"The prompt has {time:,} tokens, but inspect takes {limit:,} for this model, whose "
             f"attention weights must fit its context and {MAX_BYTES >> 30} GiB. Shorten it."
         )
-    padded = np.pad(np.array([ids], np.int32), ((0, 0), (0, -time % 64)))
+    padded = np.pad(np.array([ids], np.int32), ((0, 0), (0, -time % 64)))  # Fewer shapes.
     mask = np.arange(padded.shape[1])[None] < time
     streams = ["embedding", *sites_named(config, "layers.*.output")[:-1], "final_norm"]
     weights = sites_named(config, "layers.*.attention.weights")
     check_edits(config, model.edits)
-    length, whole = padded.shape[1], model.params.final_norm.sharding
-    edits = for_call(config, model.edits, 1, length, length, whole)
+    length = padded.shape[1]
+    replicated = model.params.final_norm.sharding
+    edits = for_call(config, model.edits, 1, length, length, replicated)
     program = _program(config, model.target, (*streams, *weights))
     found = jax.device_get(program(model.params, padded, mask, edits))
     pieces = list(map(model.tokenizer.piece, ids)) if model.tokenizer else None

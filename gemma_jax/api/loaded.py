@@ -1,9 +1,13 @@
-"""What a model is made of, and its prompts as token ids. `Model` adds what can be done with it."""
+"""A model's fields, and the encoding of its prompts.
+
+`Model` adds the methods that run it. Those need `Request` and `Chat`, which need these fields, so
+the fields are a base class and the imports form no circle.
+"""
 
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -16,15 +20,16 @@ from gemma_jax.devices.placement import spare_memory
 from gemma_jax.engine.edits import HeldEdits, check_edits
 from gemma_jax.engine.runner import Weights
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.model.forward import check_ids
+from gemma_jax.model.checks import check_ids
 from gemma_jax.model.params import Params
 from gemma_jax.ops.target import Target
 from gemma_jax.text.chat_template import ChatIds, render_prompt
-from gemma_jax.text.messages import Message
+from gemma_jax.text.messages import Json, Message
 from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.text.tools import tools_text
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, object] | Message]
+Prompts: TypeAlias = Prompt | Sequence[Prompt] | np.ndarray | jax.Array  # One or several.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,20 +41,29 @@ class LoadedModel:
     name: str
     target: Target
     cache_dtype: str
-    history: tuple[dict[str, Any], ...] = ()  # The adapters that were merged in.
+    history: tuple[Json, ...] = ()  # The adapters that were merged in.
     edits: HeldEdits = field(default_factory=dict, kw_only=True)
-    suppressed_ids: tuple[int, ...] = field(default=(), kw_only=True)  # It must never write them.
-    sampling: dict[str, Any] = field(default_factory=dict, kw_only=True)  # generation_config.json's
+    suppressed_ids: tuple[int, ...] = field(default=(), kw_only=True)  # Never generated.
+    sampling: Json = field(default_factory=dict, kw_only=True)  # From generation_config.json.
     origin: Origin = field(default_factory=Origin)
     adapter: AdapterState | None = None  # The factors themselves are in `params`.
-    own_tokenizer: bool = False  # Whether `origin` may have another, so an adapter must carry it.
+    own_tokenizer: bool = False  # It may differ from the base's, so an adapter must include it.
     embedding_settings: EmbeddingSettings = field(default_factory=EmbeddingSettings)
 
     def encode(self, prompt: Prompt, tools: object = None, thinking: bool = False) -> list[int]:
-        """The ids that the model gets for a prompt. Text has one BOS, where the model uses one.
+        """Return the token ids that `generate` would give the model for a prompt.
 
-        Messages go through the chat template. With `tools` or `thinking`, so does text, as a
-        user's message.
+        A string gets exactly one BOS, if the model uses one. Messages go through the chat template.
+
+        Args:
+            prompt: A string, a list of token ids or a list of messages. With `tools` or
+                `thinking`, a string is taken as a user's message.
+            tools: The JSON schemas of the functions that the model may call.
+            thinking: Ask Gemma 4 to think before it answers.
+
+        Example:
+            >>> model.tokenizer.decode(model.encode("one two"))
+            '<bos>one two'
         """
         return prompt_ids(self, prompt, tools_text(tools), thinking)
 
@@ -61,10 +75,10 @@ def prompt_ids(
         prompt = [{"role": "user", "content": prompt}]
     if isinstance(prompt, str):
         prompt = tokenizer_of(model, "A text prompt").encode_prompt(prompt)
-        _check_rows(model, prompt)
+        _check_in_vocabulary(model, prompt)
     elif is_conversation(prompt):
         prompt = render_prompt(tokenizer_of(model, "A conversation"), prompt, tools, thinking)
-        _check_rows(model, prompt)
+        _check_in_vocabulary(model, prompt)
     ids = as_ids(model.config, prompt)
     if not ids:
         raise GemmaJaxError("The prompt has no token, not even a BOS. Give at least one.")
@@ -73,41 +87,40 @@ def prompt_ids(
     return ids
 
 
-def _check_rows(model: LoadedModel, ids: list[int]) -> None:
+def _check_in_vocabulary(model: LoadedModel, ids: list[int]) -> None:
     """A tokenizer may have pieces that the model lacks, such as Gemma 3's image token."""
-    last, rows = max(ids, default=0), model.config.vocab_size
-    if last >= rows:
-        piece = tokenizer_of(model, "Text").piece(last)
-        is_image = piece == "<image_soft_token>"
-        advice = (
-            ": this model reads only text" if is_image else ", or use the model's own tokenizer"
-        )
-        raise GemmaJaxError(
-            f"The prompt has the token {piece} (id {last:,}), but this model's embedding has only "
-            f"{rows:,} rows. Leave it out{advice}."
-        )
+    largest, rows = max(ids, default=0), model.config.vocab_size
+    if largest < rows:
+        return
+    piece = tokenizer_of(model, "Text").piece(largest)
+    is_image = piece == "<image_soft_token>"
+    advice = ": this model reads only text" if is_image else ", or use the model's own tokenizer"
+    raise GemmaJaxError(
+        f"The prompt has the token {piece} (id {largest:,}), but this model's embedding has only "
+        f"{rows:,} rows. Leave it out{advice}."
+    )
 
 
-def tokenizer_of(model: LoadedModel, user: str) -> Tokenizer:
+def tokenizer_of(model: LoadedModel, needed_by: str) -> Tokenizer:
     if model.tokenizer is None:
         raise GemmaJaxError(
-            f"{user} needs a tokenizer, and {model.name} has none. Load it with the option ",
+            f"{needed_by} needs a tokenizer, and {model.name} has none. Load it with the option ",
             Option("tokenizer"),
             ", or work with token ids.",
         )
     return model.tokenizer
 
 
-def refuse_edits(model: LoadedModel, done: str) -> None:
+def refuse_edits(model: LoadedModel, action: str) -> None:
     if model.edits:
         raise GemmaJaxError(
-            f"A model with edits can't be {done}: they are functions, not weights. Use the model "
+            f"A model with edits can't be {action}: they are functions, not weights. Use the model "
             "that with_edits was called on."
         )
 
 
 def weights_of(model: LoadedModel) -> Weights:
-    """For the engine, with the memory that is free just now."""
+    """What the engine needs of a model, with the device memory that is free at this moment."""
     model.config.check_generates("Generating or scoring")
     check_edits(model.config, model.edits)
     memory = spare_memory(model.params)
@@ -118,7 +131,7 @@ def weights_of(model: LoadedModel) -> Weights:
 
 def split_prompts(given: object) -> tuple[list[object], bool]:
     """The prompts in `given`, and whether it was a list of them."""
-    items = _plain(given)
+    items = _as_python(given)
     if is_conversation(items):
         return [items], False
     if not isinstance(items, list | tuple) or (items and _is_id(items[0])):
@@ -135,7 +148,7 @@ def is_conversation(given: object) -> bool:
 
 
 def as_ids(config: ModelConfig, given: object) -> list[int]:
-    items = _plain(given)
+    items = _as_python(given)
     if not isinstance(items, list | tuple) or not all(map(_is_id, items)):
         raise GemmaJaxError(
             "A prompt must be a list of messages, a string or a list of token ids, not "
@@ -154,14 +167,14 @@ def _advice(given: object) -> str:
     return ""
 
 
-def _plain(given: object) -> object:
+def _as_python(given: object) -> object:
     if isinstance(given, np.ndarray | jax.Array):
         return given.tolist()
     return list(given) if isinstance(given, range) else given
 
 
 def _is_id(item: object) -> bool:
-    if type(item) is int:  # Nearly always, and ten times as quick to see.
+    if type(item) is int:  # The usual case, and ten times as quick to test.
         return True
-    item = _plain(item)
+    item = _as_python(item)
     return isinstance(item, numbers.Integral) and not isinstance(item, bool)

@@ -1,4 +1,4 @@
-"""`Model`: weights, with what is needed to use them."""
+"""`Model`, the object that `load` returns: generating, scoring, embedding and saving."""
 
 import dataclasses
 import html
@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, Unpack, overload
+from typing import Self, Unpack, overload
 
 import jax
 import numpy as np
@@ -16,25 +16,49 @@ from gemma_jax.api.chat import Chat, History
 from gemma_jax.api.embedding import Embedder, EmbeddingOptions
 from gemma_jax.api.generation import core_for, default_batch_size, make_requests, run_all
 from gemma_jax.api.generation_config import options_for
-from gemma_jax.api.loaded import LoadedModel, Prompt, refuse_edits, split_prompts, tokenizer_of
-from gemma_jax.api.options import GenerationKeywords, ListOptions
+from gemma_jax.api.loaded import (
+    LoadedModel,
+    Prompt,
+    Prompts,
+    refuse_edits,
+    split_prompts,
+    tokenizer_of,
+)
+from gemma_jax.api.options import NOT_STREAMED, GenerationKeywords, GenerationOptions, ListOptions
 from gemma_jax.api.outputs import Completion, ReplyStream, Score
 from gemma_jax.api.request import check_streamable
 from gemma_jax.checkpoints.save import save_model
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import with_more
 from gemma_jax.errors import GemmaJaxError, Option, counted
-from gemma_jax.model.forward import check_params
 from gemma_jax.model.hooks import Edit
-from gemma_jax.model.params import Params, parameter_count
+from gemma_jax.model.params import Params, check_params, parameter_count
 from gemma_jax.ops.weights import stored_mode
+from gemma_jax.option_table import shows_options
 
 PathLike = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Model(LoadedModel):
-    """Weights with what is needed to use them. Made by `load`, and never changed."""
+    """A model's weights, config and tokenizer. `load` makes one.
+
+    It is immutable, so threads can share it. `with_adapter`, `with_edits` and `replace` return a
+    new model.
+
+    Attributes:
+        config: Its `ModelConfig`.
+        params: Its weights, a pytree for `forward`, `sample` and `token_logprobs`.
+        tokenizer: Its `Tokenizer`. If this is None, prompts must be token ids.
+        stop_ids: The end-of-sequence tokens, which end a reply.
+        suppressed_ids: The tokens that the checkpoint says never to generate.
+        history: A record of each adapter that was merged into it.
+
+    Example:
+        >>> model = gj.load("demo")
+        >>> model.generate("one two three", max_new_tokens=2).text
+        ' four five'
+    """
 
     # To a type checker a string is also a sequence of strings, so the first match must win.
     @overload
@@ -82,22 +106,42 @@ class Model(LoadedModel):
     ) -> list[list[Completion]]: ...
 
     @overload  # An array's type doesn't say whether it is one prompt or several.
-    def generate(self, prompt: np.ndarray | jax.Array, **options: Any) -> Any: ...
+    def generate(
+        self, prompt: np.ndarray | jax.Array, **options: object
+    ) -> Completion | list[Completion] | list[list[Completion]]: ...
 
+    @shows_options(GenerationOptions)
     def generate(
         self,
-        prompt: object,
+        prompt: Prompts,
         *,
         batch_size: int | None = None,
         progress: bool = False,
         **options: object,
     ) -> Completion | list[Completion] | list[list[Completion]]:
-        """Continue a prompt (a string, a list of ids or a list of messages), or each of several.
+        """Continue a prompt, or each prompt of a list with continuous batching.
 
-        A prompt gives a `Completion`, or with `num_return` a list of them. Decoding is greedy
-        unless a temperature above 0 is given, or a filter with no temperature. The options are
-        max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop, ignore_eos,
-        seed, num_return, num_beams, length_penalty, top_logprobs and draft: see docs/api.md.
+        Decoding is greedy unless you pass a temperature above 0, or a filter with no temperature.
+        The checkpoint's generation_config.json can change the defaults of `max_new_tokens`,
+        `min_new_tokens`, `repetition_penalty`, `stop` and `logit_bias`.
+
+        Args:
+            prompt: A string, a list of token ids or a list of messages; or a list of such prompts.
+                Only messages go through the chat template.
+            batch_size: The most sequences that run at once. By default, the largest batch that
+                fits in memory, up to 32 on a CPU and 128 on an accelerator.
+            progress: Show a progress bar.
+            {options}
+
+        Returns:
+            A `Completion`, or a list of `num_return` of them. A list of prompts gives a list with
+            one such result for each.
+
+        Example:
+            >>> model.generate("one two three", max_new_tokens=4).text
+            ' four five six seven'
+            >>> model.generate([{"role": "user", "content": "What comes after twelve?"}]).text
+            'thirteen.'
         """
         checked = options_for(self, options)
         running = ListOptions(batch_size=default_batch_size(checked, batch_size), progress=progress)
@@ -109,8 +153,18 @@ class Model(LoadedModel):
             return results if many else results[0]
         return [only for (only,) in results] if many else results[0][0]
 
+    @shows_options(GenerationOptions, without=NOT_STREAMED)
     def stream(self, prompt: Prompt, **options: Unpack[GenerationKeywords]) -> ReplyStream:
-        """The text of `generate`, piece by piece."""
+        """Continue one prompt, and yield the text as it is generated.
+
+        Args:
+            prompt: A string, a list of token ids or a list of messages.
+            {options}
+
+        Example:
+            >>> list(model.stream("one two three", max_new_tokens=2))
+            [' four', ' five']
+        """
         tokenizer_of(self, "Streaming")
         checked = options_for(self, options)
         check_streamable(checked)
@@ -120,7 +174,16 @@ class Model(LoadedModel):
         return request.stream(core.run_until)
 
     def chat(self, system: str | None = None, messages: History | None = ()) -> Chat:
-        """A conversation in the checkpoint's own chat format, which keeps its cache."""
+        """Start a conversation in the checkpoint's chat format, which reuses its KV cache.
+
+        Args:
+            system: A system prompt.
+            messages: Earlier messages to continue from, each with a "role" and a "content".
+
+        Example:
+            >>> model.chat().send("What comes after twelve?").text
+            'thirteen.'
+        """
         self.config.check_generates("A chat")
         return Chat(self, system, messages)
 
@@ -137,8 +200,8 @@ class Model(LoadedModel):
     @overload
     def score(
         self,
-        prompt: Prompt | Sequence[Prompt],
-        continuation: Prompt | Sequence[Prompt],
+        prompt: Prompts,
+        continuation: Prompts,
         *,
         batch_size: int | None = None,
         progress: bool = False,
@@ -146,15 +209,27 @@ class Model(LoadedModel):
 
     def score(
         self,
-        prompt: object,
-        continuation: object,
+        prompt: Prompts,
+        continuation: Prompts,
         *,
         batch_size: int | None = None,
         progress: bool = False,
     ) -> Score | list[Score]:
-        """How likely `continuation` is after `prompt`, as a `Score`.
+        """Compute the log-probability of a continuation, given a prompt.
 
-        Lists give a list: pair by pair, or with a single one against each of the others.
+        Two lists are scored pair by pair, and a single prompt or continuation is scored against
+        each item of a list. Either gives a list of `Score`.
+
+        Args:
+            prompt: A string, a list of token ids or a list of messages; or a list of such prompts.
+            continuation: A string or a list of token ids; or a list of such continuations.
+            batch_size: The most sequences that run at once, as in `generate`.
+            progress: Show a progress bar.
+
+        Example:
+            >>> right, wrong = model.score("one two three", [" four", " nine"])
+            >>> right.is_greedy, right.logprob > wrong.logprob
+            (True, True)
         """
         running = ListOptions(batch_size=batch_size, progress=progress)
         pairs, many = generation.paired(self, prompt, continuation)
@@ -162,19 +237,25 @@ class Model(LoadedModel):
         return scores if many else scores[0]
 
     def perplexity(self, text: Prompt) -> float:
-        """The perplexity of all tokens but the first, which is BOS where the model uses one.
+        """Compute the perplexity of every token but the first, which is usually BOS.
 
-        A text longer than the context is scored in consecutive windows, each begun with BOS.
+        A text longer than the context is scored in consecutive windows that each start with BOS.
+
+        Args:
+            text: A string, a list of token ids or a list of messages.
+
+        Example:
+            >>> model.perplexity("one two three four") < model.perplexity("one nine three two")
+            True
         """
         ids = self.encode(text)
         if len(ids) < 2:
             raise GemmaJaxError("Perplexity needs a token to predict. Give a longer text.")
         # A window fills every call by itself, so more rows would only take memory.
-        scores = generation.score_pairs(
-            self, generation.windows(self, ids), ListOptions(batch_size=1, progress=False)
-        )
+        one_row = ListOptions(batch_size=1, progress=False)
+        scores = generation.score_pairs(self, generation.windows(self, ids), one_row)
         total = sum(score.logprob for score in scores)
-        return math.exp(min(-total / (len(ids) - 1), 700))
+        return math.exp(min(-total / (len(ids) - 1), 700))  # Any larger exponent overflows.
 
     def embed(
         self,
@@ -185,33 +266,70 @@ class Model(LoadedModel):
         truncate: bool = False,
         progress: bool = False,
     ) -> np.ndarray:
-        """Float32 unit vectors from an embedding model: [texts, size], or [size] for one text.
+        """Embed texts as unit vectors. This needs an embedding model.
 
-        `task` names a prefix, such as "query" or "document". See docs/embeddings.md.
+        Args:
+            texts: A string or a list of token ids; or a list of such texts.
+            task: The name of one of the checkpoint's prompts, such as "query" or "document". That
+                prompt goes before each text.
+            dimensions: Keep only this many leading dimensions, normalised again.
+            truncate: Truncate a text that is too long, instead of refusing it.
+            progress: Show a progress bar.
+
+        Returns:
+            A float32 NumPy array of shape [texts, dimensions], or [dimensions] for one text.
+
+        Example:
+            >>> embedder = gj.load("google/embeddinggemma-2")  # doctest: +SKIP
+            >>> embedder.embed(["Mars is red.", "Venus is hot."]).shape  # doctest: +SKIP
+            (2, 768)
         """
         options = EmbeddingOptions(task=task, dimensions=dimensions, truncate=truncate)
         embedder = Embedder(self, self.embedding_settings, options)
         return embedder.embed(texts, ListOptions(progress=progress).progress)
 
+    @shows_options(GenerationOptions, without=["num_return"])
     def check(
         self,
-        prompt: Prompt | Sequence[Prompt],
+        prompt: Prompts,
         *,
         num_return: int | None = None,
         batch_size: int | None = None,
         progress: bool = False,
         **options: Unpack[GenerationKeywords],
     ) -> None:
-        """Raise the error that `generate` would, without computing anything."""
+        """Raise the error that `generate` would raise for these arguments, without computing.
+
+        Args:
+            prompt: One prompt or a list of them, as in `generate`.
+            num_return: The number of samples or beams to return for each prompt.
+            batch_size: The most sequences that run at once.
+            progress: Accepted so that the arguments of `generate` can be passed as they are.
+            {options}
+
+        Example:
+            >>> model.check("one two three", top_k=0)
+            Traceback (most recent call last):
+            gemma_jax.errors.GemmaJaxError: top_k must be a whole number of at least 1, not 0.
+        """
         checked = options_for(self, {"num_return": num_return, **options})
         running = ListOptions(batch_size=batch_size, progress=progress)
         requests = make_requests(self, split_prompts(prompt)[0], checked)
         core_for(self, requests, running.batch_size)
 
     def with_adapter(self, path: PathLike) -> Self:
-        """A new model with a PEFT adapter, from a folder or the hub. It shares this one's arrays.
+        """Return a model with a PEFT adapter applied. It shares this model's arrays.
 
         LoRA on the layers' projections stays unmerged. Any other change makes a new tensor.
+
+        Args:
+            path: The adapter's folder, or its name on the Hugging Face hub.
+
+        Example:
+            >>> run = gj.finetune(model, ["one, zero"], output="lora", steps=1, progress=False)
+            >>> tuned = model.with_adapter("lora")
+            >>> tuned.params.embedding is model.params.embedding
+            True
         """
         return adapters.with_adapter(self, path)
 
@@ -221,12 +339,23 @@ class Model(LoadedModel):
         format: str | None = None,
         *,
         overwrite: bool = False,
-        dtype: Any = "auto",
+        dtype: str | type | np.dtype = "auto",
         quantize: str | None = None,
     ) -> None:
-        """Write the model, with any adapter merged, as "orbax", "hf" or "gguf".
+        """Write the model with any adapter merged, or write its adapter alone.
 
-        "peft" writes the adapter alone. The default is "gguf" for such a name, or else "orbax".
+        Args:
+            path: The folder to write, or the file for GGUF.
+            format: "orbax", "hf" or "gguf" for the model, or "peft" for its adapter. The default is
+                "gguf" if `path` ends in .gguf, and otherwise "orbax".
+            overwrite: Replace a checkpoint that is already at `path`.
+            dtype: The dtype to store the weights in, such as "bfloat16".
+            quantize: Store the matrices quantised, for example as "int8".
+
+        Example:
+            >>> model.save("exported", "hf")
+            >>> gj.load("exported").config == model.config
+            True
         """
         refuse_edits(self, "saved")
         if format == "peft":
@@ -236,9 +365,11 @@ class Model(LoadedModel):
             adapters.save_adapter(self, path, overwrite)
             return
         history = self.history + (self.adapter.history if self.adapter else ())
-        parts = (self.config, self.params, self.tokenizer, self.stop_ids)
         save_model(
-            *parts,
+            self.config,
+            self.params,
+            self.tokenizer,
+            self.stop_ids,
             path,
             format,
             overwrite,
@@ -251,15 +382,37 @@ class Model(LoadedModel):
         )
 
     def with_edits(self, edits: Mapping[str, Edit]) -> Self:
-        """A new model whose activations at these sites are replaced by `edit(x, positions)`.
+        """Return a model whose activations are changed by hooks, in generating and in scoring.
 
-        It shares this one's weights, and keeps its edits, which come first. See docs/inside.md.
+        It shares this model's weights. Edits that this model already has run first.
+
+        Args:
+            edits: A mapping from sites, such as "layers.1.output" or "layers.*.mlp.output", to JAX
+                functions of `(x, positions)` whose result replaces the activation `x`.
+
+        Example:
+            >>> token = model.tokenizer.encode(" nine")[0]
+            >>> steered = model.with_edits({"logits": lambda x, _: x.at[..., token].add(100)})
+            >>> steered.generate("one two three", max_new_tokens=2).text
+            ' nine nine'
         """
         return dataclasses.replace(self, edits=with_more(self.config, self.edits, edits))
 
     def replace(self, *, params: Params | None = None, config: ModelConfig | None = None) -> Self:
-        """A new model with other weights or another config; this one is unchanged."""
-        config, params = config or self.config, self.params if params is None else params
+        """Return a model with other weights or another config.
+
+        Args:
+            params: Weights that fit the config, such as the result of your own training loop.
+            config: A config that fits the weights.
+
+        Example:
+            >>> import dataclasses
+            >>> narrow = model.replace(config=dataclasses.replace(model.config, window=8))
+            >>> narrow.config.window
+            8
+        """
+        config = config or self.config
+        params = self.params if params is None else params
         check_params(config, params)
         params = jax.tree.map(
             lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), params
@@ -278,14 +431,18 @@ class Model(LoadedModel):
 
 
 def summary(model: Model) -> dict[str, str]:
+    """The lines that describe a model, by their labels."""
     config, mesh = model.config, model.target.mesh
     matrix = model.params.layers[0].mlp.up
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(model.params))
     stored = f"{stored_mode(matrix) or matrix.dtype}, {size / 1e6:,.1f} MB"
     layout = "".join(f" {axis}={count}" for axis, count in mesh.shape.items()) if mesh else ""
-    return {
+    lines = {
         "model": f"{config.family}, {config.num_layers} layers of width {config.width:,}",
         "weights": f"{parameter_count(config):,} in {stored}",
         "context": f"{config.context_length:,} tokens",
         "devices": model.target.platform + layout,
-    } | ({"edits": f"edited at {counted(len(model.edits), 'site')}"} if model.edits else {})
+    }
+    if model.edits:
+        lines["edits"] = f"edited at {counted(len(model.edits), 'site')}"
+    return lines

@@ -13,12 +13,13 @@ from gemma_jax.text.schemas import check_size, from_json, schema_text
 from gemma_jax.text.tokenizer import checked_text
 from gemma_jax.text.tools import Callables, callables, choice_value, tools_text
 
-MAX_ROWS = 256  # Samples or beams for one prompt.
+MAX_SEQUENCES = 256  # Samples or beams for one prompt.
+NOT_STREAMED = ("num_beams", "length_penalty", "num_return", "top_logprobs")
 
 _CONSTRAINTS = ("json_schema", "regex", "choices", "tools")
-_GOES_WITH = {"json_schema": "tools", "tools": "stop"}
+_COMBINES_WITH = {"json_schema": "tools", "tools": "stop"}
 
-_LARGEST_BIAS = 1e30  # Times the largest penalty, it is still a float32.
+_MAX_BIAS = 1e30  # Times the largest penalty, it is still a float32.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,9 @@ class SourceOptions(OptionTable):
     """How a source is opened, for `load`, `convert` and `verify`."""
 
     adapter: object = option(None, object, "a PEFT adapter to apply", repeatable=True, metavar="A")
-    tokenizer: object = option(None, object, "in place of the checkpoint's own", metavar="PATH")
+    tokenizer: object = option(
+        None, object, "a tokenizer to use instead of the checkpoint's", metavar="PATH"
+    )
     config: object = option(
         None, object, "a preset or a JSON file, for a checkpoint that has no config"
     )
@@ -34,35 +37,33 @@ class SourceOptions(OptionTable):
     requantize_base: str | None = option(
         None,
         str,
-        "merge the adapter on the base's 4-bit round trip, as QLoRA trained it; none: on the "
-        "base as stored",
+        "round the base to this 4-bit type before merging, as QLoRA training did; none merges "
+        "on the stored base",
         choices=ROUND_TRIPS,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlacementOptions(OptionTable):
-    """How a model is held on the devices, for `load`."""
+    """How a model is stored on the devices, for `load`."""
 
     dtype: object = option(
-        "auto", object, "of the weights", choices=("auto", "float32", "bfloat16")
+        "auto", object, "the dtype of the weights", choices=("auto", "float32", "bfloat16")
     )
-    quantize: str | None = option(None, str, "round the matrices to 8 or 4 bits", choices=MODES)
-    mesh: object = option(
-        None, object, "spread over devices: auto, or sizes such as data=2,model=4"
-    )
+    quantize: str | None = option(None, str, "quantise the matrices to 8 or 4 bits", choices=MODES)
+    mesh: object = option(None, object, "shard over devices: auto, or sizes such as data=2,model=4")
     cache_dtype: str | None = option(
-        None, str, "of the key/value cache", choices=("float32", "bfloat16", "int8")
+        None, str, "the dtype of the KV cache", choices=("float32", "bfloat16", "int8")
     )
     attention: str = option("auto", str, "the attention kernels", choices=("auto", "xla", "fused"))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ListOptions(OptionTable):
-    """How a list of prompts is run. Neither changes a result."""
+    """How a list of prompts is run."""
 
     batch_size: int | None = option(
-        None, int, "the most sequences at once (default: as many as pay and fit)", low=1
+        None, int, "the most sequences at once (default: the largest batch that fits)", low=1
     )
     progress: bool = option(True, bool, "show a progress bar")
 
@@ -98,54 +99,88 @@ class GenerationKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationOptions(OptionTable):
-    max_new_tokens: int = option(256, int, "at most this many")
-    min_new_tokens: int = option(0, int, "no ending token before this many")
+    """The options of `generate`, which are also flags and fields of batch rows and requests."""
+
+    max_new_tokens: int = option(256, int, "the most tokens to generate")
+    min_new_tokens: int = option(0, int, "forbid end-of-sequence until this many tokens")
     temperature: float | None = option(
-        None, float, "above 0, sample (default: greedy)", high=1e30, metavar="T"
+        None, float, "sample at this temperature (default: greedy)", high=1e30, metavar="T"
     )
-    top_k: int | None = option(None, int, "sample from the K likeliest tokens", low=1, metavar="K")
+    top_k: int | None = option(
+        None, int, "sample from only this many likeliest tokens", low=1, metavar="K"
+    )
     top_p: float | None = option(
-        None, float, "sample from the likeliest that sum to P", high=1, metavar="P"
+        None,
+        float,
+        "sample from the likeliest tokens with this total probability",
+        high=1,
+        metavar="P",
     )
     min_p: float | None = option(
-        None, float, "drop tokens under P times the likeliest", high=1, metavar="P"
+        None, float, "drop tokens under this fraction of the top probability", high=1, metavar="P"
     )
-    repetition_penalty: float = option(1.0, float, "above 1, avoid repeats", low=1e-6, high=1e6)
+    repetition_penalty: float = option(
+        1.0, float, "above 1, penalise tokens of the prompt and the output", low=1e-6, high=1e6
+    )
     presence_penalty: float = option(
-        0.0, float, "lower the logit of a token that it has written", low=-1e6, high=1e6
+        0.0, float, "subtract this from the logit of each generated token", low=-1e6, high=1e6
     )
-    frequency_penalty: float = option(0.0, float, "the same, for each time", low=-1e6, high=1e6)
+    frequency_penalty: float = option(
+        0.0,
+        float,
+        "subtract this from a token's logit each time it is generated",
+        low=-1e6,
+        high=1e6,
+    )
     logit_bias: Mapping[int, float] | None = option(
         None, object, 'add to the logits of token ids, such as {"42": -1.5}', metavar="JSON"
     )
     json_schema: str | None = option(
-        None, object, "write JSON that fits this schema", metavar="JSON"
+        None, object, "generate JSON that fits this schema", metavar="JSON"
     )
-    regex: str | None = option(None, str, "write text that matches this", metavar="PATTERN")
+    regex: str | None = option(
+        None, str, "generate text that matches this regular expression", metavar="PATTERN"
+    )
     choices: tuple[str, ...] | None = option(
-        None, object, "write one of these", repeatable=True, metavar="TEXT"
+        None, object, "generate exactly one of these strings", repeatable=True, metavar="TEXT"
     )
-    tools: str | None = option(None, object, "functions that it may call", metavar="JSON")
+    tools: str | None = option(
+        None, object, "the schemas of functions that the model may call", metavar="JSON"
+    )
     tool_choice: object = option(
-        "auto", object, "auto, none, required, or a function's name", metavar="CHOICE"
+        "auto",
+        object,
+        "which tool to call: auto, none, required, or a function's name",
+        metavar="CHOICE",
     )
-    parallel_tool_calls: bool = option(True, bool, "allow several calls in a reply")
+    parallel_tool_calls: bool = option(True, bool, "allow several tool calls in a reply")
     thinking: bool = option(False, bool, "let Gemma 4 think before it answers")
     stop: tuple[str, ...] = option(
-        (), object, "end before this text", repeatable=True, metavar="TEXT"
+        (), object, "stop at this string, and leave it out", repeatable=True, metavar="TEXT"
     )
-    ignore_eos: bool = option(False, bool, "go on past ending tokens")
-    seed: int | None = option(None, int, "make sampling repeatable")
-    num_beams: int = option(1, int, "search with N beams", low=1, high=MAX_ROWS)
+    ignore_eos: bool = option(False, bool, "keep generating past end-of-sequence tokens")
+    seed: int | None = option(None, int, "the random seed, which makes sampling repeatable")
+    num_beams: int = option(
+        1, int, "above 1, run beam search with this many beams", low=1, high=MAX_SEQUENCES
+    )
     # Within these bounds, the powers of a length stay in float32.
-    length_penalty: float = option(1.0, float, "the power of a beam's length", low=-7, high=7)
-    top_logprobs: int = option(0, int, "record each step's N likeliest tokens")
-    num_return: int | None = option(
-        None, int, "give N samples, or the N best beams", low=1, high=MAX_ROWS
+    length_penalty: float = option(
+        1.0, float, "divide a beam's score by its length to this power", low=-7, high=7
     )
-    # None, "prompt" or a `Model`, which the model that it drafts for checks.
+    top_logprobs: int = option(0, int, "record this many likeliest tokens at each step")
+    num_return: int | None = option(
+        None,
+        int,
+        "return this many samples or best beams for each prompt",
+        low=1,
+        high=MAX_SEQUENCES,
+    )
+    # None, "prompt" or a `Model`. `Request` checks it against the target model.
     draft: object = option(
-        None, object, "speculate with a small model, or with the word prompt", metavar="M"
+        None,
+        object,
+        'speculative decoding with a smaller model, or "prompt" for prompt lookup',
+        metavar="M",
     )
 
     RENAMED: ClassVar[Mapping[str, str]] = {
@@ -169,8 +204,8 @@ class GenerationOptions(OptionTable):
         "attention_mask": "Give each prompt without padding, in a list.",
         "do_sample": "Decoding is greedy unless you pass a temperature, such as temperature=1.0.",
         "eos_token_id": (
-            "The ending tokens are the model's stop_ids. Pass stop to end at a text, or "
-            "ignore_eos=True to go on past them."
+            "The end-of-sequence tokens are the model's stop_ids. Pass stop to end at a text, "
+            "or ignore_eos=True to go on past them."
         ),
         "logprobs": "Every result has its logprobs. Pass top_logprobs for the likeliest tokens.",
         "max_length": "Pass max_new_tokens, which doesn't count the prompt.",
@@ -184,11 +219,11 @@ class GenerationOptions(OptionTable):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "stop", stop_strings(self.stop))
-        object.__setattr__(self, "logit_bias", biases(self.logit_bias))
+        object.__setattr__(self, "stop", _stop_strings(self.stop))
+        object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
         object.__setattr__(self, "json_schema", schema_text(self.json_schema))
-        object.__setattr__(self, "regex", regex_text(self.regex))
-        object.__setattr__(self, "choices", choice_texts(self.choices))
+        object.__setattr__(self, "regex", _regex_text(self.regex))
+        object.__setattr__(self, "choices", _choice_texts(self.choices))
         object.__setattr__(self, "tools", tools_text(self.tools))
         object.__setattr__(self, "tool_choice", choice_value(self.tool_choice))
         _ = self.callables  # It checks the choice against the tools.
@@ -202,7 +237,7 @@ class GenerationOptions(OptionTable):
         if self.constraint:
             # With any of these, a text could end where it doesn't fit, or be unable to end.
             others = [*_CONSTRAINTS, "stop", "ignore_eos", "min_new_tokens", "draft"]
-            allowed = (self.constraint, _GOES_WITH.get(self.constraint))
+            allowed = (self.constraint, _COMBINES_WITH.get(self.constraint))
             self._refuse(self.constraint, *(name for name in others if name not in allowed))
         if self.num_beams > 1:
             self._check_beams()
@@ -234,7 +269,7 @@ class GenerationOptions(OptionTable):
 
     @property
     def constraint(self) -> str | None:
-        """The name of the option that says what the text must fit."""
+        """The name of the option that constrains the text, if any."""
         return next((name for name in _CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property
@@ -243,12 +278,13 @@ class GenerationOptions(OptionTable):
 
     @property
     def copies(self) -> int:
-        """The rows that one prompt takes."""
+        """The number of sequences that one prompt takes."""
         if self.num_beams > 1:
             return self.num_beams
         return self.num_return or 1
 
     def _refuse(self, used: str, *others: str) -> None:
+        """Raise if any of `others` differs from its default, since `used` can't honour it."""
         specs = self.specs()
         if given := [name for name in others if getattr(self, name) != specs[name].default]:
             raise GemmaJaxError(
@@ -270,7 +306,7 @@ class GenerationOptions(OptionTable):
             )
 
 
-def stop_strings(stop: object) -> tuple[str, ...]:
+def _stop_strings(stop: object) -> tuple[str, ...]:
     if stop is None:
         return ()
     strings = stop if isinstance(stop, list | tuple | set | frozenset) else [stop]
@@ -281,7 +317,7 @@ def stop_strings(stop: object) -> tuple[str, ...]:
     return tuple(map(str, strings))
 
 
-def biases(given: object) -> dict[int, float] | None:
+def _biases(given: object) -> dict[int, float] | None:
     given = from_json("logit_bias", given)
     if given is None:
         return None
@@ -296,13 +332,13 @@ def biases(given: object) -> dict[int, float] | None:
         raise GemmaJaxError("In ", Option("logit_bias"), ", ", error) from None
 
 
-def regex_text(given: str | None) -> str | None:
+def _regex_text(given: str | None) -> str | None:
     if given is not None:
         check_size("regex", checked_text(given))
     return given
 
 
-def choice_texts(given: object) -> tuple[str, ...] | None:
+def _choice_texts(given: object) -> tuple[str, ...] | None:
     if isinstance(given, str) and given.lstrip().startswith("["):
         given = from_json("choices", given)
     if given is None:
@@ -327,5 +363,5 @@ def _token_id(token: object) -> int:
 
 def _bias(bias: object) -> float:
     if bias == -math.inf:
-        return -_LARGEST_BIAS
-    return real_number("a bias", bias, -_LARGEST_BIAS, _LARGEST_BIAS)
+        return -_MAX_BIAS
+    return real_number("a bias", bias, -_MAX_BIAS, _MAX_BIAS)
