@@ -1,4 +1,4 @@
-"""What a file is, by its first bytes, and the JSON settings beside weights: understood or refused."""
+"""Detect a file's format from its first bytes, and read and validate JSON config files."""
 
 import contextlib
 import json
@@ -49,8 +49,8 @@ def first_bytes(path: Path, count: int) -> bytes:
         raise GemmaJaxError(f"Can't read {path}: {error.strerror}.") from error
     if not start:
         raise GemmaJaxError(f"{path} is empty. Download or copy it again.")
-    for mark, problem in _NOT_WEIGHTS.items():
-        if start[:64].lower().startswith(mark):
+    for magic, problem in _NOT_WEIGHTS.items():
+        if start[:64].lower().startswith(magic):
             raise GemmaJaxError(f"{path} {problem}.")
     return start
 
@@ -80,7 +80,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise GemmaJaxError(f"{path} is not valid JSON: {error}. Mend or replace it.") from error
+        raise GemmaJaxError(f"{path} is not valid JSON: {error}. Fix or replace it.") from error
     if not isinstance(fields, dict):
         raise GemmaJaxError(f"{path} should hold a JSON object, not a {type(fields).__name__}.")
     return fields
@@ -130,16 +130,16 @@ TOKEN_IDS = TOKEN_ID.listed("a list of token ids")
 
 
 def check_values(fields: Mapping[str, Any], expected: Mapping[str, Expected]) -> None:
-    """Of those that are there and not null. Call it under `parsing`."""
+    """Validate the fields that are present and not null. Call it under `parsing`."""
     for key, (words, fits) in expected.items():
         value = fields.get(key)
         if value is not None and not fits(value):
-            raise BadValueError(f"{key} must be {words}, not {value!r:.100}. Mend it.")
+            raise BadValueError(f"{key} must be {words}, not {value!r:.100}. Fix it.")
 
 
 @contextlib.contextmanager
 def named_by(keys: Mapping[str, str]) -> Iterator[None]:
-    """Restate a refusal of a config in a file's own words. `keys` has its key for each field."""
+    """Reword a config's error with the file's own keys. `keys` maps our field names to them."""
     try:
         yield
     except GemmaJaxError as error:
@@ -151,10 +151,11 @@ def check_settings(
     settings: Mapping[str, Any],
     read: Mapping[str, type | UnionType],
     harmless: Collection[str],
-    way: str,
+    hint: str,
 ) -> None:
-    """`read` has the type of each key that we act on. `harmless` ones can't change the weights.
+    """Refuse any setting that could change the result and that we don't implement.
 
+    `read` has the type of each key that we act on, and `harmless` keys can't change the weights.
     Any other key must be switched off, since libraries write even the options that weren't used.
     """
     for key, value in settings.items():
@@ -165,7 +166,7 @@ def check_settings(
         elif not _is_off(value) and not _NOTE.search(key):
             raise GemmaJaxError(
                 f"{where} sets {key!s:.100} to {value!r:.100}, which gemma-jax doesn't implement "
-                f"and which could change the result. {way} If it is only a note, remove it."
+                f"and which could change the result. {hint} If it is only a note, remove it."
             )
 
 
@@ -173,7 +174,7 @@ def check_type(where: object, key: str, value: object, wanted: type | UnionType)
     types = wanted.__args__ if isinstance(wanted, UnionType) else (wanted,)
     if type(value) not in types:
         names = " or ".join(_JSON_NAMES[each] for each in types)
-        raise GemmaJaxError(f"{key} in {where} must be {names}, not {value!r:.100}. Mend it.")
+        raise GemmaJaxError(f"{key} in {where} must be {names}, not {value!r:.100}. Fix it.")
 
 
 def _is_off(value: object) -> bool:

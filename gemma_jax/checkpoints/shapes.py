@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gemma_jax.config import ModelConfig, preset_names
 from gemma_jax.errors import GemmaJaxError, Option
 
-_HOW = ("Set the option ", Option("config"), " to a preset's name or the model's config.json.")
+_HINT = ("Set the option ", Option("config"), " to a preset's name or the model's config.json.")
 
 
 class Shapes(NamedTuple):
@@ -56,7 +56,7 @@ def config_for(shapes: Shapes, vocab_size: int, given: ModelConfig | None) -> Mo
         problem = f"The config doesn't fit the checkpoint's shapes: {clashes}."
         if preset:
             raise GemmaJaxError(f"{problem} The preset that fits is {preset}.")
-        raise GemmaJaxError(f"{problem} No preset fits. ", *_HOW)
+        raise GemmaJaxError(f"{problem} No preset fits. ", *_HINT)
     return dataclasses.replace(given, vocab_size=vocab_size)
 
 
@@ -64,13 +64,13 @@ def _released_gemma(shapes: Shapes, preset: str | None) -> ModelConfig:
     """Shapes don't show the window, the caps, the query scale or RoPE, so nothing is guessed."""
     if preset is None:
         raise GemmaJaxError(
-            f"The checkpoint has no config, and no preset has its shapes ({shapes}). ", *_HOW
+            f"The checkpoint has no config, and no preset has its shapes ({shapes}). ", *_HINT
         )
     config = ModelConfig.preset(preset)
     if config.family == "llama":
         raise GemmaJaxError(
             f"The checkpoint has no config. It has the shapes of {preset}, but so do models with "
             "another RoPE, such as Llama 3 and Mistral. ",
-            *_HOW,
+            *_HINT,
         )
     return config

@@ -32,9 +32,9 @@ _STORAGES = {
     "BoolStorage": "bool",
     "ComplexFloatStorage": "complex64",
 }
-_KEYS_OF_A_STATE_DICT = ("model_state_dict", "state_dict", "model", "module", "state", "app")
-# What trainers save beside the weights: arguments, paths, metrics. Each is read as an `_Unread`.
-_BOOKKEEPING = re.compile(
+_STATE_DICT_KEYS = ("model_state_dict", "state_dict", "model", "module", "state", "app")
+# What trainers save beside the weights: arguments, paths, metrics. Each is read as `_Ignored`.
+_TRAINER_METADATA = re.compile(
     r"argparse\.Namespace|(builtins|__builtin__)\.(set|frozenset|dict|list|int)|_codecs\.encode"
     r"|collections\.(defaultdict|Counter)|pathlib\.[\w.]*Path|torch\.(Size|device|b?float(16|32))"
     r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))|[\w.]+\.AttributeDict"
@@ -49,7 +49,7 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Unread(dict[Any, Any]):
+class _Ignored(dict[Any, Any]):
     """Takes any arguments, items and state, and does nothing with them."""
 
     def __init__(self, *_: object) -> None:
@@ -63,8 +63,8 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module == "torch" and name in _STORAGES:
             return _STORAGES[name]
-        if _BOOKKEEPING.fullmatch(f"{module}.{name}"):
-            return type("Unread", (_Unread,), {})  # A class of its own, for the reason below.
+        if _TRAINER_METADATA.fullmatch(f"{module}.{name}"):
+            return type("Ignored", (_Ignored,), {})  # A class of its own, for the reason below.
         allowed = {  # Made anew, since a pickle can set attributes on whatever it is given.
             "collections.OrderedDict": lambda: collections.OrderedDict(),
             "torch._utils._rebuild_tensor_v2": lambda *fields: _View(*fields[:4]),
@@ -128,7 +128,7 @@ def _unpickle(path: Path, data: bytes) -> Any:
 def _state_dict(saved: dict[str, Any]) -> dict[str, Any]:
     """Trainers put it beside the optimiser's state, sometimes two levels down."""
     for _ in range(2):
-        inner = (saved[key] for key in _KEYS_OF_A_STATE_DICT if isinstance(saved.get(key), dict))
+        inner = (saved[key] for key in _STATE_DICT_KEYS if isinstance(saved.get(key), dict))
         saved = next(inner, saved)
     return saved
 

@@ -23,8 +23,8 @@ _WRITES_AT_ONCE = 4
 
 
 def is_orbax(folder: Path) -> bool:
-    marks = ("_METADATA", "manifest.ocdbt", "*/.zarray", "*/zarr.json")
-    return any(any(folder.glob(mark)) for mark in marks)
+    markers = ("_METADATA", "manifest.ocdbt", "*/.zarray", "*/zarr.json")
+    return any(any(folder.glob(marker)) for marker in markers)
 
 
 class Arrays:
@@ -91,7 +91,7 @@ class Arrays:
 def write_arrays(
     folder: Path, blocks: Iterable[tuple[str, tuple[int, ...], slice, np.ndarray]]
 ) -> None:
-    """From each block's array name, that array's shape, rows and values. A block is a chunk."""
+    """Write each block, given as (array name, array shape, rows, values), as one chunk."""
     import tensorstore
 
     context = tensorstore.Context({"file_io_sync": False, "file_io_locking": {"mode": "none"}})
@@ -112,7 +112,7 @@ def write_arrays(
     except ValueError as error:
         raise OSError(_cause(error)) from error
     finally:
-        for write in pending:  # None may go on after the folder has been cleared away.
+        for write in pending:  # No write may outlive the staging folder.
             write.exception()
     tree = {
         str(tuple(name.split("."))): {
