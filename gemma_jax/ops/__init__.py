@@ -1,4 +1,4 @@
-"""The kinds of weight, and the products and attention that each kind of device wants."""
+"""Weight types, and the matmuls and attention of each backend: CPU, GPU and TPU."""
 
 from gemma_jax.ops import target
 from gemma_jax.ops.backend import Backend

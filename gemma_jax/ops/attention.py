@@ -1,4 +1,4 @@
-"""What attention is given, on every backend: queries, keys and values, each with its position."""
+"""The inputs of attention on every backend: queries, keys and values, with their positions."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from gemma_jax.ops.weights import Int8
 
 # The position of padding and of an empty slot. It lies in every query's future, so none sees it.
 NOWHERE = 1 << 30
-# The score of a key that isn't seen. It is finite, so a query that sees none gets weights, not NaN.
+# The score of a masked key. It is finite, so a query with every key masked doesn't give NaN.
 HIDDEN = -1e30
 
 
@@ -22,7 +22,7 @@ class Queries:
     window: int | None = field(metadata={"static": True})
     cap: float | None = field(metadata={"static": True})
     dtype: jnp.dtype = field(metadata={"static": True})  # That of the model's other products.
-    both_ways: bool = field(default=False, metadata={"static": True})
+    both_ways: bool = field(default=False, metadata={"static": True})  # Bidirectional.
 
     @property
     def time(self) -> int:
@@ -52,7 +52,7 @@ class CacheRows:
     """The rows of a larger cache that a chunk continues."""
 
     index: Int[Array, "batch"]
-    shared: Int[Array, ""]  # So many first tokens are the same in all of them.
+    shared: Int[Array, ""]  # The length of the prefix that they all share.
 
 
 def slot_axis(leaf: Array) -> int:

@@ -1,4 +1,4 @@
-"""`Backend`: all that the model and the engine ask of a device. The defaults run anywhere."""
+"""`Backend`: what the model and the engine need from a device. The defaults run anywhere."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from gemma_jax.ops.weights import Int4, Int8, LowRank, Quantized, Weight
 Tree = TypeVar("Tree")
 Stored = TypeVar("Stored")
 
-# Of a pool's rows, at one time. All 32 of a chunk's would take 2 GB for a layer of Gemma 2 9B.
+# KV cache slots to copy at a time. A chunk's 32 rows would take 2 GB for a layer of Gemma 2 9B.
 COPIED_SLOTS = 8192
 
 
@@ -50,7 +50,7 @@ class Backend:
 
     # Steps in a decode call where a branch would stall the host; None lets a call end early.
     fixed_steps: ClassVar[int | None] = None
-    cutoff_bits: ClassVar[int] = 2  # That top-k and top-p find in each pass over the vocabulary.
+    cutoff_bits: ClassVar[int] = 2  # Bits of the top-k or top-p cutoff found in each pass.
 
     @property
     def reads_in_place(self) -> bool:
@@ -91,12 +91,12 @@ class Backend:
         self, expert: experts.Expert, weights: Sequence[Weight], count: int, tokens: experts.Routed
     ) -> Float[Array, "batch time width"]:
         alone = dataclasses.replace(self, target=dataclasses.replace(self.target, mesh=None))
-        least = self.min_tile(weights, count)
+        min_tile = self.min_tile(weights, count)
         mesh = self.target.mesh
-        return experts.mix(expert, weights, count, tokens, alone.tile_product, least, mesh)
+        return experts.mix(expert, weights, count, tokens, alone.tile_product, min_tile, mesh)
 
     def min_tile(self, weights: Sequence[Weight], count: int) -> int:
-        """So many tokens cost no more than one, for the same expert."""
+        """The number of tokens that cost an expert no more than one token does."""
         return 16
 
     def tile_product(
@@ -105,42 +105,42 @@ class Backend:
         return experts.in_turn(self.matmul, tiles, weight, owners, branches=True)
 
     def attend_both_ways(
-        self, queries: Queries, own: KeyValues
+        self, queries: Queries, kv: KeyValues
     ) -> Float[Array, "batch time heads head_dim"]:
-        """An embedding model's attention."""
-        return blockwise.attend_banded(queries, own, queries.dtype)
+        """Bidirectional attention, for an embedding model."""
+        return blockwise.attend_banded(queries, kv, queries.dtype)
 
-    def attend(self, queries: Queries, own: KeyValues) -> Float[Array, "batch time heads head_dim"]:
+    def attend(self, queries: Queries, kv: KeyValues) -> Float[Array, "batch time heads head_dim"]:
         """Attention with no cache. It has a gradient."""
-        return portable.attend(queries, own, own.keys.dtype)
+        return portable.attend(queries, kv, kv.keys.dtype)
 
     def attend_cache(
-        self, queries: Queries, held: KeyValues, rows: CacheRows | None
+        self, queries: Queries, kv: KeyValues, rows: CacheRows | None
     ) -> Float[Array, "batch time heads head_dim"]:
-        """With `rows`, the key of position p is in slot `p % slots` of those rows of `held`."""
+        """With `rows`, the key of position p is in slot `p % slots` of those rows of `kv`."""
         if rows is None:
-            return self.attend_slots(queries, held)
+            return self.attend_slots(queries, kv)
         rows_are_split = self.target.mesh is not None and self.target.mesh.shape["data"] > 1
-        at_once = len(rows.index) if rows_are_split else max(1, COPIED_SLOTS // held.slots)
-        return portable.attend_rows(self.attend_slots, queries, held, rows.index, at_once)
+        at_once = len(rows.index) if rows_are_split else max(1, COPIED_SLOTS // kv.slots)
+        return portable.attend_rows(self.attend_slots, queries, kv, rows.index, at_once)
 
     def attend_slots(
-        self, queries: Queries, held: KeyValues
+        self, queries: Queries, kv: KeyValues
     ) -> Float[Array, "batch time heads head_dim"]:
-        """With no kernel. Each row of `queries` attends to the same row of `held`."""
-        return portable.attend(queries, held, held.keys.dtype)
+        """Each row of `queries` attends to the same row of `kv`, with no fused kernel."""
+        return portable.attend(queries, kv, kv.keys.dtype)
 
     def write(
         self,
-        held: KeyValues,
+        kv: KeyValues,
         chunk: KeyValues,
         rows: Int[Array, "batch"],
         slots: Int[Array, "batch time"],
     ) -> KeyValues:
-        return portable.write(held, chunk, rows, slots)
+        return portable.write(kv, chunk, rows, slots)
 
     def top_ids(self, scores: Float[Array, "*rows vocab"], count: int) -> Int[Array, "*rows count"]:
-        """Those of each row's highest scores, in falling order."""
+        """The ids of each row's highest scores, in descending order."""
         return jax.lax.top_k(scores, count)[1]
 
     def computed_once(self, values: Tree) -> Tree:

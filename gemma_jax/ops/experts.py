@@ -52,34 +52,35 @@ def mix(
     sizes = mesh.shape if mesh else {"data": 1, "model": 1}
     data = "data" if len(tokens.x) % sizes["data"] == 0 else None
     parts = sizes["model"] if count % sizes["model"] == 0 else 1
-    model, held = "model" if parts > 1 else None, count // parts
+    model = "model" if parts > 1 else None
+    local_count = count // parts
 
     def on_device(weights: Sequence[Weight], tokens: Routed, first: Int[Array, "1"]) -> Array:
         x, chosen, shares = tokens
         local = chosen - first[0]
-        is_held = (local >= 0) & (local < held)
+        is_local = (local >= 0) & (local < local_count)
         size = tile_size(chosen.size, count, min_tile)
-        places, owners = _tiles(jnp.where(is_held, local, held).ravel(), held, size)
+        places, owners = _tiles(jnp.where(is_local, local, local_count).ravel(), local_count, size)
 
         sources = jnp.zeros(len(owners.index) * size, jnp.int32)
         sources = sources.at[places].set(jnp.arange(chosen.size) // chosen.shape[-1], mode="drop")
         tiles = x.reshape(-1, x.shape[-1])[sources.reshape(-1, size)]
         outputs = expert(lambda x, weight: product(x, weight, owners), tiles, *weights)
         found = outputs.reshape(len(sources), -1)[places.reshape(chosen.shape)]
-        return (shares[..., None] * jnp.where(is_held[..., None], found, 0)).sum(-2)[None]
+        return (shares[..., None] * jnp.where(is_local[..., None], found, 0)).sum(-2)[None]
 
     run = on_device
     if mesh is not None:
         splits = PartitionSpec(model), PartitionSpec(data), PartitionSpec(model)
         result = PartitionSpec(model, data)
         run = jax.shard_map(run, mesh=mesh, in_specs=splits, out_specs=result, check_vma=False)
-    return run(weights, tokens, jnp.arange(parts) * held).sum(0)
+    return run(weights, tokens, jnp.arange(parts) * local_count).sum(0)
 
 
-def tile_size(choices: int, count: int, least: int) -> int:
+def tile_size(choices: int, count: int, min_tile: int) -> int:
     """About an expert's share. While few tokens have one in common, each choice is a tile."""
     share = choices // count
-    return max(least, 1 << (share.bit_length() - 1)) if share else 1
+    return max(min_tile, 1 << (share.bit_length() - 1)) if share else 1
 
 
 def max_tiles(choices: int, count: int, size: int) -> int:
@@ -93,10 +94,10 @@ def _tiles(
     if size == 1:
         return jnp.arange(len(experts)), Owners(experts, count)
     tiles = max_tiles(len(experts), count, size)
-    so_far = jnp.cumsum(experts[:, None] == jnp.arange(count), 0)
-    needed = -(-so_far[-1] // size)
+    running_counts = jnp.cumsum(experts[:, None] == jnp.arange(count), 0)
+    needed = -(-running_counts[-1] // size)
     ends = jnp.cumsum(needed)
-    earlier = so_far[jnp.arange(len(experts)), experts] - 1
+    earlier = running_counts[jnp.arange(len(experts)), experts] - 1
     places = jnp.where(experts < count, (ends - needed)[experts] * size + earlier, tiles * size)
     return places, Owners((jnp.arange(tiles)[:, None] >= ends).sum(1), count)
 

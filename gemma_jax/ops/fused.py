@@ -17,7 +17,7 @@ from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
 from gemma_jax.ops.backend import Backend
 from gemma_jax.ops.weights import Int8
 
-_SHORTEST = 128  # A shorter chunk of prefill has few scores, and gains nothing.
+_MIN_PREFILL = 128  # A shorter chunk of prefill has few scores, and gains nothing.
 
 Kernel: TypeAlias = Callable[..., Array]
 
@@ -41,50 +41,52 @@ class FusedBackend(Backend):
             return f"the kernels take heads of size 128, 256 or 512, not {head_dim}"
         return None
 
-    def attend_cache(self, queries: Queries, held: KeyValues, rows: CacheRows | None) -> Array:
-        if self.target.attention == "fused" and queries.time >= _SHORTEST:
-            return self._prefill(queries, held, rows)
-        if self.target.attention == "fused" and rows is None and self._decodes(queries, held):
-            return self._decode(queries, held)
-        return super().attend_cache(queries, held, rows)
+    def attend_cache(self, queries: Queries, kv: KeyValues, rows: CacheRows | None) -> Array:
+        if self.target.attention == "fused" and queries.time >= _MIN_PREFILL:
+            return self._prefill(queries, kv, rows)
+        if self.target.attention == "fused" and rows is None and self._can_decode(queries, kv):
+            return self._decode(queries, kv)
+        return super().attend_cache(queries, kv, rows)
 
     @property
     def _shards(self) -> int:
         return self.target.mesh.shape["model"] if self.target.mesh else 1
 
-    def _decodes(self, queries: Queries, held: KeyValues) -> bool:
-        fewer, more = sorted((held.keys.shape[1], self._shards))
-        suits = queries.time == 1 and held.slots % 128 == 0 and more % fewer == 0
-        return suits and not self._offsets_overflow(held)
+    def _can_decode(self, queries: Queries, kv: KeyValues) -> bool:
+        fewer, more = sorted((kv.keys.shape[1], self._shards))
+        suits = queries.time == 1 and kv.slots % 128 == 0 and more % fewer == 0
+        return suits and not self._offsets_overflow(kv)
 
-    def _offsets_overflow(self, held: KeyValues) -> bool:
+    def _offsets_overflow(self, kv: KeyValues) -> bool:
         """Pallas gives Triton signed 32-bit offsets into up to 4 GiB, too few if those are int8."""
-        if self.target.platform != "gpu" or not isinstance(held.keys, Int8):
+        if self.target.platform != "gpu" or not isinstance(kv.keys, Int8):
             return False
-        shape = held.keys.shape
+        shape = kv.keys.shape
         if mesh := self.target.mesh:
             by_rows, by_heads = self._splits(shape[0])
             split = by_rows if shape[1] < self._shards else by_heads
             shape = NamedSharding(mesh, split).shard_shape(shape)
         return 2**31 < math.prod(shape) <= 2**32
 
-    def _decode(self, queries: Queries, held: KeyValues) -> Array:
+    def _decode(self, queries: Queries, kv: KeyValues) -> Array:
         run: Kernel = functools.partial(
             self.kernels().decode, window=queries.window, cap=queries.cap
         )
-        batch, kv_heads, _, head_dim = held.keys.shape
+        batch, kv_heads, _, head_dim = kv.keys.shape
         # With fewer heads than devices, each device holds them all and reads the one that it needs.
         copied = kv_heads < self._shards
         parts = np.arange(self._shards, dtype=np.int32) * kv_heads // self._shards * copied
         vectors = queries.vectors.reshape(batch, max(kv_heads, self._shards), -1, head_dim)
         positions = jnp.where(queries.positions == NOWHERE, -1, queries.positions)[:, 0]
-        keys, key_scales = portable.codes_and_scales(held.keys)
-        values, value_scales = portable.codes_and_scales(held.values)
-        scales = (key_scales, value_scales) if isinstance(held.keys, Int8) else ()
+        keys, key_scales = portable.codes_and_scales(kv.keys)
+        values, value_scales = portable.codes_and_scales(kv.values)
+        scales = (key_scales, value_scales) if isinstance(kv.keys, Int8) else ()
         by_rows, by_heads = self._splits(batch)
-        of_cache = by_rows if copied else by_heads
-        run = self._on_each_device(run, by_heads, by_rows, PartitionSpec("model"), *[of_cache] * 3)
-        gathered = run(vectors.astype(held.keys.dtype), positions, parts, keys, values, scales)
+        cache_spec = by_rows if copied else by_heads
+        run = self._on_each_device(
+            run, by_heads, by_rows, PartitionSpec("model"), *[cache_spec] * 3
+        )
+        gathered = run(vectors.astype(kv.keys.dtype), positions, parts, keys, values, scales)
         return gathered.reshape(queries.vectors.shape)
 
     def _splits(self, batch: int) -> tuple[PartitionSpec, PartitionSpec]:
@@ -101,10 +103,10 @@ class FusedBackend(Backend):
             kernel, mesh=mesh, in_specs=splits, out_specs=splits[0], check_vma=False
         )
 
-    def _prefill(self, queries: Queries, held: KeyValues, rows: CacheRows | None) -> Array:
+    def _prefill(self, queries: Queries, kv: KeyValues, rows: CacheRows | None) -> Array:
         kernel, mesh = self.kernels(), self.target.mesh
-        held = held.take(rows.index) if rows else held
-        keys, values = _expanded(held.keys), _expanded(held.values)
+        kv = kv.take(rows.index) if rows else kv
+        keys, values = _dequantized(kv.keys), _dequantized(kv.values)
         # Tied to the queries, or a TPU makes every layer's mask first: 0.6 GB for Gemma 2 2B.
         vectors, positions = jax.lax.optimization_barrier((queries.vectors, queries.positions))
         run: Kernel = functools.partial(kernel.prefill, window=queries.window, cap=queries.cap)
@@ -120,14 +122,14 @@ class FusedBackend(Backend):
             _pad(jnp.where(real, positions, -1), 1, kernel.query_block, -1),
             _pad(keys, 2, kernel.key_block, 0),
             _pad(values, 2, kernel.key_block, 0),
-            _pad(held.positions, 1, kernel.key_block, NOWHERE),
+            _pad(kv.positions, 1, kernel.key_block, NOWHERE),
         )
         gathered = gathered[:, :, : queries.time].swapaxes(1, 2).astype(jnp.float32)
         # Padding sees no key, so its blocks are skipped and its result is undefined.
         return jnp.where(real[:, :, None, None], gathered, 0)
 
 
-def _expanded(stored: Array | Int8) -> Array:
+def _dequantized(stored: Array | Int8) -> Array:
     return stored.dense().astype(stored.dtype) if isinstance(stored, Int8) else stored
 
 

@@ -1,4 +1,4 @@
-"""Products and attention in plain JAX. They run anywhere, and every other form must equal them."""
+"""Matmuls and attention in plain JAX: the reference that each backend's own must match."""
 
 from collections.abc import Callable
 
@@ -39,25 +39,25 @@ def summed_dot(
 
 
 def rounded(x: Array, dtype: DTypeLike) -> Array:
-    """As a dot in `dtype` rounds it, so that a row gives the same result in every form."""
+    """Round `x` as a dot in `dtype` would, so that every implementation gives the same result."""
     info = jnp.finfo(dtype)
     return jax.lax.reduce_precision(x, info.nexp, info.nmant)
 
 
 def attend(
-    queries: Queries, held: KeyValues, dtype: DTypeLike
+    queries: Queries, kv: KeyValues, dtype: DTypeLike
 ) -> Float[Array, "batch time heads head_dim"]:
     """The values that each query gathers, in float32, by products in `dtype`."""
-    return gather(attention_weights(queries, held, dtype), queries, held, dtype)
+    return gather(attention_weights(queries, kv, dtype), queries, kv, dtype)
 
 
 def gather(
     weights: Float[Array, "batch kv_heads group*time slots"],
     queries: Queries,
-    held: KeyValues,
+    kv: KeyValues,
     dtype: DTypeLike,
 ) -> Float[Array, "batch time heads head_dim"]:
-    values, scales = codes_and_scales(held.values)
+    values, scales = codes_and_scales(kv.values)
     gathered = einsum("bhqs,bhsd->bhqd", weights * scales, values, dtype)
     return ungrouped(gathered, queries)
 
@@ -65,15 +65,15 @@ def gather(
 def attend_rows(
     attend: Callable[[Queries, KeyValues], Array],
     queries: Queries,
-    held: KeyValues,
+    kv: KeyValues,
     rows: Int[Array, "batch"],
     at_once: int,
 ) -> Float[Array, "batch time heads head_dim"]:
-    """`attend` on some rows of `held`, which must be copied. It takes at most `at_once` of them."""
+    """`attend` on some rows of `kv`, which must be copied. It takes at most `at_once` of them."""
 
     def of_group(group: tuple[Queries, Array]) -> Array:
         queries, rows = group
-        return attend(queries, held.take(rows))
+        return attend(queries, kv.take(rows))
 
     if len(rows) <= at_once:
         return of_group((queries, rows))
@@ -83,17 +83,17 @@ def attend_rows(
 
 
 def attention_weights(
-    queries: Queries, held: KeyValues, dtype: DTypeLike
+    queries: Queries, kv: KeyValues, dtype: DTypeLike
 ) -> Float[Array, "batch kv_heads group*time slots"]:
-    keys, scales = codes_and_scales(held.keys)
-    scores = einsum("bhqd,bhsd->bhqs", grouped(queries, held), keys, dtype) * scales
-    return jax.nn.softmax(masked(scores, queries, held.positions))
+    keys, scales = codes_and_scales(kv.keys)
+    scores = einsum("bhqd,bhsd->bhqs", grouped(queries, kv), keys, dtype) * scales
+    return jax.nn.softmax(masked(scores, queries, kv.positions))
 
 
-def grouped(queries: Queries, held: KeyValues) -> Float[Array, "batch kv_heads group*time dim"]:
+def grouped(queries: Queries, kv: KeyValues) -> Float[Array, "batch kv_heads group*time dim"]:
     """The queries that share a key/value head, as the rows of one matrix."""
     batch, _, _, head_dim = queries.vectors.shape
-    kv_heads = held.keys.shape[1]
+    kv_heads = kv.keys.shape[1]
     return queries.vectors.swapaxes(1, 2).reshape(batch, kv_heads, -1, head_dim)
 
 
@@ -125,9 +125,9 @@ def codes_and_scales(stored: Array | Int8) -> tuple[Array, Array | float]:
 
 
 def write(
-    held: KeyValues, chunk: KeyValues, rows: Int[Array, "batch"], slots: Int[Array, "batch time"]
+    kv: KeyValues, chunk: KeyValues, rows: Int[Array, "batch"], slots: Int[Array, "batch time"]
 ) -> KeyValues:
-    """`held` with `chunk` in those rows and slots. A slot that is out of range writes nothing."""
+    """`kv` with `chunk` in those rows and slots. A slot that is out of range writes nothing."""
 
     def put(old: Array, new: Array) -> Array:
         if old.ndim == 2:
@@ -136,4 +136,4 @@ def write(
         heads = jnp.arange(old.shape[1])[:, None]
         return old.at[rows[:, None, None], heads, slots[:, None]].set(new, mode="drop")
 
-    return jax.tree.map(put, held, chunk)
+    return jax.tree.map(put, kv, chunk)

@@ -1,4 +1,4 @@
-"""What a program is being compiled for, which decides the form of its matmuls and attention."""
+"""What a program is being compiled for, which selects its matmuls and attention."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ class Target:
 
 
 _TUNING, _ATTENTION, _PRODUCTS = "CPU tuning", "attention kernels", "product kernels"
-_refused: dict[Target, set[str]] = {}  # The fast forms that have failed to compile for each.
+_unsupported: dict[Target, set[str]] = {}  # The features that have failed to compile for each.
 _active = jax.make_user_context(None)
 
 
@@ -68,46 +68,46 @@ class Program:
         try:
             return self.jitted(*args)
         except Exception as error:  # Pallas and the kernels' compilers share no class of error.
-            if not self._may_be_a_refusal(error, args):
+            if not self._may_be_unsupported(error, args):
                 raise
             return self._fall_back(error, args)
 
     def _first_choice(self) -> Target:
         fastest = dataclasses.replace(self._target, tuned=self._target.platform == "cpu")
-        return _without(fastest, _refused.get(self._target, set()))
+        return _without(fastest, _unsupported.get(self._target, set()))
 
-    def _may_be_a_refusal(self, error: Exception, args: Sequence[Any]) -> bool:
+    def _may_be_unsupported(self, error: Exception, args: Sequence[Any]) -> bool:
         if self._target.platform == "cpu":
             return any(option in str(error) for option in _CPU_OPTIONS)
         if self._target.kernels_required or isinstance(error, GemmaJaxError):
             return False
         return not is_out_of_memory(error) and not _any_donated(args)
 
-    def _fall_back(self, refusal: Exception, args: Sequence[Any]) -> Any:
-        """Give up as little as makes it run. If nothing does, the last error is raised."""
-        last_error = refusal
-        for forms in _fallbacks(self._compiled_for):
-            slower = _without(self._compiled_for, forms)
+    def _fall_back(self, first_error: Exception, args: Sequence[Any]) -> Any:
+        """Turn off as few features as it takes to compile, or else raise the last error."""
+        last_error = first_error
+        for features in _fallbacks(self._compiled_for):
+            slower = _without(self._compiled_for, features)
             jitted = self._jit(slower)
             try:
                 result = jitted(*args)
             except Exception as error:
-                if not self._may_be_a_refusal(error, args):
+                if not self._may_be_unsupported(error, args):
                     raise
                 last_error = error
                 continue
             self.jitted, self._compiled_for = jitted, slower
-            self._remember(forms, refusal)
+            self._remember(features, first_error)
             return result
         raise last_error
 
-    def _remember(self, forms: set[str], refusal: Exception) -> None:
-        known = _refused.setdefault(self._target, set())
-        new = sorted(forms - known)
-        known.update(forms)
+    def _remember(self, features: set[str], first_error: Exception) -> None:
+        unsupported = _unsupported.setdefault(self._target, set())
+        new = sorted(features - unsupported)
+        unsupported.update(features)
         if new:
-            message = f"This JAX refuses our {' and '.join(new)}, so it runs slower"
-            warn(f"{message}: {refusal!s:.300}")
+            message = f"This JAX can't compile our {' and '.join(new)}, so it runs slower"
+            warn(f"{message}: {first_error!s:.300}")
 
     def _jit(self, target: Target) -> Any:
         @functools.wraps(self._function)
@@ -120,7 +120,7 @@ class Program:
 
 
 def _fallbacks(target: Target) -> list[set[str]]:
-    """The fast forms to do without, in turn. Attention goes first: int4 in XLA may not fit."""
+    """The features to turn off, in turn. Attention goes first: int4 in XLA may not fit."""
     if target.platform == "cpu":
         return [{_TUNING}] if target.tuned else []
     choices = []
@@ -133,12 +133,12 @@ def _fallbacks(target: Target) -> list[set[str]]:
     return choices
 
 
-def _without(target: Target, forms: set[str]) -> Target:
+def _without(target: Target, features: set[str]) -> Target:
     return dataclasses.replace(
         target,
-        attention="xla" if _ATTENTION in forms else target.attention,
-        product_kernels=target.product_kernels and _PRODUCTS not in forms,
-        tuned=target.tuned and _TUNING not in forms,
+        attention="xla" if _ATTENTION in features else target.attention,
+        product_kernels=target.product_kernels and _PRODUCTS not in features,
+        tuned=target.tuned and _TUNING not in features,
     )
 
 

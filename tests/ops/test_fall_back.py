@@ -14,7 +14,7 @@ ON_CHIP = "RESOURCE_EXHAUSTED: Ran out of memory in memory space vmem while allo
 
 @pytest.fixture(autouse=True)
 def nothing_refused_yet(monkeypatch):
-    monkeypatch.setattr(target, "_refused", {})
+    monkeypatch.setattr(target, "_unsupported", {})
 
 
 def traced_forms(wanted, refused=(), message=ON_CHIP, tried=None):
@@ -38,7 +38,7 @@ def traced_forms(wanted, refused=(), message=ON_CHIP, tried=None):
 @pytest.mark.parametrize("refused", [["attention"], ["product"], ["attention", "product"]])
 def test_only_the_refused_kernels_are_given_up_and_later_programs_know(refused, message):
     kept = {"attention", "product"} - set(refused)
-    with pytest.warns(UserWarning, match=f"refuses our {refused[0]} kernels") as caught:
+    with pytest.warns(UserWarning, match=f"compile our {refused[0]} kernels") as caught:
         assert traced_forms(FUSED, refused, message)[-1] == kept
         assert traced_forms(FUSED, refused, message) == [kept]
     assert len(caught) == 1

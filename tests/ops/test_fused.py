@@ -23,14 +23,14 @@ BOTH_KERNELS = [("tpu", ("tpu.splash", "tpu.decode")), ("gpu", ("gpu.flash", "gp
 
 
 def inputs(head_dim):
-    """A padded chunk over a ring that has wrapped, and one over a cache that is mostly empty."""
+    """A padded chunk over a cache that has wrapped, and one over a cache that is mostly empty."""
     rng = np.random.default_rng(0)
     queries = rng.normal(0, 1.5, (2, TIME, HEADS, head_dim)).astype(np.float32)
     keys, values = rng.normal(0, 1, (2, 2, KV_HEADS, SLOTS, head_dim)).astype(np.float32)
     slots, steps = np.arange(SLOTS), np.arange(TIME)
-    held = np.stack([np.roll(slots + 1000, 77), np.where(slots < 30, slots, NOWHERE)])
+    cached = np.stack([np.roll(slots + 1000, 77), np.where(slots < 30, slots, NOWHERE)])
     positions = np.stack([steps + 1600 - TIME, np.where(steps >= 100, steps - 100, NOWHERE)])
-    return queries, positions.astype(np.int32), KeyValues(keys, values, held.astype(np.int32))
+    return queries, positions.astype(np.int32), KeyValues(keys, values, cached.astype(np.int32))
 
 
 def reference(queries, positions, seen, window, cap):
@@ -59,8 +59,8 @@ def test_a_kernel_equals_dense_attention(
         lambda *args: ops.current().attend_cache(*args, None),
         Target(platform, mesh, "fused", kernels_required=True),
     )
-    asked = Queries(queries, positions, window, cap, queries.dtype)
-    ours, real = np.asarray(run(asked, seen)), positions != NOWHERE
+    chunk = Queries(queries, positions, window, cap, queries.dtype)
+    ours, real = np.asarray(run(chunk, seen)), positions != NOWHERE
     expected = reference(queries, positions, seen, window, cap)
     np.testing.assert_allclose(ours[real], expected[real], atol=2e-4)
     assert not ours[~real].any()
@@ -88,20 +88,20 @@ def test_a_card_with_no_kernels_reads_no_empty_slot_either():
 def assert_decodes(target, slots, window, head_dim, int8):
     rng = np.random.default_rng(0)
     newest = np.array([[1000], [0], [130], [NOWHERE]], np.int32)  # The last row is idle.
-    held = newest - (newest - np.arange(slots, dtype=np.int32)) % slots
+    cached = newest - (newest - np.arange(slots, dtype=np.int32)) % slots
     queries = rng.normal(0, 2, (4, 1, HEADS, head_dim)).astype(np.float32)
     keys, values = rng.normal(0, 1, (2, 4, KV_HEADS, slots, head_dim)).astype(np.float32)
-    held, scales = np.where(held < 0, NOWHERE, held), (1, 1)
+    cached, scales = np.where(cached < 0, NOWHERE, cached), (1, 1)
     if int8:
         keys, values = (np.rint(x * 20).astype(np.int8) for x in (keys, values))
         scales = rng.uniform(0.03, 0.07, (2, 4, KV_HEADS, slots, 1)).astype(np.float32)
-    seen = KeyValues(keys * scales[0], values * scales[1], held)
+    seen = KeyValues(keys * scales[0], values * scales[1], cached)
     expected = reference(queries, newest, seen, window, 50.0)
     marked = scales[1] if int8 else seen.values
     marked[1:, :, 512:] = marked[3] = np.nan  # Any read of these would show.
     if int8:
         stored = (Int8(*pair, queries.dtype) for pair in zip((keys, values), scales, strict=True))
-        seen = KeyValues(*stored, held)
+        seen = KeyValues(*stored, cached)
 
     run = Program(lambda *args: ops.current().attend_cache(*args, None), target)
     ours = np.asarray(run(Queries(queries, newest, window, 50.0, queries.dtype), seen))
@@ -122,23 +122,23 @@ def test_the_gpus_kernel_gets_no_int8_keys_that_its_offsets_cannot_reach(
     shaped, slots, dtype = jax.ShapeDtypeStruct, 131072, jax.numpy.dtype("bfloat16")
     codes, scales = shaped((rows, 1, slots, 512), "int8"), shaped((rows, 1, slots, 1), "float32")
     keys = Int8(codes, scales, dtype)
-    held = KeyValues(keys, keys, shaped((rows, slots), "int32"))
+    cached = KeyValues(keys, keys, shaped((rows, slots), "int32"))
     vectors, positions = shaped((rows, 1, 8, 512), "float32"), shaped((rows, 1), "int32")
     run = Program(
         lambda *args: ops.current().attend_cache(*args, None), Target("gpu", mesh, "fused")
     )
-    run.jitted.eval_shape(Queries(vectors, positions, None, None, dtype), held)
+    run.jitted.eval_shape(Queries(vectors, positions, None, None, dtype), cached)
     assert kernel.called == has_kernel
 
 
-def test_rows_of_a_pool_give_the_same_result_a_few_at_a_time(monkeypatch):
+def test_rows_of_a_cache_give_the_same_result_a_few_at_a_time(monkeypatch):
     monkeypatch.setattr(backend, "COPIED_SLOTS", 2 * SLOTS)
     queries, positions, seen = inputs(256)
     rows = np.array([1, 0, 0, 1, 1, 1])
-    asked = Queries(queries[rows, -5:], positions[rows, -5:], 200, 50.0, queries.dtype)
+    chunk = Queries(queries[rows, -5:], positions[rows, -5:], 200, 50.0, queries.dtype)
     run = Program(lambda *args: ops.current().attend_cache(*args), Target("tpu"))
-    expected = reference(asked.vectors, asked.positions, seen.take(rows), 200, 50.0)
-    np.testing.assert_allclose(run(asked, seen, CacheRows(rows, 0)), expected, atol=2e-4)
+    expected = reference(chunk.vectors, chunk.positions, seen.take(rows), 200, 50.0)
+    np.testing.assert_allclose(run(chunk, seen, CacheRows(rows, 0)), expected, atol=2e-4)
 
 
 def on_accelerator(platform, **fields):
@@ -161,7 +161,7 @@ def test_generating_through_the_kernels_gives_the_reference_tokens(monkeypatch, 
 def test_layers_that_share_keys_use_the_kernels_at_both_head_sizes(monkeypatch, platform, kernels):
     spies = [interpreted(monkeypatch, kernel) for kernel in kernels]
     sizes = {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2}
-    theirs, ours = tiny.pair("gemma4", sliding_window=112, **sizes)  # A ring of 128 slots.
+    theirs, ours = tiny.pair("gemma4", sliding_window=112, **sizes)  # A cache of 128 slots.
     ours = dataclasses.replace(ours, target=Target(platform, None, "fused", kernels_required=True))
     prompt = tiny.random_ids(200)
     out = ours.generate(prompt, max_new_tokens=8, ignore_eos=True)
@@ -175,7 +175,7 @@ def test_a_kernel_that_will_not_compile_gives_way_to_xla_with_one_warning_unless
     """No CPU can compile the GPU's kernels, so here they really fail."""
     theirs, ours = on_accelerator("gpu")
     ids = tiny.random_ids(40)
-    with pytest.warns(UserWarning, match="refuses our attention kernels") as caught:
+    with pytest.warns(UserWarning, match="compile our attention kernels") as caught:
         out = ours.generate(ids, max_new_tokens=4, ignore_eos=True)
     assert (out.tokens, len(caught)) == (tiny.reference_greedy(theirs, ids, 4), 1)
     with pytest.raises(ValueError, match="interpret"):
@@ -197,8 +197,8 @@ def test_a_loop_with_no_branch_draws_the_same_samples_and_ends_rows_on_their_own
     [{"num_beams": 2}, {"draft": "prompt"}],
     ids=["beams", "draft"],
 )
-def test_beams_and_guesses_give_the_same_tokens_with_no_branch(monkeypatch, options):
-    monkeypatch.setattr(PromptLookup, "guess", lambda self, request, count: [7] * count)
+def test_beams_and_draft_tokens_give_the_same_tokens_with_no_branch(monkeypatch, options):
+    monkeypatch.setattr(PromptLookup, "propose", lambda self, request, count: [7] * count)
     _, ours = tiny.pair("gemma2")
     ours = dataclasses.replace(ours, stop_ids=tuple(range(40, 60)))
     unbranched = dataclasses.replace(ours, target=Target("gpu"))

@@ -170,7 +170,7 @@ def test_a_quantised_model_is_small_and_still_counts(mode):
 
 
 def test_a_jax_that_refuses_our_options_warns_and_is_still_right(monkeypatch):
-    monkeypatch.setattr(target, "_refused", {})  # Or later tests would run untuned.
+    monkeypatch.setattr(target, "_unsupported", {})  # Or later tests would run untuned.
     monkeypatch.setattr(target, "_CPU_OPTIONS", {"xla_cpu_renamed_option": True})
     weight, matrix = weight_and_matrix("bfloat16")
     with pytest.warns(UserWarning, match="runs slower"):

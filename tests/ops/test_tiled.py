@@ -29,8 +29,7 @@ def test_values_and_gradients_equal_the_plain_path(window, cap):
         gathered, back = jax.vjp(gather, queries, keys, values)
         return gathered, *back(by_output)
 
-    ours, expected = (
-        jax.jit(run, static_argnums=0)(path.attend) for path in (tiled, Backend(Target("cpu")))
-    )
+    paths = tiled.attend_tiled, Backend(Target("cpu")).attend
+    ours, expected = (jax.jit(run, static_argnums=0)(path) for path in paths)
     for found, wanted in zip(ours, expected, strict=True):
         assert tiny.logit_error(found, np.asarray(wanted)) < 1e-5

@@ -44,26 +44,26 @@ class CpuBackend(Backend):
     def min_tile(self, weights: Sequence[Weight], count: int) -> int:
         return 1
 
-    def attend_both_ways(self, queries: Queries, own: KeyValues) -> Array:
+    def attend_both_ways(self, queries: Queries, kv: KeyValues) -> Array:
         if self.target.tuned and self.target.mesh is None and attention.suits(queries.time):
-            return attention.attend_tiled(queries, own)
-        return blockwise.attend_banded(queries, own, jnp.float32)
+            return attention.attend_tiled(queries, kv)
+        return blockwise.attend_banded(queries, kv, jnp.float32)
 
-    def attend(self, queries: Queries, own: KeyValues) -> Array:
+    def attend(self, queries: Queries, kv: KeyValues) -> Array:
         if self.target.tuned and self.target.mesh is None and attention.suits(queries.time):
-            return attention.attend_tiled(queries, own)
-        return portable.attend(queries, own, jnp.float32)
+            return attention.attend_tiled(queries, kv)
+        return portable.attend(queries, kv, jnp.float32)
 
-    def attend_cache(self, queries: Queries, held: KeyValues, rows: CacheRows | None) -> Array:
+    def attend_cache(self, queries: Queries, kv: KeyValues, rows: CacheRows | None) -> Array:
         narrow = queries.time >= _LONG_CHUNK and not matmul.emulates_bfloat16()
         dtype = queries.dtype if narrow else jnp.dtype(jnp.float32)
         if rows and self.reads_in_place:
-            return attention.attend_cache(queries, held, rows, dtype, self.target.tuned)
-        return portable.attend(queries, held.take(rows.index) if rows else held, dtype)
+            return attention.attend_cache(queries, kv, rows, dtype, self.target.tuned)
+        return portable.attend(queries, kv.take(rows.index) if rows else kv, dtype)
 
-    def write(self, held: KeyValues, chunk: KeyValues, rows: Array, slots: Array) -> KeyValues:
+    def write(self, kv: KeyValues, chunk: KeyValues, rows: Array, slots: Array) -> KeyValues:
         if slots.size == 1:
             # A scatter of one update becomes a slice update, whose temporary is the whole cache.
-            slots = jnp.pad(slots, ((0, 0), (0, 1)), constant_values=held.slots)
+            slots = jnp.pad(slots, ((0, 0), (0, 1)), constant_values=kv.slots)
             chunk = jax.tree.map(lambda leaf: leaf.repeat(2, slot_axis(leaf)), chunk)
-        return super().write(held, chunk, rows, slots)
+        return super().write(kv, chunk, rows, slots)

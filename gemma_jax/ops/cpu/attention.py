@@ -50,11 +50,11 @@ class _Sums(NamedTuple):
 
 
 def attend_cache(
-    queries: Queries, held: KeyValues, rows: CacheRows, dtype: DTypeLike, tuned: bool
+    queries: Queries, kv: KeyValues, rows: CacheRows, dtype: DTypeLike, tuned: bool
 ) -> Float[Array, "batch time heads head_dim"]:
-    vectors = portable.grouped(queries, held)
+    vectors = portable.grouped(queries, kv)
     tokens = jnp.where(queries.positions == NOWHERE, 0, queries.positions + 1).max()
-    filled = jnp.minimum(tokens, held.slots)
+    filled = jnp.minimum(tokens, kv.slots)
     one_pass = tuned and queries.time == 1
 
     def add(sums: _Sums, block: KeyValues) -> _Sums:
@@ -74,7 +74,7 @@ def attend_cache(
 
     def over(sums: _Sums, index: Array, start: Array | int, stop: Array, size: int) -> _Sums:
         def visit(number: Array, sums: _Sums) -> _Sums:
-            return add(sums, _block(held, index, start + number * size, stop, size))
+            return add(sums, _block(kv, index, start + number * size, stop, size))
 
         return lax.fori_loop(0, (stop - start + size - 1) // size, visit, sums)
 
@@ -83,25 +83,25 @@ def attend_cache(
     shared: Array | int = 0
     if len(vectors) > 1:
         # Once a ring wraps, its first slots no longer hold the first tokens.
-        usable = (tokens <= held.slots) & (rows.shared >= _MIN_SHARED)
+        usable = (tokens <= kv.slots) & (rows.shared >= _MIN_SHARED)
         shared = jnp.where(usable, rows.shared, 0)
-        sums = over(sums, rows.index[:1], 0, shared, min(_SHARED_BLOCK, held.slots))
-    sums = over(sums, rows.index, shared, filled, _block_size(held, len(vectors)))
+        sums = over(sums, rows.index[:1], 0, shared, min(_SHARED_BLOCK, kv.slots))
+    sums = over(sums, rows.index, shared, filled, _block_size(kv, len(vectors)))
     return portable.ungrouped(sums.gathered / jnp.maximum(sums.total, 1), queries)
 
 
-def _block_size(held: KeyValues, rows: int) -> int:
-    _, kv_heads, slots, head_dim = held.keys.shape
+def _block_size(kv: KeyValues, rows: int) -> int:
+    _, kv_heads, slots, head_dim = kv.keys.shape
     fitting = _BLOCK_VALUES // (rows * kv_heads * head_dim)
     whole = fitting - fitting % _SHORTEST_BLOCK
     return min(max(_SHORTEST_BLOCK, whole), _LONGEST_BLOCK, slots)
 
 
 def _block(
-    held: KeyValues, rows: Int[Array, "batch"], start: Array, stop: Array, size: int
+    kv: KeyValues, rows: Int[Array, "batch"], start: Array, stop: Array, size: int
 ) -> KeyValues:
     """`size` slots of each row, of which only those from `start` to `stop` can be seen."""
-    first = jnp.minimum(start, held.slots - size)
+    first = jnp.minimum(start, kv.slots - size)
 
     def cut(leaf: Array) -> Array:
         def of_row(row: Array) -> Array:
@@ -111,7 +111,7 @@ def _block(
 
         return of_row(rows[0])[None] if len(rows) == 1 else jax.vmap(of_row)(rows)
 
-    block = jax.tree.map(cut, held)
+    block = jax.tree.map(cut, kv)
     slot = first + jnp.arange(size)
     wanted = (start <= slot) & (slot < stop)
     return dataclasses.replace(block, positions=jnp.where(wanted, block.positions, NOWHERE))
@@ -138,20 +138,22 @@ def suits(time: int) -> bool:
     return time > TILE and time % TILE == 0
 
 
-def attend_tiled(asked: Queries, own: KeyValues) -> Array:
-    queries = asked.vectors
+def attend_tiled(original: Queries, kv: KeyValues) -> Array:
+    queries = original.vectors
     batch, time, _, head_dim = queries.shape
-    heads = own.keys.shape[1]
+    heads = kv.keys.shape[1]
     # Tiles lead. A group's queries are rows of one matrix, so no product needs a transpose.
     rows = queries.reshape(batch, -1, TILE, heads, queries.shape[2] // heads, head_dim)
     rows = rows.transpose(1, 0, 3, 4, 2, 5)
     keys, values = jax.tree.map(
         lambda x: jnp.moveaxis(x.reshape(batch, heads, -1, TILE, head_dim), 2, 0),
-        (own.keys, own.values),
+        (kv.keys, kv.values),
     )
-    mask = visible(asked.positions, own.positions, asked.window, asked.both_ways)
+    mask = visible(original.positions, kv.positions, original.window, original.both_ways)
     mask = mask.reshape(batch, time // TILE, TILE, -1, TILE).transpose(1, 3, 0, 2, 4)
-    gathered = _attend(asked.cap, rows.reshape(*rows.shape[:3], -1, head_dim), keys, values, mask)
+    gathered = _attend(
+        original.cap, rows.reshape(*rows.shape[:3], -1, head_dim), keys, values, mask
+    )
     return gathered.reshape(rows.shape).transpose(1, 0, 4, 2, 3, 5).reshape(queries.shape)
 
 
@@ -163,7 +165,7 @@ def _scores(cap: float | None, mask: Array, queries: Array, keys: Array) -> Arra
 def _over_tiles(mask: Array, visit: Callable[[Array, Array, State], State], state: State) -> State:
     needed = mask.any((2, 3, 4))
     rows, columns = jnp.nonzero(needed, size=needed.size)
-    return lax.fori_loop(0, needed.sum(), lambda n, held: visit(rows[n], columns[n], held), state)
+    return lax.fori_loop(0, needed.sum(), lambda n, old: visit(rows[n], columns[n], old), state)
 
 
 def _forward(

@@ -21,7 +21,7 @@ from gemma_jax.ops.weights import Int4, Quantized, Weight, stored_mode
 MAX_SUMMED_ROWS = 16  # Beyond, the arithmetic of a sum costs more than expanding the weights.
 # A larger matrix is expanded a block at a time. The head of Gemma 2 9B is 3.4 GiB in float32.
 MAX_EXPANDED_VALUES, BLOCK_VALUES = 1 << 26, 1 << 24
-# With no kernel. A chunk's scores for all of 131,072 slots are 2 GiB or more.
+# Without a fused kernel, a chunk's scores for all of 131,072 slots are 2 GiB or more.
 MAX_SCORED_SLOTS = 2048
 _ALIGNMENT = 8  # Of the sizes that cuBLAS multiplies fastest.
 _MAX_SORTED_ROWS = 16
@@ -78,8 +78,8 @@ class GpuBackend(FusedBackend):
 
     def tile_product(self, tiles: Array, weight: Weight, owners: experts.Owners) -> Array:
         def summed_tile(x: Array, owner: Array) -> Array:
-            own = jax.tree.map(lambda leaf: experts.sliced(leaf, owner, owners.count), weight)
-            return summed.product(x, own)
+            expert = jax.tree.map(lambda leaf: experts.sliced(leaf, owner, owners.count), weight)
+            return summed.product(x, expert)
 
         size = tiles.shape[1]
         if size == 1:  # XLA fuses the choice of rows into the sum, so all are one kernel.
@@ -90,15 +90,15 @@ class GpuBackend(FusedBackend):
             return grouped.matmul(tiles, weight, owners.index, owners.count)
         return experts.in_turn(self.matmul, tiles, weight, owners, branches=False)
 
-    def attend_cache(self, queries: Queries, held: KeyValues, rows: CacheRows | None) -> Array:
+    def attend_cache(self, queries: Queries, kv: KeyValues, rows: CacheRows | None) -> Array:
         if not self.target.native_bfloat16 and queries.time == 1 and rows is None:
-            return summed.attend(queries, held, self.target.mesh)
-        return super().attend_cache(queries, held, rows)
+            return summed.attend(queries, kv, self.target.mesh)
+        return super().attend_cache(queries, kv, rows)
 
-    def attend_slots(self, queries: Queries, held: KeyValues) -> Array:
-        if queries.time == 1 or held.slots <= MAX_SCORED_SLOTS:
-            return super().attend_slots(queries, held)
-        return blockwise.attend(queries, held, MAX_SCORED_SLOTS)
+    def attend_slots(self, queries: Queries, kv: KeyValues) -> Array:
+        if queries.time == 1 or kv.slots <= MAX_SCORED_SLOTS:
+            return super().attend_slots(queries, kv)
+        return blockwise.attend(queries, kv, MAX_SCORED_SLOTS)
 
     def top_ids(self, scores: Array, count: int) -> Array:
         """XLA sorts whole rows for it, which takes 1 GiB for a chunk's logits at once."""

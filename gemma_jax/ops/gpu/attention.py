@@ -1,4 +1,4 @@
-"""Decode and prefill attention on a GPU, in Pallas. cuDNN's kernel and JAX's own have no soft cap."""
+"""Decode and prefill attention on a GPU, in Pallas. cuDNN's and JAX's have no soft cap."""
 
 from typing import Any
 

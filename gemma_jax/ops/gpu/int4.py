@@ -37,7 +37,7 @@ matmul.defvjp(
 def product(x: Array, weight: Int4, interpret: bool = False) -> Array:
     out, groups, span = weight.codes.shape
     width, count = groups * span, _BYTES // span
-    rows = max(16, pl.next_power_of_2(len(x)))  # The least that Triton multiplies.
+    rows = max(16, pl.next_power_of_2(len(x)))  # Triton multiplies 16 rows or more.
 
     def kernel(even: Any, odd: Any, codes: Any, scales: Any, *rest: Any) -> None:
         *zeros, result = rest

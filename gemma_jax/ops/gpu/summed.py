@@ -35,12 +35,12 @@ def product(
 
 
 def attend(
-    queries: Queries, held: KeyValues, mesh: AnyMesh | None
+    queries: Queries, kv: KeyValues, mesh: AnyMesh | None
 ) -> Float[Array, "batch 1 heads head_dim"]:
     """Each device takes its own part: JAX 0.7 would gather the values to constrain their layout."""
     if mesh is None:
-        return _attend(queries, held)
-    batch, kv_heads, _, _ = held.keys.shape
+        return _attend(queries, kv)
+    batch, kv_heads, _, _ = kv.keys.shape
     data = _data_axis(mesh, batch)
     kv_axis = "model" if kv_heads % mesh.shape["model"] == 0 else None
     # A single key/value head is copied to each device, and serves any of the query heads.
@@ -48,23 +48,23 @@ def attend(
     by_rows, by_kv_heads = PartitionSpec(data), PartitionSpec(data, kv_axis)
     splits = (
         jax.tree.map(lambda leaf: by_heads if leaf.ndim == 4 else by_rows, queries),
-        jax.tree.map(lambda leaf: by_kv_heads if leaf.ndim == 4 else by_rows, held),
+        jax.tree.map(lambda leaf: by_kv_heads if leaf.ndim == 4 else by_rows, kv),
     )
     run = jax.shard_map(_attend, mesh=mesh, in_specs=splits, out_specs=by_heads, check_vma=False)
-    return run(queries, held)
+    return run(queries, kv)
 
 
 def _data_axis(mesh: AnyMesh, rows: int) -> str | None:
     return "data" if rows % mesh.shape["data"] == 0 else None
 
 
-def _attend(queries: Queries, held: KeyValues) -> Float[Array, "batch 1 heads head_dim"]:
-    keys, key_scales = portable.codes_and_scales(held.keys)
-    values, value_scales = portable.codes_and_scales(held.values)
+def _attend(queries: Queries, kv: KeyValues) -> Float[Array, "batch 1 heads head_dim"]:
+    keys, key_scales = portable.codes_and_scales(kv.keys)
+    values, value_scales = portable.codes_and_scales(kv.values)
     keys, values = _filled_slots(keys, queries), _filled_slots(values, queries)
-    vectors = portable.grouped(queries, held)
+    vectors = portable.grouped(queries, kv)
     scores = (vectors[:, :, :, None] * keys[:, :, None].astype(jnp.float32)).sum(-1) * key_scales
-    weights = jax.nn.softmax(portable.masked(scores, queries, held.positions)) * value_scales
+    weights = jax.nn.softmax(portable.masked(scores, queries, kv.positions)) * value_scales
     # Left to itself, XLA transposes every layer's values around the loop, for the sake of this sum.
     values = with_layout_constraint(values, Layout(major_to_minor=(0, 1, 2, 3)))
     sums = [(each[..., None] * values).sum(2) for each in jnp.unstack(weights, axis=2)]

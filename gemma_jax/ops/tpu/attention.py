@@ -14,7 +14,7 @@ from gemma_jax.ops import blockwise
 from gemma_jax.ops.attention import visible
 from gemma_jax.ops.blockwise import Sums
 
-# Of keys. With values, and the next block on its way, it is four times that.
+# For one block of keys. With the values and the prefetched next block, it is four times that.
 _BLOCK_BYTES = 2 << 20
 
 QUERY_BLOCK, KEY_BLOCK = 128, 512
@@ -40,12 +40,20 @@ def decode(
     counts = blockwise.filled_blocks(positions, slots, block)
 
     def kernel(
-        at: Any, count: Any, _part: Any, q: Any, k: Any, v: Any, scales: Any, out: Any, *held: Any
+        at: Any,
+        count: Any,
+        _part: Any,
+        q: Any,
+        k: Any,
+        v: Any,
+        scales: Any,
+        out: Any,
+        *scratch: Any,
     ) -> None:
         row, number = pl.program_id(0), pl.program_id(1)
 
         def keep(head: int, sums: Sums) -> None:
-            for ref, value in zip(held, sums, strict=True):
+            for ref, value in zip(scratch, sums, strict=True):
                 ref[head] = value
             out[head] = sums.gathered / jnp.maximum(sums.total, 1)
 
@@ -59,7 +67,7 @@ def decode(
             slot = number * block + lax.broadcasted_iota(jnp.int32, (group, block), 1)
             seen = blockwise.seen_slots(slot, at[row], slots, window)
             for head in range(heads):
-                sums = Sums(*(ref[head] for ref in held))
+                sums = Sums(*(ref[head] for ref in scratch))
                 stored = k[head], v[head], [ref[head] for ref in scales]
                 keep(head, blockwise.add_block(sums, q[head], *stored, seen, cap))
 
@@ -106,7 +114,7 @@ def prefill(
 
     def row(arrays: tuple[Array, ...]) -> Array:
         queries, positions, keys, values, key_positions = arrays
-        # A mask computed on the device: a ring's order and the padding aren't known before.
+        # The mask is traced, since the order of the slots and the padding vary between calls.
         kernel = splash.make_splash_mha_single_device(
             visible(positions[None], key_positions[None], window),
             block_sizes=splash.BlockSizes(block_q=block_q, block_kv=KEY_BLOCK),
