@@ -1,4 +1,4 @@
-"""The 4-bit round trip of bitsandbytes: the base that a QLoRA adapter was trained on."""
+"""Fake quantisation to bitsandbytes' 4 bits: the base that a QLoRA adapter was trained on."""
 
 import dataclasses
 import functools
@@ -27,7 +27,7 @@ _LEVELS = {
 
 
 def requantized(checkpoint: Checkpoint, kind: str) -> Checkpoint:
-    """bitsandbytes quantises the linear modules but the head. Tables and experts are none."""
+    """bitsandbytes quantises every `nn.Linear` but the head, so not embeddings or experts."""
     linear = {name for name, spec in checkpoint.specs.items() if spec.role in ("matrix", "router")}
     tensors = {
         name: round_trip(tensor, kind) if name in linear else tensor
@@ -70,7 +70,7 @@ def round_trip(tensor: Tensor, kind: str) -> Tensor:
 
 
 def _rounded_to_a_byte(scales: np.ndarray) -> np.ndarray:
-    """A column of scales, quantised in their turn around their mean."""
+    """Double quantisation: the scales, as a column, rounded to 8 bits around their mean."""
     mean = np.float32(scales.mean(dtype=np.float64))
     centred = _in_blocks(scales - mean, _NESTED_BLOCK)
     nearest, outer_scales = _nearest(centred, _dynamic_levels())

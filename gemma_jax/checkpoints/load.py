@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from gemma_jax import ops
 from gemma_jax.checkpoints.checkpoint import Checkpoint
@@ -27,19 +28,21 @@ Place = Callable[[TensorSpec, Any], Any]
 _ALIGNMENT = 64  # XLA's CPU backend adopts a buffer that is aligned so, without a copy.
 
 
-def load_params(checkpoint: Checkpoint, dtype: Any, quantize: str | None, place: Place) -> Params:
+def load_params(
+    checkpoint: Checkpoint, dtype: DTypeLike, quantize: str | None, place: Place
+) -> Params:
     """`place(spec, abstract_weight)` gives a sharding for each of that weight's leaves."""
     rounding.check_mode(quantize)
-    dtype = float_dtype(dtype)
-    quantize = quantize or checkpoint.quantize
+    dtype, quantize = float_dtype(dtype), quantize or checkpoint.quantize
     return build_params(
         checkpoint.config, lambda spec: load_weight(checkpoint, spec, dtype, quantize, place)
     )
 
 
 def load_weight(
-    checkpoint: Checkpoint, spec: TensorSpec, dtype: Any, quantize: str | None, place: Place
+    checkpoint: Checkpoint, spec: TensorSpec, dtype: np.dtype, quantize: str | None, place: Place
 ) -> Any:
+    """One weight on its devices. The host never holds it whole in floats."""
     tensor = checkpoint.tensors[spec.name]
     blocks = converted_blocks(checkpoint, spec.name, dtype, quantize)
     first = next(blocks)
@@ -54,18 +57,17 @@ def load_weight(
 
 
 def abstract_params(
-    checkpoint: Checkpoint, dtype: Any, quantize: str | None, place: Place
+    checkpoint: Checkpoint, dtype: DTypeLike, quantize: str | None, place: Place
 ) -> Params:
     """The shapes, dtypes and shardings that `load_params` gives."""
-    dtype = float_dtype(dtype)
-    quantize = quantize or checkpoint.quantize
+    dtype, quantize = float_dtype(dtype), quantize or checkpoint.quantize
     return build_params(
         checkpoint.config, lambda spec: weight_shapes(checkpoint, spec, dtype, quantize, place)
     )
 
 
 def weight_shapes(
-    checkpoint: Checkpoint, spec: TensorSpec, dtype: Any, quantize: str | None, place: Place
+    checkpoint: Checkpoint, spec: TensorSpec, dtype: np.dtype, quantize: str | None, place: Place
 ) -> Any:
     """The abstract form of what `load_weight` gives."""
     tensor, mode = checkpoint.tensors[spec.name], rounding.mode_of(spec.role, quantize)

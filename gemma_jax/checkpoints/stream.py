@@ -21,17 +21,30 @@ from gemma_jax.ops.weights import Int4, Role
 
 THREADS = min(8, os.cpu_count() or 1)
 BLOCKS_AHEAD = 2 * THREADS  # Blocks that may be waiting for the caller.
-WORRYING_LOSS = 0.5  # Rounding that loses more than this share of an adapter's update isn't done.
+WORRYING_LOSS = 0.5  # The share of an adapter's update that rounding may lose.
 _SAMPLED_ROWS = 64
 
-# What storing makes of some float32 rows of the tensor with that name.
+# From the name of a tensor and float32 rows of it, to those rows as they would be stored.
 Rounding = Callable[[str, np.ndarray], np.ndarray]
 
 
 class Block(NamedTuple):
+    """Some rows of the tensor `name`, ready to be written or placed."""
+
     name: str
     rows: slice
     values: Any
+
+
+def converted_blocks(
+    checkpoint: Checkpoint, name: str, dtype: np.dtype, quantize: str | None
+) -> Iterator[Block]:
+    """One tensor in that dtype and quantisation, converted on a few threads."""
+
+    def convert(rows: slice) -> Block:
+        return Block(name, rows, convert_rows(checkpoint, name, rows, dtype, quantize))
+
+    return in_order(convert, checkpoint.tensors[name].blocks())
 
 
 def convert_rows(
@@ -56,13 +69,59 @@ def _convert(tensor: Tensor, role: Role, rows: slice, dtype: np.dtype, quantize:
         return rounding.quantize(check_finite(tensor, rows, tensor.floats(rows)), mode, dtype)
 
 
-def converted_blocks(
-    checkpoint: Checkpoint, name: str, dtype: np.dtype, quantize: str | None
-) -> Iterator[Block]:
-    def convert(rows: slice) -> Block:
-        return Block(name, rows, convert_rows(checkpoint, name, rows, dtype, quantize))
+def abstract_weight(tensor: Tensor, block: Any) -> Any:
+    """The shapes and dtypes of the whole weight that `block` is a part of."""
 
-    return in_order(convert, checkpoint.tensors[name].blocks())
+    def whole(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((tensor.shape[0], *leaf.shape[1:]), leaf.dtype)
+
+    weight = jax.tree.map(whole, block)
+    if isinstance(block, Int4) and block.order is not None:  # The one leaf that has no rows.
+        order = jax.ShapeDtypeStruct(block.order.shape, block.order.dtype)
+        return dataclasses.replace(weight, order=order)
+    return weight
+
+
+def leaf_rows(block: Any, rows: slice) -> list[tuple[slice, np.ndarray]]:
+    """Each leaf of a block, with the rows of the whole leaf that it fills."""
+    order: Any = block.order if isinstance(block, Int4) else None
+    leaves: list[Any] = jax.tree.leaves(block)
+    return [(slice(0, len(leaf)) if leaf is order else rows, leaf) for leaf in leaves]
+
+
+def in_order(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`map` on a few threads, which work only a little ahead of the caller."""
+    # Beside our threads, BLAS's own would spend their time waiting for each other.
+    with _thread_pools().limit(limits=1, user_api="blas"), ThreadPoolExecutor(THREADS) as pool:
+        pending: collections.deque[Future[Any]] = collections.deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > BLOCKS_AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+@functools.cache
+def _thread_pools() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
+
+
+def check_finite(tensor: Tensor, rows: slice, values: np.ndarray) -> np.ndarray:
+    if values.dtype == BFLOAT16:  # NumPy's isfinite is slow on it, so look at the exponent.
+        finite = (values.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7F80
+    else:
+        finite = np.isfinite(values).all()
+    if not finite:
+        bad = ~np.isfinite(values.astype(np.float32)).reshape(len(values), -1).all(1)
+        raise GemmaJaxError(
+            f"{tensor.label} holds NaN or infinity, first in row {rows.start + bad.argmax():,}. "
+            "The file is damaged, or training diverged or overflowed float16: use an earlier "
+            "checkpoint."
+        )
+    return values
 
 
 def quantize_that_keeps(checkpoint: Checkpoint) -> str | None:
@@ -77,9 +136,9 @@ def quantize_that_keeps(checkpoint: Checkpoint) -> str | None:
 
 
 def held_in(checkpoint: Checkpoint, precision: Precision) -> Checkpoint:
-    """With the values that `load` gives for that dtype and quantize."""
+    """The checkpoint with the values that `load` gives for that dtype and quantize."""
 
-    def held(tensor: Tensor, role: Role) -> Tensor:
+    def rounded(tensor: Tensor, role: Role) -> Tensor:
         if mode := rounding.mode_of(role, precision.quantize):
             codes = functools.partial(
                 _convert, tensor, role, dtype=FLOAT32, quantize=precision.quantize
@@ -91,11 +150,13 @@ def held_in(checkpoint: Checkpoint, precision: Precision) -> Checkpoint:
         return dataclasses.replace(tensor, dtype=BFLOAT16, read=read, base=None)
 
     specs = checkpoint.specs
-    tensors = {name: held(tensor, specs[name].role) for name, tensor in checkpoint.tensors.items()}
+    tensors = {name: rounded(each, specs[name].role) for name, each in checkpoint.tensors.items()}
     return dataclasses.replace(checkpoint, tensors=tensors, adapters=(), base_precision=precision)
 
 
 def rounding_to(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -> Rounding:
+    """How our own format rounds each tensor, for that dtype and quantize."""
+
     def rounded(name: str, values: np.ndarray) -> np.ndarray:
         mode = rounding.mode_of(checkpoint.specs[name].role, quantize)
         with np.errstate(all="ignore"):
@@ -128,6 +189,7 @@ def _squares(values: np.ndarray) -> float:
 
 
 def share_lost(update: float, error: float) -> float:
+    """The size of a rounding error beside that of an update, from their sums of squares."""
     return min(1.0, math.sqrt(error / update)) if update else 0.0
 
 
@@ -144,7 +206,7 @@ def update_sizes(checkpoint: Checkpoint) -> dict[str, float]:
 def shares_lost(
     checkpoint: Checkpoint, sizes: dict[str, float], rounded: Rounding
 ) -> dict[str, float]:
-    """Of each of the updates that `update_sizes` measured."""
+    """The share that rounding loses of each update that `update_sizes` measured."""
     shares = {}
     for name, size in sizes.items():
         tensor = checkpoint.tensors[name]
@@ -165,62 +227,3 @@ def lost_updates(
 
 def _sampled_rows(tensor: Tensor) -> slice:
     return slice(0, min(_SAMPLED_ROWS, tensor.shape[0]))
-
-
-def abstract_weight(tensor: Tensor, block: Any) -> Any:
-    """The shapes and dtypes of the whole weight that `block` is a part of."""
-
-    def whole(leaf: np.ndarray) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((tensor.shape[0], *leaf.shape[1:]), leaf.dtype)
-
-    weight = jax.tree.map(whole, block)
-    if isinstance(block, Int4) and block.order is not None:  # The one leaf that has no rows.
-        order = jax.ShapeDtypeStruct(block.order.shape, block.order.dtype)
-        return dataclasses.replace(weight, order=order)
-    return weight
-
-
-def leaf_rows(block: Any, rows: slice) -> list[tuple[slice, np.ndarray]]:
-    """Each leaf of a block, with the rows of the whole leaf that it fills."""
-    order: Any = block.order if isinstance(block, Int4) else None
-    leaves: list[Any] = jax.tree.leaves(block)
-    return [(slice(0, len(leaf)) if leaf is order else rows, leaf) for leaf in leaves]
-
-
-def in_order(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-    """`map` on a few threads, which work only a little ahead of the caller."""
-    with _one_blas_thread(), ThreadPoolExecutor(THREADS) as pool:
-        pending: collections.deque[Future[Any]] = collections.deque()
-        for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > BLOCKS_AHEAD:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-def _one_blas_thread() -> Any:
-    """Beside our threads, BLAS's own spend their time waiting for each other."""
-    return _thread_pools().limit(limits=1, user_api="blas")
-
-
-@functools.cache
-def _thread_pools() -> Any:
-    import threadpoolctl
-
-    return threadpoolctl.ThreadpoolController()
-
-
-def check_finite(tensor: Tensor, rows: slice, values: np.ndarray) -> np.ndarray:
-    if values.dtype == BFLOAT16:  # NumPy's isfinite is slow on it, so look at the exponent.
-        finite = (values.view(np.uint16) & 0x7FFF).max(initial=0) < 0x7F80
-    else:
-        finite = np.isfinite(values).all()
-    if not finite:
-        bad = ~np.isfinite(values.astype(np.float32)).reshape(len(values), -1).all(1)
-        raise GemmaJaxError(
-            f"{tensor.label} holds NaN or infinity, first in row {rows.start + bad.argmax():,}. "
-            "The file is damaged, or training diverged or overflowed float16: use an earlier "
-            "checkpoint."
-        )
-    return values

@@ -9,10 +9,11 @@ from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops.quantize import unpack
-from gemma_jax.ops.weights import Int4, Int8
+from gemma_jax.ops.weights import Int4, Int8, Quantized
 
 BLOCK_VALUES = 1 << 21
 FLOAT32 = np.dtype(np.float32)
@@ -23,17 +24,19 @@ _BITS = {"int8": 8, "int4": 4}
 
 @dataclass(frozen=True)
 class Tensor:
+    """A shape, a dtype, and a function that reads a range of rows."""
+
     label: str  # What the user's files call it, for messages.
     shape: tuple[int, ...]
     dtype: np.dtype
-    read: Callable[[slice], np.ndarray]  # A run of rows. The caller must not write to them.
+    read: Callable[[slice], np.ndarray]  # The caller must not write to the result.
     bits: int | None = None  # For each value, where the file is quantised.
-    codes: Callable[[slice], Any] | None = None  # The rows as Int8 or Int4, if that is exact.
+    codes: Callable[[slice], Quantized] | None = None  # The same rows, if codes hold them exactly.
     base: "Tensor | None" = None  # What it was before adapters changed it.
 
     @classmethod
     def from_codes(
-        cls, label: str, shape: tuple[int, ...], mode: str, codes: Callable[[slice], Any]
+        cls, label: str, shape: tuple[int, ...], mode: str, codes: Callable[[slice], Quantized]
     ) -> Self:
         return cls(label, shape, FLOAT32, lambda rows: dense(codes(rows)), _BITS[mode], codes)
 
@@ -43,7 +46,7 @@ class Tensor:
         return f"int{self.bits}" if self.codes else None
 
     def blocks(self) -> Iterator[slice]:
-        """Runs of rows, all as long as the first but for the last."""
+        """Ranges of rows that cover the tensor. Only the last may be shorter than the first."""
         rows = self.shape[0]
         count = max(1, math.ceil(math.prod(self.shape) / BLOCK_VALUES))
         step = max(1, math.ceil(rows / count))
@@ -56,7 +59,7 @@ class Tensor:
         return self.read(slice(0, self.shape[0]))
 
     def flat(self, start: int, stop: int) -> np.ndarray:
-        """A run of values in row-major order, cut short where the tensor ends."""
+        """A range of values in row-major order, cut short where the tensor ends."""
         width = math.prod(self.shape[1:])
         rows = slice(start // width, min(-(-stop // width), self.shape[0]))
         return self.read(rows).reshape(-1)[start % width :][: stop - start]
@@ -68,6 +71,16 @@ class Tensor:
         shape = (stop - start, *self.shape[1:])
         codes = shifted(self.codes) if self.codes else None
         return replace(self, shape=shape, read=shifted(self.read), codes=codes)
+
+    def take_rows(self, order: np.ndarray) -> Self:
+        """A tensor whose row i is row `order[i]` of this one. Rows should move only a little."""
+
+        def read(rows: slice) -> np.ndarray:
+            wanted = order[rows]
+            span = slice(int(wanted.min()), int(wanted.max()) + 1)
+            return self.read(span)[wanted - span.start]
+
+        return replace(self, shape=(len(order), *self.shape[1:]), read=read, codes=None)
 
     def as_matrix(self) -> Self:
         """A stack of matrices as one, with the rows of each in turn."""
@@ -87,7 +100,7 @@ class Tensor:
             self, dtype=FLOAT32, read=lambda rows: change(self.floats(rows), rows), codes=None
         )
 
-    def expect(self, *shape: int, dtype: Any = None) -> Self:
+    def expect(self, *shape: int, dtype: DTypeLike | None = None) -> Self:
         if self.shape != shape or (dtype is not None and dtype != self.dtype):
             wanted = "" if dtype is None else f"{np.dtype(dtype)} "
             raise GemmaJaxError(
@@ -98,23 +111,23 @@ class Tensor:
 
 
 class WholeReads:
-    """The last few things that had to be read whole, kept while their blocks are asked for."""
+    """A small cache of arrays that can only be read whole, kept while their blocks are read."""
 
     def __init__(self, count: int = 1) -> None:
         self._count = count
         self._lock = threading.Lock()
-        self._held: dict[Hashable, Any] = {}
+        self._cached: dict[Hashable, Any] = {}
 
     def get(self, key: Hashable, read: Callable[[], Any]) -> Any:
         with self._lock:
-            if key not in self._held:
-                if len(self._held) == self._count:
-                    del self._held[next(iter(self._held))]
-                self._held[key] = read()
-            return self._held[key]
+            if key not in self._cached:
+                if len(self._cached) == self._count:
+                    del self._cached[next(iter(self._cached))]
+                self._cached[key] = read()
+            return self._cached[key]
 
 
-def dense(weight: Any) -> np.ndarray:
+def dense(weight: np.ndarray | Quantized) -> np.ndarray:
     """Any weight of NumPy arrays in float32. `weight.dense()` would compile for each shape."""
     if isinstance(weight, Int8):
         return np.multiply(weight.codes, weight.scales, dtype=np.float32)

@@ -23,11 +23,13 @@ ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # Ours
 
 
 @dataclass(frozen=True)
-class Splitting:
+class PreTokenizer:
+    """A rule for splitting text before BPE, and its names in `tokenizer.ggml.pre`."""
+
     names: tuple[str, ...]  # We write the first.
     steps: list[Step]
     ignore_merges: bool = False  # Whether a word that is in the vocabulary is taken whole.
-    usual_bos: bool = False  # For a file that doesn't say whether text starts with BOS.
+    default_bos: bool = False  # For a file that doesn't say whether text starts with BOS.
 
 
 def _byte_level(use_regex: bool) -> Step:
@@ -44,9 +46,9 @@ GPT2 = _byte_level(use_regex=True)
 
 _LETTERS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
-_LLAMA3 = _words("|".join([_LETTERS, r"\p{N}{1,3}", _SIGNS, _SPACES]))
-_QWEN2 = _words("|".join([_LETTERS, r"\p{N}", _SIGNS, _SPACES]))
+_PUNCTUATION = r" ?[^\s\p{L}\p{N}]+[\r\n]*"
+_LLAMA3 = _words("|".join([_LETTERS, r"\p{N}{1,3}", _PUNCTUATION, _SPACES]))
+_QWEN2 = _words("|".join([_LETTERS, r"\p{N}", _PUNCTUATION, _SPACES]))
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
@@ -54,40 +56,24 @@ _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_LETTERS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _TEKKEN = _words("|".join([_CASED_LETTERS, r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES]))
 
-SPLITTINGS = (
-    Splitting(
+PRE_TOKENIZERS = (
+    PreTokenizer(
         ("llama-bpe", "llama3", "llama-v3", "falcon3", "falcon-h1", "midm-2.0", "lfm2"),
         _LLAMA3,
         ignore_merges=True,
-        usual_bos=True,
+        default_bos=True,
     ),
-    Splitting(("smaug-bpe", "dbrx", "chatglm-bpe"), _LLAMA3),
-    Splitting(
+    PreTokenizer(("smaug-bpe", "dbrx", "chatglm-bpe"), _LLAMA3),
+    PreTokenizer(
         ("smollm", "starcoder", "refact", "command-r", "codeshell", "exaone", "minerva-7b"),
         [{"type": "Digits", "individual_digits": True}, GPT2],
     ),
-    Splitting(
+    PreTokenizer(
         ("gpt-2", "phi-2", "mpt", "olmo", "jais", "trillion", "granite-docling", "mellum"), [GPT2]
     ),
-    Splitting(("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "kormo"), _QWEN2),
-    Splitting(("tekken",), _TEKKEN, ignore_merges=True, usual_bos=True),
+    PreTokenizer(("qwen2", "deepseek-r1-qwen", "stablelm2", "megrez", "kormo"), _QWEN2),
+    PreTokenizer(("tekken",), _TEKKEN, ignore_merges=True, default_bos=True),
 )
-
-
-def splitting_named(name: object) -> Splitting | None:
-    return next((rule for rule in SPLITTINGS if name in rule.names), None)
-
-
-def splitting_with(steps: list[Step], ignore_merges: bool) -> Splitting | None:
-    for rule in SPLITTINGS:
-        if rule.ignore_merges == ignore_merges and _essence(rule.steps) == _essence(steps):
-            return rule
-    return None
-
-
-def _essence(steps: list[Step]) -> list[Step]:
-    """Offsets change no id, and early files leave out use_regex."""
-    return [{"use_regex": True} | step | {"trim_offsets": True} for step in steps]
 
 
 def tokenizer_from_gguf(metadata: dict[str, Any]) -> Tokenizer:
@@ -114,9 +100,11 @@ def _files(fields: dict[str, Any]) -> dict[str, bytes]:
         raise ValueError(f"{len(tokens)} tokens have {len(types)} types")
     ids = _role_ids(fields)
     settings: dict[str, Any] = {f"{role}_token": tokens[i] for role, i in ids.items()}
-    splitting = splitting_named(fields.get("pre"))
-    usual_bos = fields["model"] == "llama" or (splitting is not None and splitting.usual_bos)
-    settings["add_bos_token"] = bool(fields.get("add_bos_token", usual_bos))
+    pre_tokenizer = _pre_tokenizer_named(fields.get("pre"))
+    default_bos = fields["model"] == "llama" or (
+        pre_tokenizer is not None and pre_tokenizer.default_bos
+    )
+    settings["add_bos_token"] = bool(fields.get("add_bos_token", default_bos))
     if fields["model"] == "gemma4":  # Early files say otherwise, and llama.cpp overrules them too.
         settings["add_bos_token"] = "bos" in ids
     if fields["model"] == "llama":
@@ -199,11 +187,11 @@ def _tokenizer_json(
 
 def _byte_level_steps(fields: dict[str, Any]) -> tuple[Step, Step, Step]:
     """What comes before the merges, the decoder, and the settings of the merges."""
-    splitting = splitting_named(fields.get("pre"))
-    if splitting is None:
+    pre_tokenizer = _pre_tokenizer_named(fields.get("pre"))
+    if pre_tokenizer is None:
         raise _unsupported("rule for splitting text", fields.get("pre"))
-    splitter = {"type": "Sequence", "pretokenizers": splitting.steps}
-    return {"pre_tokenizer": splitter}, GPT2, {"ignore_merges": splitting.ignore_merges}
+    splitter = {"type": "Sequence", "pretokenizers": pre_tokenizer.steps}
+    return {"pre_tokenizer": splitter}, GPT2, {"ignore_merges": pre_tokenizer.ignore_merges}
 
 
 def _gemma4_steps(fields: dict[str, Any]) -> tuple[Step, Step, Step]:
@@ -219,6 +207,22 @@ def _gemma4_steps(fields: dict[str, Any]) -> tuple[Step, Step, Step]:
         "unk_token": None if unknown is None else fields["tokens"][unknown],
     }
     return {"normalizer": replacing(" ", "▁")}, {"type": "Sequence", "decoders": decoders}, settings
+
+
+def _pre_tokenizer_named(name: object) -> PreTokenizer | None:
+    return next((rule for rule in PRE_TOKENIZERS if name in rule.names), None)
+
+
+def matching_pre_tokenizer(steps: list[Step], ignore_merges: bool) -> PreTokenizer | None:
+    for rule in PRE_TOKENIZERS:
+        if rule.ignore_merges == ignore_merges and _comparable(rule.steps) == _comparable(steps):
+            return rule
+    return None
+
+
+def _comparable(steps: list[Step]) -> list[Step]:
+    """Offsets change no id, and early files leave out use_regex."""
+    return [{"use_regex": True} | step | {"trim_offsets": True} for step in steps]
 
 
 def _prepend(name: str, token: int) -> dict[str, Any]:

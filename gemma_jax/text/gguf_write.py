@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gemma_jax.errors import GemmaJaxError, warn
-from gemma_jax.text.gguf_read import ROLES, Step, splitting_with, tokenizer_from_gguf
+from gemma_jax.text.gguf_read import ROLES, Step, matching_pre_tokenizer, tokenizer_from_gguf
 from gemma_jax.text.tokenizer import JSON, SENTENCEPIECE, Tokenizer
 from gemma_jax.text.vocabulary import (
     BYTE,
@@ -50,7 +50,7 @@ def vocabulary_fields(tokenizer: Tokenizer, rows: int) -> Fields:
     else:
         fields = _from_sentencepiece(tokenizer, files[SENTENCEPIECE])
     _mark_added(fields, tokenizer)
-    _fit(fields, rows)
+    _resize(fields, rows)
     for role, key in ROLES.items():
         token = tokenizer.token_id(tokenizer.special_tokens.get(f"{role}_token", ""))
         if token is not None and token < rows:
@@ -86,13 +86,15 @@ def check_same_ids(tokenizer: Tokenizer, metadata: Fields) -> None:
     """Refuse if plain text gets other ids, or a token's flags would be lost."""
     rebuilt = tokenizer_from_gguf(metadata)
     if rebuilt.encode(_SAMPLE) != tokenizer.encode(_SAMPLE):
-        raise _refused("settings: they give other ids for a sample text")
+        raise _inexpressible("settings: they give other ids for a sample text")
     if rebuilt.bos_id != tokenizer.bos_id:
-        raise _refused("lack of BOS, with which llama.cpp starts every Gemma 4 prompt")
+        raise _inexpressible("lack of BOS, with which llama.cpp starts every Gemma 4 prompt")
     vocabulary = tokenizer.vocabulary
     added = vocabulary.added.values()
-    if fussy := [each.content for each in added if each.lstrip or each.rstrip or each.single_word]:
-        raise _refused(f"lstrip, rstrip or single_word of {', '.join(fussy[:3])}")
+    if flagged := [
+        each.content for each in added if each.lstrip or each.rstrip or each.single_word
+    ]:
+        raise _inexpressible(f"lstrip, rstrip or single_word of {', '.join(flagged[:3])}")
     if metadata.get("tokenizer.ggml.add_space_prefix") and vocabulary.controls:
         after_control = tokenizer.encode(next(iter(vocabulary.controls)) + "a")[1:]
         if after_control != tokenizer.encode("a"):
@@ -106,13 +108,13 @@ def _from_sentencepiece(tokenizer: Tokenizer, data: bytes) -> Fields:
     model = sentencepiece_proto(data)
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     if trainer.model_type != trainer.BPE:
-        raise _refused(f"{trainer.ModelType.Name(trainer.model_type).lower()} model")
+        raise _inexpressible(f"{trainer.ModelType.Name(trainer.model_type).lower()} model")
     if normalizer.precompiled_charsmap:
-        raise _refused(f"normalizer, {normalizer.name}")
+        raise _inexpressible(f"normalizer, {normalizer.name}")
     if normalizer.remove_extra_whitespaces:
-        raise _refused("remove_extra_whitespaces")
+        raise _inexpressible("remove_extra_whitespaces")
     if not trainer.byte_fallback:
-        raise _refused("lack of byte fallback")
+        raise _inexpressible("lack of byte fallback")
     beyond = tokenizer.vocab_size - len(model.pieces)
     return {
         "model": "llama",
@@ -127,10 +129,10 @@ def _from_sentencepiece(tokenizer: Tokenizer, data: bytes) -> Fields:
 def _from_json(tokenizer: Tokenizer, description: Fields) -> Fields:
     model = description["model"]
     if model.get("type", "BPE") != "BPE" or "merges" not in model:
-        raise _refused(f"{model.get('type', 'kind of')} model")
+        raise _inexpressible(f"{model.get('type', 'kind of')} model")
     for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(setting):
-            raise _refused(setting)
+            raise _inexpressible(setting)
     tokens = [""] * max(tokenizer.vocab_size, max(model["vocab"].values()) + 1)
     for name, token in model["vocab"].items():
         tokens[token] = name
@@ -144,13 +146,13 @@ def _from_json(tokenizer: Tokenizer, description: Fields) -> Fields:
             fields |= {"model": "gemma4", "pre": "gemma4", "merges": merges}
         return fields
     if normalizers:
-        raise _refused(f"normalizer, {normalizers[0]['type']}")
-    splitting = splitting_with(splitters, bool(model.get("ignore_merges")))
-    if splitting is None:
-        raise _refused(f"pre-tokenizer, {json.dumps(splitters):.300}")
+        raise _inexpressible(f"normalizer, {normalizers[0]['type']}")
+    pre_tokenizer = matching_pre_tokenizer(splitters, bool(model.get("ignore_merges")))
+    if pre_tokenizer is None:
+        raise _inexpressible(f"pre-tokenizer, {json.dumps(splitters):.300}")
     return {
         "model": "gpt2",
-        "pre": splitting.names[0],
+        "pre": pre_tokenizer.names[0],
         "tokens": tokens,
         "token_type": [NORMAL] * len(tokens),
         "merges": merges,
@@ -181,9 +183,9 @@ def _as_sentencepiece(
             never = step.get("prepend_scheme") == "never" or step.get("add_prefix_space") is False
             adds_space = adds_space or not never
         elif not (kind == "Split" and is_of_spaces and marks_spaces):  # No space is left by then.
-            raise _refused(f"normalizer or pre-tokenizer, {kind}")
+            raise _inexpressible(f"normalizer or pre-tokenizer, {kind}")
     if not marks_spaces or not model.get("byte_fallback"):
-        raise _refused("kind of BPE, which has neither SentencePiece's bytes nor GPT-2's")
+        raise _inexpressible("kind of BPE, which has neither SentencePiece's bytes nor GPT-2's")
 
     scores = [-float(len(merges))] * len(tokens)
     for rank, merge in reversed(list(enumerate(merges))):
@@ -221,7 +223,7 @@ def _mark_added(fields: Fields, tokenizer: Tokenizer) -> None:
             types[token] = NORMAL
 
 
-def _fit(fields: Fields, rows: int) -> None:
+def _resize(fields: Fields, rows: int) -> None:
     """Cut or pad to `rows`. llama.cpp needs each token's name to be its own."""
     for key, filler in {"tokens": "", "token_type": UNUSED, "scores": 0.0}.items():
         if key in fields:
@@ -234,7 +236,7 @@ def _fit(fields: Fields, rows: int) -> None:
         seen.add(name)
 
 
-def _refused(what: str) -> GemmaJaxError:
+def _inexpressible(what: str) -> GemmaJaxError:
     return GemmaJaxError(
         f"GGUF can't express this tokenizer's {what}. llama.cpp would give other ids than the "
         "model was trained on. Use the hf format."

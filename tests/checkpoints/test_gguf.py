@@ -139,6 +139,7 @@ def test_our_parser_agrees_with_the_packages(tmp_path):
 
 
 @pytest.mark.optimized
+@pytest.mark.slow
 def test_the_real_gemma3_gives_the_ids_and_text_that_transformers_does():
     model = gj.load(real.gemma3_gguf(), dtype="float32")
     assert model.config == gj.ModelConfig.preset("gemma3-270m")

@@ -197,6 +197,7 @@ def test_the_vocabulary_goes_out_and_comes_back_by_its_merges(whole, tmp_path):
         assert checkpoint.suppressed_ids == (16, 380)
 
 
+@pytest.mark.slow
 def test_the_real_vocabulary_gives_its_own_librarys_ids():
     folder = Path(snapshot_download("google/embeddinggemma-2", allow_patterns=["tokenizer*"]))
     description = json.loads((folder / "tokenizer.json").read_bytes())

@@ -64,6 +64,7 @@ def test_it_exports_files_that_transformers_reads(gemma_model, tmp_path):
     assert theirs.chat_template == ours.chat_template == "T"
 
 
+@pytest.mark.slow
 def test_smollms_vocabulary_gives_its_own_tokenizers_ids(smollm, texts):
     ours = tokenizer_from_gguf(from_byte_level(smollm, pre="smollm", bos_token_id=1))
     theirs = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
@@ -76,6 +77,7 @@ def test_smollms_vocabulary_gives_its_own_tokenizers_ids(smollm, texts):
     agrees()
 
 
+@pytest.mark.slow
 def test_llama_3s_rule_splits_as_transformers_does(smollm):
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
@@ -125,6 +127,7 @@ def test_the_files_that_a_stopped_batch_has_hashed_stay_the_same(fields, digest)
     )
 
 
+@pytest.mark.slow
 def test_the_real_gemma_3_vocabulary(gemma3):
     assert gemma3.encode_prompt("The capital of France is") == [2, 818, 5279, 529, 7001, 563]
     assert gemma3.encode_prompt("def fibonacci(n):") == [
@@ -141,6 +144,7 @@ def test_the_real_gemma_3_vocabulary(gemma3):
     assert gemma3.decode(gemma3.encode(CODE)) == CODE
 
 
+@pytest.mark.slow
 def test_the_real_gemma_3_tokenizer_json_agrees_with_transformers():
     ours = load_tokenizer(real.gemma3_folder())
     theirs = transformers.AutoTokenizer.from_pretrained(real.gemma3_folder())

@@ -1,4 +1,4 @@
-"""Gemma 4 in GGUF: sizes that differ by layer, a RoPE that turns in part, and experts."""
+"""Gemma 4 in GGUF: sizes that differ by layer, partial RoPE, and experts."""
 
 import dataclasses
 from typing import Any
@@ -17,24 +17,24 @@ KEYS = (  # Those that only Gemma 4 has.
     r"attention\.((key|value)_length_swa|shared_kv_layers)|rope\.dimension_count_swa"
     r"|embedding_length_per_layer_input|expert_(count|used_count|feed_forward_length)"
 )
-_STILL = 1e30  # A divisor that stops a pair from turning.
+_NO_ROTATION = 1e30  # A divisor that keeps RoPE from rotating a pair.
 
 
-def config_fields(theirs: Fields, found: dict[str, Tensor]) -> Fields:
+def config_fields(stored: Fields, found: dict[str, Tensor]) -> Fields:
     """The fields of our config that Gemma 4's keys add or replace."""
-    is_local = theirs.get("attention.sliding_window_pattern")
-    count = theirs["block_count"]
+    is_local = stored.get("attention.sliding_window_pattern")
+    count = stored["block_count"]
     if not isinstance(is_local, list) or len(is_local) != count:
         raise GemmaJaxError(
             "gemma4.attention.sliding_window_pattern needs an entry for each layer."
         )
-    shared = theirs.get("attention.shared_kv_layers", 0)
+    shared = stored.get("attention.shared_kv_layers", 0)
     is_global = [not local for local in is_local]
     is_shared = [index >= count - shared for index in range(count)]
-    kv_heads, global_kv_heads = _usual_and_other(theirs, "attention.head_count_kv", is_global)
-    mlp_width, shared_mlp_width = _usual_and_other(theirs, "feed_forward_length", is_shared)
-    head_dim, global_head_dim = theirs["attention.key_length_swa"], theirs["attention.key_length"]
-    if theirs.get("rope.dimension_count_swa", head_dim) != head_dim:
+    kv_heads, global_kv_heads = _usual_and_other(stored, "attention.head_count_kv", is_global)
+    mlp_width, shared_mlp_width = _usual_and_other(stored, "feed_forward_length", is_shared)
+    head_dim, global_head_dim = stored["attention.key_length_swa"], stored["attention.key_length"]
+    if stored.get("rope.dimension_count_swa", head_dim) != head_dim:
         raise GemmaJaxError(
             "gemma4.rope.dimension_count_swa rotates only part of each head, which isn't supported."
         )
@@ -47,22 +47,22 @@ def config_fields(theirs: Fields, found: dict[str, Tensor]) -> Fields:
         "mlp_width": mlp_width,
         "shared_mlp_width": shared_mlp_width,
         "shared_layers": shared,
-        "layer_input_width": theirs.get("embedding_length_per_layer_input", 0),
+        "layer_input_width": stored.get("embedding_length_per_layer_input", 0),
     }
     if any(is_global):  # No key says so: only the tensors show it.
         at = f"blk.{is_global.index(True)}"
         with_values = {f"{at}.attn_v.weight", f"{at}.attn_qkv.weight"}
         fields["keys_as_values"] = with_values.isdisjoint(found)
-    if theirs.get("expert_count"):
-        fields["num_experts"] = theirs["expert_count"]
-        fields["experts_per_token"] = theirs.get("expert_used_count")
-        fields["expert_width"] = theirs.get("expert_feed_forward_length")
+    if stored.get("expert_count"):
+        fields["num_experts"] = stored["expert_count"]
+        fields["experts_per_token"] = stored.get("expert_used_count")
+        fields["expert_width"] = stored.get("expert_feed_forward_length")
     return fields
 
 
-def _usual_and_other(theirs: Fields, key: str, is_other: list[bool]) -> tuple[int, int | None]:
+def _usual_and_other(stored: Fields, key: str, is_other: list[bool]) -> tuple[int, int | None]:
     """A key is one number or a list by layer. The second result is None if no layer differs."""
-    values: int | list[int] = theirs[key]
+    values: int | list[int] = stored[key]
     if not isinstance(values, list):
         return values, None
     by_group: dict[bool, int] = dict(zip(is_other, values, strict=False))
@@ -76,15 +76,17 @@ def _usual_and_other(theirs: Fields, key: str, is_other: list[bool]) -> tuple[in
 
 
 def with_share(config: ModelConfig, tensor: Tensor | None) -> ModelConfig:
-    """The share of the global RoPE that turns shows only in its divisors."""
+    """The share of the global RoPE that rotates shows only in its divisors."""
     if tensor is None:
         raise GemmaJaxError("The GGUF file lacks rope_freqs.weight, which Gemma 4 needs.")
     pairs = (config.global_head_dim or config.head_dim) // 2
     stored = tensor.expect(pairs).floats(slice(0, pairs))
-    turning = int((stored == 1).sum())
-    if not (stored[turning:] >= _STILL / 2).all():
-        raise GemmaJaxError(f"{tensor.label} isn't Gemma 4's RoPE: ones, and then {_STILL:g}.")
-    rope = dataclasses.replace(config.global_rope, share=turning / pairs)
+    rotated = int((stored == 1).sum())
+    if not (stored[rotated:] >= _NO_ROTATION / 2).all():
+        raise GemmaJaxError(
+            f"{tensor.label} isn't Gemma 4's RoPE: ones, and then {_NO_ROTATION:g}."
+        )
+    rope = dataclasses.replace(config.global_rope, share=rotated / pairs)
     return dataclasses.replace(config, global_rope=rope)
 
 
@@ -155,7 +157,7 @@ def model_fields(config: ModelConfig) -> Fields:
 def rope_divisors(config: ModelConfig) -> np.ndarray:
     rope = Rope(config.global_rope.base, share=config.global_rope.share)
     frequencies = rope_frequencies(rope, config.global_head_dim or config.head_dim)
-    return np.where(frequencies > 0, 1, _STILL).astype(FLOAT32)
+    return np.where(frequencies > 0, 1, _NO_ROTATION).astype(FLOAT32)
 
 
 def _check_sharing(config: ModelConfig) -> None:

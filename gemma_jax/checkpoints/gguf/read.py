@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -50,7 +49,7 @@ GGUF_SAMPLING = {
 OTHER_SAMPLING = "gemma-jax.generation_config"  # As JSON, the defaults that GGUF has no key for.
 _STOPS = tuple(f"tokenizer.ggml.{end}_token_id" for end in ("eos", "eot", "eom"))
 _ALL_STOPS = "tokenizer.ggml.eos_token_ids"
-# Its key, after the architecture, for each name that a refusal of `ModelConfig` may have.
+# GGUF's key, after the architecture, for each name that an error of `ModelConfig` may have.
 _KEYS = {
     "num_layers": "block_count",
     "context_length": "context_length",
@@ -104,11 +103,12 @@ _KNOWN = (
 
 
 def read_gguf(path: Path, given: ModelConfig | None, with_tokenizer: bool) -> Checkpoint:
+    """A `given` config takes the place of the one in the metadata."""
     metadata, found = _read_parts(path)
     if "token_embd.weight" not in found:
-        held = "has no token_embd.weight" if found else "holds only a vocabulary, and no weights"
+        problem = "has no token_embd.weight" if found else "holds only a vocabulary, and no weights"
         raise GemmaJaxError(
-            f"{path} {held}. Name a model's GGUF file. This one may serve as the option ",
+            f"{path} {problem}. Name a model's GGUF file. This one may serve as the option ",
             Option("tokenizer"),
             ".",
         )
@@ -123,7 +123,7 @@ def read_gguf(path: Path, given: ModelConfig | None, with_tokenizer: bool) -> Ch
         found = gemma4.usual_tensors(config, found)
     checkpoint = assemble(config, found, gguf_name)
     tensors = {
-        name: _restore(config, checkpoint.specs[name], tensor)
+        name: _undo_conversion(config, checkpoint.specs[name], tensor)
         for name, tensor in checkpoint.tensors.items()
     }
     tokenizer = None
@@ -170,30 +170,26 @@ def _sampling(metadata: dict[str, Any]) -> dict[str, Any]:
     keys = GGUF_SAMPLING | {"suppress_tokens": SUPPRESSED}
     check_values(metadata, {key: SAMPLING[name] for name, key in keys.items()})
     stored = {name: metadata[key] for name, key in keys.items() if key in metadata}
-    drawing = {"temperature", "top_k", "top_p", "min_p"}
+    sampling_keys = {"temperature", "top_k", "top_p", "min_p"}
     if stored.get("temperature") == 0:
-        stored = {name: value for name, value in stored.items() if name not in drawing}
+        stored = {name: value for name, value in stored.items() if name not in sampling_keys}
         stored["do_sample"] = False
-    elif drawing & stored.keys():
+    elif sampling_keys & stored.keys():
         stored["do_sample"] = True
     return stored | hf_sampling(json.loads(metadata.get(OTHER_SAMPLING, "{}")), OTHER_SAMPLING)
 
 
-def _restore(config: ModelConfig, spec: TensorSpec, tensor: Tensor) -> Tensor:
-    if spec.role == "norm":  # It stores the gain.
+def _undo_conversion(config: ModelConfig, spec: TensorSpec, tensor: Tensor) -> Tensor:
+    if spec.role == "norm":  # GGUF stores the whole gain, without Gemma's offset of 1.
         return tensor.mapped(lambda gain, _: gain - np.float32(config.norm_offset))
     if not spec.name.endswith(FAMILIES[config.family].gguf_interleaved):
         return tensor
-    size = config.head_dim
+    return tensor.take_rows(np.argsort(interleaved_rows(spec.shape[0], config.head_dim)))
 
-    def read(rows: slice) -> np.ndarray:  # It interleaves the two halves of each head.
-        start = rows.start // size * size
-        stop = math.ceil(rows.stop / size) * size
-        heads = tensor.read(slice(start, stop)).reshape(-1, size // 2, 2, config.width)
-        halves = heads.swapaxes(1, 2).reshape(-1, config.width)
-        return halves[rows.start - start : rows.stop - start]
 
-    return dataclasses.replace(tensor, read=read)
+def interleaved_rows(rows: int, head_dim: int) -> np.ndarray:
+    """Our row for each of GGUF's. Its RoPE for Llama pairs neighbours, and ours a head's halves."""
+    return np.arange(rows).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()
 
 
 def _config(
@@ -216,50 +212,50 @@ def _config_of(
 ) -> ModelConfig:
     family = FAMILIES[architecture]
     stored = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
-    theirs = family.gguf_defaults | stored
-    width, heads = theirs["embedding_length"], theirs["attention.head_count"]
-    head_dim = theirs.get("attention.key_length", width // heads)
+    stored = family.gguf_defaults | stored
+    width, heads = stored["embedding_length"], stored["attention.head_count"]
+    head_dim = stored.get("attention.key_length", width // heads)
     embedding, head = found["token_embd.weight"], found.get("output.weight")
-    if theirs.get("rope.dimension_count", head_dim) != head_dim:
+    if stored.get("rope.dimension_count", head_dim) != head_dim:
         raise GemmaJaxError(
             f"{architecture}.rope.dimension_count rotates only part of each head, "
             "which isn't supported."
         )
-    if (scaling := theirs.get("rope.scaling.type", "linear")) not in ("none", "linear"):
+    if (scaling := stored.get("rope.scaling.type", "linear")) not in ("none", "linear"):
         raise GemmaJaxError(f"{architecture}.rope.scaling.type, {scaling!r:.60}, isn't supported.")
-    ours = {
+    fields = {
         "family": family.name,
         "vocab_size": embedding.shape[0],
-        "num_layers": theirs["block_count"],
+        "num_layers": stored["block_count"],
         "width": width,
-        "mlp_width": theirs["feed_forward_length"],
+        "mlp_width": stored["feed_forward_length"],
         "num_heads": heads,
-        "num_kv_heads": theirs.get("attention.head_count_kv", heads),
+        "num_kv_heads": stored.get("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "query_scalar": head_dim,
-        "context_length": theirs["context_length"],
-        "norm_epsilon": theirs.get("attention.layer_norm_rms_epsilon", 1e-6),
+        "context_length": stored["context_length"],
+        "norm_epsilon": stored.get("attention.layer_norm_rms_epsilon", 1e-6),
         "tied_head": head is None or same_values(embedding, head),
     }
     if architecture == "gemma4":
-        ours |= gemma4.config_fields(theirs, found)
+        fields |= gemma4.config_fields(stored, found)
     else:
-        release = _release(ours, metadata)
+        release = _release(fields, metadata)
         if release:  # The query scale is never stored.
-            ours["query_scalar"] = release.query_scalar
-        elif ours["num_layers"] == family.depth_of_27b:
-            ours["query_scalar"] = width // heads
-        theirs |= family.mend_gguf(theirs, release)
-    ours["attention_cap"] = theirs.get("attn_logit_softcapping") or None
-    ours["logit_cap"] = theirs.get("final_logit_softcapping") or None
-    config = ModelConfig.from_dict(ours | _windows(family, theirs) | _ropes(family, theirs))
+            fields["query_scalar"] = release.query_scalar
+        elif fields["num_layers"] == family.depth_of_27b:
+            fields["query_scalar"] = width // heads
+        stored |= family.mend_gguf(stored, release)
+    fields["attention_cap"] = stored.get("attn_logit_softcapping") or None
+    fields["logit_cap"] = stored.get("final_logit_softcapping") or None
+    config = ModelConfig.from_dict(fields | _windows(family, stored) | _ropes(family, stored))
     if architecture == "gemma4" and "global" in config.layer_kinds:
         return gemma4.with_share(config, divisors)
-    return config if divisors is None else _with_ramp(config, divisors)
+    return config if divisors is None else _with_llama3_rope(config, divisors)
 
 
 def _release(fields: dict[str, Any], metadata: dict[str, Any]) -> ModelConfig | None:
-    """The one with these shapes, to mend a file by. Ours need no mending."""
+    """The preset with these shapes, which supplies what other converters leave out."""
     if metadata.get("general.converter") == "gemma-jax":
         return None
     preset = preset_for(shapes_of(ModelConfig.from_dict(fields)), any_depth=True)
@@ -285,11 +281,11 @@ def _check_keys(architecture: str, metadata: dict[str, Any]) -> None:
         )
 
 
-def _windows(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
-    window = theirs.get("attention.sliding_window")
+def _windows(family: Family, stored: dict[str, Any]) -> dict[str, Any]:
+    window = stored.get("attention.sliding_window")
     if family.window_period is None or not window:
         return {}
-    pattern = theirs.get("attention.sliding_window_pattern", family.window_period)
+    pattern = stored.get("attention.sliding_window_pattern", family.window_period)
     if isinstance(pattern, list):
         kinds = ["local" if is_local else "global" for is_local in pattern]
     else:
@@ -297,22 +293,22 @@ def _windows(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
     return {"window": window, "layer_kinds": kinds}
 
 
-def _ropes(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
-    base = theirs.get("rope.freq_base", theirs.get("rope.global.freq_base", Rope.base))
-    factor = theirs.get("rope.scaling.factor", theirs.get("rope.scale_linear"))
-    if not factor or theirs.get("rope.scaling.type") == "none":
+def _ropes(family: Family, stored: dict[str, Any]) -> dict[str, Any]:
+    base = stored.get("rope.freq_base", stored.get("rope.global.freq_base", Rope.base))
+    factor = stored.get("rope.scaling.factor", stored.get("rope.scale_linear"))
+    if not factor or stored.get("rope.scaling.type") == "none":
         factor = 1.0
     global_rope = {"base": base, "factor": factor}
     if family.one_rope:
         local_rope = dict(global_rope)
     else:
-        local_rope = {"base": theirs.get("rope.local.freq_base", Rope.base)}
-    if "rope.freq_base_swa" in theirs:
-        local_rope["base"] = theirs["rope.freq_base_swa"]
+        local_rope = {"base": stored.get("rope.local.freq_base", Rope.base)}
+    if "rope.freq_base_swa" in stored:
+        local_rope["base"] = stored["rope.freq_base_swa"]
     return {"global_rope": global_rope, "local_rope": local_rope}
 
 
-def _with_ramp(config: ModelConfig, tensor: Tensor) -> ModelConfig:
+def _with_llama3_rope(config: ModelConfig, tensor: Tensor) -> ModelConfig:
     """Llama 3's RoPE scaling is stored as its result, so look for the settings that give it."""
     divisors = tensor.expect(config.head_dim // 2).whole().astype(np.float32)
     wanted = rope_frequencies(config.global_rope, config.head_dim) / divisors

@@ -1,4 +1,4 @@
-"""Writing a GGUF file: its metadata, and the tensors in llama.cpp's conventions, a block at a time."""
+"""Writing a GGUF file in llama.cpp's conventions, a block of rows at a time."""
 
 import dataclasses
 import json
@@ -22,7 +22,13 @@ from gemma_jax.checkpoints.checkpoint import (
 from gemma_jax.checkpoints.families import FAMILIES
 from gemma_jax.checkpoints.gguf import gemma4
 from gemma_jax.checkpoints.gguf.file import read_gguf_file
-from gemma_jax.checkpoints.gguf.read import DIVISORS, GGUF_SAMPLING, OTHER_SAMPLING, SUPPRESSED
+from gemma_jax.checkpoints.gguf.read import (
+    DIVISORS,
+    GGUF_SAMPLING,
+    OTHER_SAMPLING,
+    SUPPRESSED,
+    interleaved_rows,
+)
 from gemma_jax.checkpoints.stream import Block, check_finite
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, in_file
 from gemma_jax.checkpoints.tensor_names import gguf_name, stored_shape
@@ -46,7 +52,7 @@ _ADJUSTABLE = {  # Beyond its sizes, what llama.cpp lets a file of each family s
     "llama": {"global_rope", "tied_head"},
 }
 # Defaults that forbid, force or stop at some tokens.
-_RULES = (
+_TOKEN_RULES = (
     *("bad_words_ids", "sequence_bias", "begin_suppress_tokens", "no_repeat_ngram_size"),
     *("stop_strings", "min_length", "min_new_tokens", "forced_eos_token_id"),
 )
@@ -67,8 +73,104 @@ _ALWAYS_FLOAT32 = ("norm", "scale", "router")  # As llama.cpp needs them.
 _GROUP = 32  # Values that share a scale.
 
 
+class GgufWriter:
+    """The constructor checks that GGUF can hold the model, and chooses each tensor's type."""
+
+    def __init__(self, checkpoint: Checkpoint, dtype: np.dtype | None, quantize: str | None):
+        self._family = checkpoint.config.family
+        self._metadata = gguf_metadata(checkpoint)
+        self.tensors = gguf_tensors(checkpoint)
+        self.dtype = _narrowest(self.tensors.values()) if dtype is None else dtype
+        floats = next(kind for kind, each in _FLOATS.items() if each == self.dtype)
+        self.kind = _QUANTIZED[quantize] if quantize else floats
+
+        self._kinds = dict.fromkeys(self.tensors, Kind.F32)
+        self._shapes = _shapes(self.tensors)
+        uneven = []
+        for name, spec in checkpoint.specs.items():
+            mode = mode_of(spec.role, quantize)
+            if mode and spec.shape[1] % _GROUP:
+                uneven.append(name)
+                mode = None
+            if spec.role not in _ALWAYS_FLOAT32:
+                self._kinds[gguf_name(name)] = _QUANTIZED[mode] if mode else floats
+            self._shapes[gguf_name(name)] = stored_shape(checkpoint.config, spec)
+        if uneven:
+            warn(
+                f"{self.kind.name} needs rows of a multiple of {_GROUP} values, so "
+                f"{first_few(uneven)} are written as {self.dtype.name}."
+            )
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(self._byte_shape(name)) for name in self.tensors)
+
+    def encode(self, name: str, rows: slice) -> np.ndarray:
+        """The bytes of some rows."""
+        tensor, kind = self.tensors[name], self._kinds[name]
+        with np.errstate(all="ignore"):
+            stored = _stored(check_finite(tensor, rows, tensor.read(rows)), kind)
+        if _overflowed(stored, kind):
+            raise GemmaJaxError(
+                f"{tensor.label} has values too large for {kind.name}. Leave out ",
+                Option("quantize"),
+                ", and use ",
+                Option("dtype", "bfloat16"),
+                ".",
+            )
+        return np.ascontiguousarray(stored).view(np.uint8)
+
+    def rounded(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Float32 rows of the tensor that we call `name`, as the file would hold them."""
+        kind = self._kinds[gguf_name(name)]
+        with np.errstate(all="ignore"):
+            stored = _stored(values, kind)
+            return stored.astype(FLOAT32) if kind in _FLOATS else gguf.dequantize(stored, kind)
+
+    def write(self, path: Path, blocks: Iterable[Block]) -> dict[str, Tensor]:
+        """`blocks` are from `encode`, in order. Returns each tensor's bytes in the file."""
+        self._write_header(path)
+        written = {}
+        with path.open("ab") as file:
+            for name, rows, values in blocks:
+                if rows.start == 0:
+                    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+                    shape = self._byte_shape(name)
+                    written[name] = in_file(name, path, file.tell(), shape, np.dtype(np.uint8))
+                file.write(values.data)
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+        metadata, found = read_gguf_file(path)
+        if self._metadata.keys() - metadata.keys() or _shapes(found) != _shapes(self.tensors):
+            raise OSError("its header reads back differently")
+        return written
+
+    def _write_header(self, path: Path) -> None:
+        writer = gguf.GGUFWriter(path, self._family)
+        writer.add_type("model")
+        writer.add_string("general.converter", "gemma-jax")
+        prefix = "ALL" if self.kind == Kind.F32 else "MOSTLY"
+        writer.add_file_type(gguf.LlamaFileType[f"{prefix}_{self.kind.name}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for key, value in self._metadata.items():
+            writer.add_key_value(key, value, *_value_types(key, value))
+        for name, shape in self._shapes.items():
+            size = math.prod(self._byte_shape(name))
+            writer.add_tensor_info(name, shape, FLOAT32, size, self._kinds[name])
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        finally:
+            writer.close()
+
+    def _byte_shape(self, name: str) -> tuple[int, int]:
+        shape = self.tensors[name].shape
+        values, size = gguf.GGML_QUANT_SIZES[self._kinds[name]]
+        return shape[0], math.prod(shape[1:]) // values * size
+
+
 def gguf_metadata(checkpoint: Checkpoint) -> Metadata:
-    """Refuses a model that llama.cpp would run as another."""
+    """The file's keys. A model that llama.cpp would run differently is an error."""
     config = checkpoint.config
     _check_expressible(config)
     metadata = {f"{config.family}.{key}": value for key, value in _model_fields(config).items()}
@@ -78,14 +180,14 @@ def gguf_metadata(checkpoint: Checkpoint) -> Metadata:
 
 
 def gguf_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """By GGUF's names."""
+    """The tensors under GGUF's names, with the changes that llama.cpp's converter makes."""
     config = checkpoint.config
     tensors = {}
     for name, tensor in with_query_scalar(checkpoint, _query_scalar(config)).tensors.items():
         if checkpoint.specs[name].role == "norm":
             tensor = tensor.mapped(lambda weight, _: weight + np.float32(config.norm_offset))
         elif name.endswith(FAMILIES[config.family].gguf_interleaved):
-            tensor = _interleaved(tensor, config.head_dim)
+            tensor = tensor.take_rows(interleaved_rows(tensor.shape[0], config.head_dim))
         tensors[gguf_name(name)] = tensor
     divisors = _rope_divisors(config)
     if divisors is not None:
@@ -124,26 +226,12 @@ def with_query_scalar(checkpoint: Checkpoint, scalar: float) -> Checkpoint:
 
 
 def _query_scalar(config: ModelConfig) -> int:
-    """What llama.cpp takes it to be: it reads no key for it."""
+    """The query scale that llama.cpp assumes, since it has no key for one."""
     if config.family == "gemma4":
         return 1
     if config.num_layers == FAMILIES[config.family].depth_of_27b:
         return config.width // config.num_heads
     return config.head_dim
-
-
-def _interleaved(tensor: Tensor, head_dim: int) -> Tensor:
-    """Llama's RoPE in llama.cpp turns neighbours together, where ours pairs a head's halves."""
-    width = tensor.shape[1]
-
-    def read(rows: slice) -> np.ndarray:
-        start = rows.start // head_dim * head_dim
-        stop = math.ceil(rows.stop / head_dim) * head_dim
-        halves = tensor.read(slice(start, stop)).reshape(-1, 2, head_dim // 2, width)
-        pairs = halves.swapaxes(1, 2).reshape(-1, width)
-        return pairs[rows.start - start : rows.stop - start]
-
-    return dataclasses.replace(tensor, read=read, codes=None)
 
 
 def _window_period(config: ModelConfig) -> int | None:
@@ -229,7 +317,7 @@ def _sampling_fields(sampling: dict[str, Any]) -> Metadata:
     has_key = {*GGUF_SAMPLING, "do_sample", "suppress_tokens"}
     if others := {name: value for name, value in sampling.items() if name not in has_key}:
         fields[OTHER_SAMPLING] = json.dumps(others)
-    if ignored := [name for name in _RULES if others.get(name)]:
+    if ignored := [name for name in _TOKEN_RULES if others.get(name)]:
         warn(
             f"The GGUF file keeps the source's {first_few(ignored)} for gemma-jax, but llama.cpp "
             "has no key for such a default. Give it there with each request."
@@ -259,102 +347,6 @@ def _tokenizer_fields(checkpoint: Checkpoint) -> Metadata:
             metadata["tokenizer.chat_template.tool_use"] = tokenizer.tool_template
             metadata["tokenizer.chat_templates"] = ["tool_use"]
     return metadata
-
-
-class GgufWriter:
-    """Making one checks the model and settles how each tensor is stored."""
-
-    def __init__(self, checkpoint: Checkpoint, dtype: np.dtype | None, quantize: str | None):
-        self._family = checkpoint.config.family
-        self._metadata = gguf_metadata(checkpoint)
-        self.tensors = gguf_tensors(checkpoint)
-        self.dtype = _narrowest(self.tensors.values()) if dtype is None else dtype
-        floats = next(kind for kind, each in _FLOATS.items() if each == self.dtype)
-        self.kind = _QUANTIZED[quantize] if quantize else floats
-
-        self._kinds = dict.fromkeys(self.tensors, Kind.F32)
-        self._shapes = _shapes(self.tensors)
-        uneven = []
-        for name, spec in checkpoint.specs.items():
-            mode = mode_of(spec.role, quantize)
-            if mode and spec.shape[1] % _GROUP:
-                uneven.append(name)
-                mode = None
-            if spec.role not in _ALWAYS_FLOAT32:
-                self._kinds[gguf_name(name)] = _QUANTIZED[mode] if mode else floats
-            self._shapes[gguf_name(name)] = stored_shape(checkpoint.config, spec)
-        if uneven:
-            warn(
-                f"{self.kind.name} needs rows of a multiple of {_GROUP} values, so "
-                f"{first_few(uneven)} are written as {self.dtype.name}."
-            )
-
-    @property
-    def size(self) -> int:
-        return sum(math.prod(self._byte_shape(name)) for name in self.tensors)
-
-    def encode(self, name: str, rows: slice) -> np.ndarray:
-        """The bytes of some rows."""
-        tensor, kind = self.tensors[name], self._kinds[name]
-        with np.errstate(all="ignore"):
-            stored = _stored(check_finite(tensor, rows, tensor.read(rows)), kind)
-        if _overflowed(stored, kind):
-            raise GemmaJaxError(
-                f"{tensor.label} has values too large for {kind.name}. Leave out ",
-                Option("quantize"),
-                ", and use ",
-                Option("dtype", "bfloat16"),
-                ".",
-            )
-        return np.ascontiguousarray(stored).view(np.uint8)
-
-    def rounded(self, name: str, values: np.ndarray) -> np.ndarray:
-        """What storing makes of some float32 rows of the tensor that we call `name`."""
-        kind = self._kinds[gguf_name(name)]
-        with np.errstate(all="ignore"):
-            stored = _stored(values, kind)
-            return stored.astype(FLOAT32) if kind in _FLOATS else gguf.dequantize(stored, kind)
-
-    def write(self, path: Path, blocks: Iterable[Block]) -> dict[str, Tensor]:
-        """`blocks` are from `encode`, in order. Returns each tensor's bytes in the file."""
-        self._write_header(path)
-        written = {}
-        with path.open("ab") as file:
-            for name, rows, values in blocks:
-                if rows.start == 0:
-                    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-                    shape = self._byte_shape(name)
-                    written[name] = in_file(name, path, file.tell(), shape, np.dtype(np.uint8))
-                file.write(values.data)
-            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-        metadata, found = read_gguf_file(path)
-        if self._metadata.keys() - metadata.keys() or _shapes(found) != _shapes(self.tensors):
-            raise OSError("its header reads back differently")
-        return written
-
-    def _write_header(self, path: Path) -> None:
-        writer = gguf.GGUFWriter(path, self._family)
-        writer.add_type("model")
-        writer.add_string("general.converter", "gemma-jax")
-        prefix = "ALL" if self.kind == Kind.F32 else "MOSTLY"
-        writer.add_file_type(gguf.LlamaFileType[f"{prefix}_{self.kind.name}"])
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in self._metadata.items():
-            writer.add_key_value(key, value, *_value_types(key, value))
-        for name, shape in self._shapes.items():
-            size = math.prod(self._byte_shape(name))
-            writer.add_tensor_info(name, shape, FLOAT32, size, self._kinds[name])
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        finally:
-            writer.close()
-
-    def _byte_shape(self, name: str) -> tuple[int, int]:
-        shape = self.tensors[name].shape
-        values, size = gguf.GGML_QUANT_SIZES[self._kinds[name]]
-        return shape[0], math.prod(shape[1:]) // values * size
 
 
 def _narrowest(tensors: Iterable[Tensor]) -> np.dtype:

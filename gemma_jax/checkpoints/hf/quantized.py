@@ -16,7 +16,7 @@ from gemma_jax.ops.quantize import pack
 from gemma_jax.ops.weights import Int4, Int8
 
 _METHODS = (None, "bitsandbytes", "gptq", "gguf")  # The last is a label on floats.
-_READ: dict[str, type | UnionType] = {
+_SETTING_TYPES: dict[str, type | UnionType] = {
     **dict.fromkeys(("quant_method", "method", "checkpoint_format", "format"), str),
     **dict.fromkeys(("sym", "desc_act", "is_marlin_format"), bool),
     **dict.fromkeys(("group_size", "groupsize", "q_group_size"), int),
@@ -44,7 +44,7 @@ _HARMLESS = {
     """,
 }
 _NO_EFFECT = {"data_type": "int", "act_bits": 16}  # AutoRound's, at these values alone.
-_WAY = "Use the unquantised model, or a GGUF, GPTQ or bitsandbytes release of it."
+_HINT = "Use the unquantised model, or a GGUF, GPTQ or bitsandbytes release of it."
 
 _STATE_KEYS = (
     *("quant_type", "blocksize", "dtype", "shape"),
@@ -54,6 +54,7 @@ _DTYPES = {"float32": FLOAT32, "float16": np.dtype(np.float16), "bfloat16": BFLO
 
 
 def read_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
+    """The folder's quantisation settings. A method or option that we don't know is an error."""
     settings = config.get("quantization_config") or {}
     check_type(folder / "config.json", "quantization_config", settings, dict)
     for name in ("quant_config.json", "quantize_config.json"):
@@ -62,7 +63,7 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     method = settings.get("quant_method") or settings.get("method") or unnamed
     if method not in _METHODS:
         raise GemmaJaxError(
-            f"{folder} is quantised with {method!s:.60}, which gemma-jax doesn't read. {_WAY}"
+            f"{folder} is quantised with {method!s:.60}, which gemma-jax doesn't read. {_HINT}"
         )
     where = f"The quantisation config of {folder}"
     harmless = " ".join(_HARMLESS.values()).split()
@@ -70,7 +71,7 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     # GPTQModel's `dynamic` has further settings for the modules that match each pattern.
     for each in (settings, *(settings.get("dynamic") or {}).values()):
         if method != "gguf" and isinstance(each, dict):
-            check_settings(where, each, _READ, harmless, _WAY)
+            check_settings(where, each, _SETTING_TYPES, harmless, _HINT)
     return settings
 
 
@@ -95,6 +96,7 @@ def decode_bitsandbytes(found: dict[str, Tensor]) -> None:
 
 
 def scaled_int8(codes: Tensor, scales: Tensor, divisor: int) -> Tensor:
+    """The matrix `codes * scales / divisor`, with one scale for each row."""
     rows, columns = codes.shape
     codes.expect(rows, columns, dtype=np.int8)
     scales.expect(rows)
@@ -143,7 +145,7 @@ def _four_bit(found: dict[str, Tensor], key: str, state: dict[str, Any]) -> Tens
 def _block_scales(
     found: dict[str, Tensor], key: str, state: dict[str, Any], count: int
 ) -> Callable[[slice], np.ndarray]:
-    """A function from a run of blocks to their scales."""
+    """A function from a range of blocks to their scales."""
     absmax = found.pop(f"{key}.absmax")
     if "nested_blocksize" not in state:
         return absmax.expect(count).floats
@@ -176,33 +178,20 @@ def decode_gptq(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
             raise _unsupported("AWQ's layout")
         if f"{module}.bias" in found and not found[f"{module}.bias"].whole().any():
             del found[f"{module}.bias"]  # Old writers add zeros to layers that have no bias.
-        matrix = _Matrix(found, module, layout, settings, whole_reads)
-        zeros = matrix.zeros()
-        middle = 1 << (matrix.bits - 1)
-        off_by_one = middle + (1 if layout == "gptq" else -1)
-        if settings.get("sym", True) and (zeros == off_by_one).all():
-            other = "gptq_v2" if layout == "gptq" else "gptq"
-            raise GemmaJaxError(
-                f"{matrix.qzeros.label} is labelled {layout}, which makes every zero point "
-                f"{off_by_one}, not {middle}: all weights would be shifted. It was written as "
-                f'{other}, so set "checkpoint_format": "{other}" in its quantization config.'
-            )
-        if layout == "gptq" and matrix.has_lost_zeros():
-            raise GemmaJaxError(
-                f"{matrix.qzeros.label} has zero points of 0 from a GPTQ writer before GPTQModel "
-                "0.9, which overwrote their neighbours, so some weights can't be recovered. Use "
-                "another release, or the unquantised model."
-            )
+        matrix = _GptqMatrix(found, module, layout, settings, whole_reads)
+        matrix.check_zeros(symmetric=settings.get("sym", True))
         found[f"{module}.weight"] = matrix.tensor()
 
 
-class _Matrix:
+class _GptqMatrix:
+    """One module's qweight, qzeros, scales and g_idx. The file stores them transposed."""
+
     def __init__(
         self,
         found: dict[str, Tensor],
         module: str,
         layout: str,
-        settings: dict,
+        settings: dict[str, Any],
         whole_reads: WholeReads,
     ) -> None:
         parts = (found.pop(f"{module}.{part}") for part in ("qweight", "qzeros", "scales"))
@@ -237,7 +226,26 @@ class _Matrix:
             words = words + np.uint32(0xFFFFFFFF // ((1 << self.bits) - 1))
         return self._fields(words).T
 
-    def has_lost_zeros(self) -> bool:
+    def check_zeros(self, symmetric: bool) -> None:
+        """Raise an error for zero points that are mislabelled or were overwritten."""
+        layout, zeros = self.layout, self.zeros()
+        middle = 1 << (self.bits - 1)
+        off_by_one = middle + (1 if layout == "gptq" else -1)
+        if symmetric and (zeros == off_by_one).all():
+            other = "gptq_v2" if layout == "gptq" else "gptq"
+            raise GemmaJaxError(
+                f"{self.qzeros.label} is labelled {layout}, which makes every zero point "
+                f"{off_by_one}, not {middle}: all weights would be shifted. It was written as "
+                f'{other}, so set "checkpoint_format": "{other}" in its quantization config.'
+            )
+        if layout == "gptq" and self._has_lost_zeros():
+            raise GemmaJaxError(
+                f"{self.qzeros.label} has zero points of 0 from a GPTQ writer before GPTQModel "
+                "0.9, which overwrote their neighbours, so some weights can't be recovered. Use "
+                "another release, or the unquantised model."
+            )
+
+    def _has_lost_zeros(self) -> bool:
         """Old writers stored 0 as -1 with no mask, which sets every higher bit of its word."""
         words = self.qzeros.whole().view(np.uint32)
         fields = self._fields(words).reshape(words.size, -1)
