@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.typing import DTypeLike
 
 from gemma_jax import sharding
 from gemma_jax.api.adapters import Unmerged
@@ -30,7 +31,7 @@ def load(
     source: PathLike,
     *,
     adapter: PathLike | Sequence[PathLike] | None = None,
-    dtype: Any = "auto",
+    dtype: DTypeLike = "auto",
     quantize: str | None = None,
     mesh: jax.sharding.Mesh | str | None = None,
     tokenizer: PathLike | None = None,
@@ -40,10 +41,34 @@ def load(
     attention: str = "auto",
     requantize_base: str | None = None,
 ) -> Model:
-    """Load a folder, a file, a Hugging Face hub name or "demo". docs/api.md has the options.
+    """Load a model and its tokenizer onto the devices.
 
-    An adapter gives the model that was trained. Its base is held as it was in training, and it
-    stays unmerged if that base was quantised or in bfloat16, or if merging would round it away.
+    It also turns on the disk cache of compiled programs, unless JAX's own cache is set or
+    `GEMMA_JAX_CACHE` is empty.
+
+    Args:
+        source: A folder, a file, a Hugging Face hub name or "demo". The format is detected.
+        adapter: A PEFT adapter, or a list of them to apply in order. The base gets the precision
+            that it had in training. An adapter is merged, unless that base was quantised or in
+            bfloat16, or merging would round its update away.
+        dtype: "float32", "bfloat16" or "auto", which is bfloat16 on an accelerator that has it and
+            the checkpoint's own precision on a CPU.
+        quantize: "int8" or "int4", to quantise the matrices as they are read.
+        mesh: A `jax.sharding.Mesh`, "auto", or sizes such as "data=2,model=4".
+        tokenizer: A tokenizer file or folder, in place of the checkpoint's own.
+        config: A `ModelConfig`, a preset's name or a JSON file, for a format that has no config.
+        revision: A branch, tag or commit of a hub model.
+        cache_dtype: "float32", "bfloat16" or "int8", for the KV cache. By default it is float32 on
+            a CPU, and `dtype` elsewhere.
+        attention: "fused" requires the attention kernels, "xla" never uses them, and "auto" uses
+            them where they compile.
+        requantize_base: A 4-bit format such as "nf4". The base is rounded through it before the
+            adapter is merged, as QLoRA trained it. "none" merges on the base as stored.
+
+    Example:
+        >>> small = gj.load("demo", quantize="int8")
+        >>> small.generate("one two three", max_new_tokens=2).text
+        ' four five'
     """
     return load_in_steps(
         source,
@@ -64,7 +89,7 @@ def load_in_steps(
     source: PathLike,
     before_reading: Callable[[Model], object] | None = None,
     *,
-    dtype: Any,
+    dtype: DTypeLike,
     quantize: str | None,
     cache_dtype: str | None,
     mesh: jax.sharding.Mesh | str | None,
@@ -72,19 +97,20 @@ def load_in_steps(
     unmerged: bool = False,
     **opening: Any,
 ) -> Model:
-    """`before_reading` gets the abstract model. `opening` are `open_checkpoint`'s options.
+    """`load`, with two more arguments for the command. `opening` go to `open_checkpoint`.
 
-    `unmerged` keeps an adapter so even where merging would lose nothing.
+    `before_reading` is called with the abstract model, before any weight is read. `unmerged` keeps
+    an adapter unmerged even where merging would lose nothing.
     """
-    # These come first, so that a typing slip doesn't wait for a download.
+    # These come first, so that a typo doesn't wait for a download.
     PlacementOptions(quantize=quantize, cache_dtype=cache_dtype, attention=attention)
     dtype = "auto" if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype).name
-    warn_if_unseen(callers=2)
+    warn_if_unseen()
     checkpoint = open_checkpoint(source, quantize=quantize, **opening)
     dtype, quantize = checkpoint.base_precision.or_given(dtype, quantize)
     plan, target = place(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
     must_merge = opening.get("requantize_base") == AS_STORED
-    checkpoint, parts = _merged_or_not(checkpoint, plan, unmerged, must_merge)
+    checkpoint, parts = _choose_merging(checkpoint, plan, unmerged, must_merge)
     if before_reading:
         before_reading(placed_model(checkpoint, plan, target, abstract=True, parts=parts))
     model = placed_model(checkpoint, plan, target, parts=parts)
@@ -101,13 +127,14 @@ def from_checkpoint(
     mesh: jax.sharding.Mesh | str | None = None,
     attention: str = "auto",
 ) -> Model:
+    """`load`, for a checkpoint that is open already."""
     dtype, quantize = checkpoint.base_precision.or_given(dtype, quantize)
     plan, target = place(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
-    checkpoint, parts = _merged_or_not(checkpoint, plan)
+    checkpoint, parts = _choose_merging(checkpoint, plan)
     return placed_model(checkpoint, plan, target, parts=parts)
 
 
-def _merged_or_not(
+def _choose_merging(
     checkpoint: Checkpoint, plan: Plan, unmerged: bool = False, must_merge: bool = False
 ) -> tuple[Checkpoint, Unmerged | None]:
     """The checkpoint, with the sizes of its merged updates; and its adapters, if unmerged."""

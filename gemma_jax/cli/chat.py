@@ -8,7 +8,6 @@ import argparse
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any
 
 from gemma_jax import processes
 from gemma_jax.api.chat import Chat
@@ -19,9 +18,15 @@ from gemma_jax.api.precompile import FirstCall
 from gemma_jax.batch.prompts import Prompter
 from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
-from gemma_jax.cli.generate import print_reply, report_cut, whole, with_draft
-from gemma_jax.cli.loading import add_model_flags, load_model
-from gemma_jax.cli.prompting import FILE_HELPS, add_escapes_flag, apply_escapes, given_options
+from gemma_jax.cli.loading import add_model_flags, load_model, with_draft
+from gemma_jax.cli.prompting import (
+    FILE_HELPS,
+    add_escapes_flag,
+    apply_escapes,
+    given_options,
+    print_completions,
+    print_stream,
+)
 from gemma_jax.data.readers import open_text
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.text.messages import Json
@@ -71,8 +76,8 @@ def run(args: argparse.Namespace) -> None:
         if command == "/reset":
             _forget(chat, kept=system_messages)
         elif command == "/undo":
-            asked = [i for i, message in enumerate(chat.messages) if message["role"] == "user"]
-            _forget(chat, kept=max(asked, default=system_messages))
+            user_turns = [i for i, each in enumerate(chat.messages) if each["role"] == "user"]
+            _forget(chat, kept=max(user_turns, default=system_messages))
         elif command == "/help" or (interactive and looks_like_command):
             note(_HELP)
         elif command and not interactive:
@@ -91,7 +96,7 @@ def _forget(chat: Chat, kept: int) -> None:
     del chat.messages[kept:]
 
 
-def _reply(chat: Chat, text: str, given: dict[str, Any], options: GenerationOptions) -> None:
+def _reply(chat: Chat, text: str, given: Json, options: GenerationOptions) -> None:
     message = {"role": "user", "content": text}
     waiting = _waiting_calls(chat)
     if waiting:
@@ -99,19 +104,15 @@ def _reply(chat: Chat, text: str, given: dict[str, Any], options: GenerationOpti
     if len(waiting) > 1:
         chat.messages.append(message)
     elif options.num_beams > 1:
-        reply = chat.send(message, **given)
-        print_reply([whole(reply)])
-        report_cut(options, [reply.text] if reply.finish_reason == "length" else [])
+        print_completions([chat.send(message, **given)], options)
     else:
-        pieces = chat.stream(message, **given)
-        shown = print_reply(pieces.deltas())
-        report_cut(options, [shown] if pieces.finish_reason == "length" else [])
+        print_stream(chat.stream(message, **given), options)
     if waiting := _waiting_calls(chat):
         note(f"The next message is the result of {waiting[0]['function']['name']}.")
 
 
 def _waiting_calls(chat: Chat) -> list[Json]:
-    """Those of the last reply that have no result yet."""
+    """The tool calls of the last reply that have no result yet."""
     for results, message in enumerate(reversed(chat.messages)):
         if message["role"] != "tool":
             return message.get("tool_calls", [])[results:]
@@ -132,9 +133,9 @@ def _typed_messages() -> Iterator[str]:
     while True:
         try:
             note("")
-            text = _ask(">>> ")
+            text = _input(">>> ")
             while text.endswith("\\"):
-                text = text[:-1] + "\n" + _ask("... ")
+                text = text[:-1] + "\n" + _input("... ")
         except KeyboardInterrupt:
             note("\nCtrl-D or /exit leaves.")
         except EOFError:
@@ -144,7 +145,7 @@ def _typed_messages() -> Iterator[str]:
             yield text
 
 
-def _ask(prompt: str) -> str:
+def _input(prompt: str) -> str:
     if sys.stdout.isatty():
         return input(prompt)
     print(prompt, end="", file=sys.stderr, flush=True)

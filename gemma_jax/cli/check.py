@@ -1,7 +1,7 @@
-"""Prove this installation on its own device, in a few minutes and with no download.
+"""Test this installation on its own device, in a few minutes and with no download.
 
-Each kernel and kind of weight, the engine, a gradient and any mesh are compared with a plain form
-in float32. The exit status is 0 only if all agree. For a bug report, send the output of --json.
+Each kernel and kind of weight, the engine, a gradient and any mesh are compared with a plain
+float32 reference. The exit status is 0 only if all agree. For a bug report, send the --json output.
 """
 
 import argparse
@@ -95,8 +95,8 @@ def run(args: argparse.Namespace) -> int:
         chip = find_chip(device.device_kind)
         share = f", {bandwidth / chip.bandwidth:.0%} of the rated figure" if chip else ""
         say(f"Weights are read at {bandwidth / 1e9:,.1f} GB/s{share}.")
-    except Exception as fault:  # The report matters most when JAX can't even start.
-        record(selfcheck.failure("the device can be used", fault))
+    except Exception as error:  # The report matters most when JAX can't even start.
+        record(selfcheck.failure("the device can be used", error))
 
     passed = all(check.passed for check in checks)
     say("This installation works." if passed else "This installation is NOT right.")
@@ -143,7 +143,7 @@ def cases(target: Target, cache_dtype: str) -> Iterator[Case]:
 
 def demo_error(mesh: str | None) -> float:
     """The log-probabilities of the demo's unlikely samples, beside one uncached pass."""
-    model, whole = load("demo", dtype="float32", mesh=mesh), load("demo", dtype="float32")
+    model, reference = load("demo", dtype="float32", mesh=mesh), load("demo", dtype="float32")
     prompt = model.encode("one, two, three, " * 10)
     samples = model.generate(
         prompt,
@@ -155,7 +155,7 @@ def demo_error(mesh: str | None) -> float:
         ignore_eos=True,
     )
     ids = np.array([prompt + sample.tokens for sample in samples])
-    expected = np.asarray(_logprobs(whole.config, whole.params, ids))[:, len(prompt) - 1 :]
+    expected = np.asarray(_logprobs(reference.config, reference.params, ids))[:, len(prompt) - 1 :]
     return selfcheck.relative_error(np.array([sample.logprobs for sample in samples]), expected)
 
 
@@ -210,6 +210,6 @@ def _in_float32(quantize: str | None) -> Params:
 
 
 def _logprobs(config: ModelConfig, params: Params, ids: np.ndarray) -> jax.Array:
-    """Of each token but a row's first, with no cache."""
+    """The log-probability of each token but a row's first, with no cache."""
     logits, _ = forward(config, params, ids[:, :-1])
     return jnp.take_along_axis(jax.nn.log_softmax(logits), ids[:, 1:, None], -1)[..., 0]

@@ -8,9 +8,9 @@ from typing import NoReturn
 
 import jax
 
+from gemma_jax import __version__
 from gemma_jax.cli import compile_cache, console, flags, waiting
-from gemma_jax.cli.flags import join
-from gemma_jax.cli.info import installed_version
+from gemma_jax.cli.loading import join_cluster
 from gemma_jax.errors import GemmaJaxError
 
 VERBS = (
@@ -40,7 +40,7 @@ class _Parser(argparse.ArgumentParser):
 def parse(argv: list[str]) -> argparse.Namespace:
     # An abbreviation that works today would stop working when a similar flag is added.
     parser = _Parser(prog="gemma-jax", description=_ABOUT, allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=installed_version())
+    parser.add_argument("--version", action="version", version=__version__)
     verbs = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
 
     def add_verb(name: str) -> argparse.ArgumentParser:
@@ -67,8 +67,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def run(args: argparse.Namespace) -> int:
     """Run the verb and return its exit status."""
     try:
-        reports = join(args)
-        with console.guarded(silent=not reports), compile_cache.enabled(), waiting.compiling():
+        prints = join_cluster(args)
+        with console.guarded(silent=not prints), compile_cache.enabled(), waiting.compiling():
             status = args.run(args)
             sys.stdout.flush()
         return status or 0

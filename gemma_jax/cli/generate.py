@@ -8,29 +8,29 @@ examples:
 """
 
 import argparse
+import json
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Any
 
 from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, ListOptions
-from gemma_jax.api.outputs import Completion, Delta
 from gemma_jax.api.precompile import FirstCall
 from gemma_jax.batch.prompts import Prompter
-from gemma_jax.batch.results import as_json, cut_error, json_line
+from gemma_jax.batch.results import as_json, json_line
 from gemma_jax.batch.rows import BatchRow
 from gemma_jax.batch.runner import open_batch, run_batch
 from gemma_jax.cli import flags
-from gemma_jax.cli.console import note, printable
-from gemma_jax.cli.loading import add_model_flags, load_model, with_draft_loaded
+from gemma_jax.cli.console import note
+from gemma_jax.cli.loading import add_model_flags, load_model, with_draft
 from gemma_jax.cli.prompting import (
     FILE_HELPS,
     Escapes,
     add_escapes_flag,
     apply_escapes,
     given_options,
-    show_tokens,
+    print_completions,
+    print_stream,
+    report_cut,
 )
 from gemma_jax.data.readers import open_text
 from gemma_jax.data.record import MAX_CHARACTERS
@@ -88,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_prompt(
-    args: argparse.Namespace, given: dict[str, Any], prompter: Prompter, escapes: Escapes
+    args: argparse.Namespace, given: Json, prompter: Prompter, escapes: Escapes
 ) -> None:
     text = _read_prompt(args)
     escapes.hint(text)
@@ -104,41 +104,20 @@ def _run_prompt(
     options = options_for(model, given)
     ids = prompter.encode(model, prompt, options)
     if args.show_tokens:
-        show_tokens(model, ids)
+        _show_tokens(model, ids)
     if streamed:
-        pieces = model.stream(ids, **given)
-        reply = print_reply(pieces.deltas())
-        report_cut(options, [reply] if pieces.finish_reason == "length" else [])
+        print_stream(model.stream(ids, **given), options)
         return
     result = model.generate(ids, **given)
     completions = result if isinstance(result, list) else [result]
     if args.json:
         sys.stdout.write(json_line(as_json(completions, options)))
+        report_cut(options, completions)
     else:
-        for number, completion in enumerate(completions, 1):
-            if options.num_return is not None:
-                note(f"--- {number} of {options.num_return} ---")
-            print_reply([whole(completion)])
-    report_cut(options, [each.text for each in completions if each.finish_reason == "length"])
+        print_completions(completions, options)
 
 
-def with_draft(given: dict[str, Any], args: argparse.Namespace) -> dict[str, Any]:
-    return given | {"draft": with_draft_loaded(GenerationOptions.of(given), args).draft}
-
-
-def report_cut(options: GenerationOptions, texts: Sequence[str | None]) -> None:
-    """Say that the token limit ended the replies `texts`. Under a constraint, that is an error."""
-    if error := cut_error(options, texts):
-        raise error
-    if texts and options.max_new_tokens:
-        limit = counted(options.max_new_tokens, "token")
-        subject = "The reply was" if len(texts) == 1 else f"{len(texts)} replies were"
-        note(f"{subject} cut at {limit}. For more, raise --max-new-tokens.")
-
-
-def _run_file(
-    args: argparse.Namespace, given: dict[str, Any], prompter: Prompter, escapes: Escapes
-) -> int:
+def _run_file(args: argparse.Namespace, given: Json, prompter: Prompter, escapes: Escapes) -> int:
     running = ListOptions.of(flags.given(args, ListOptions))
     columns = prompter.layout.slots if prompter.layout else set()
     files = open_batch(args.prompts, args.output, columns, args.overwrite)
@@ -155,7 +134,7 @@ def _run_file(
         if row.record.plain and row.record.fields:
             escapes.hint(row.record.fields["text"])
         if tokens_to_show and row.request:
-            show_tokens(model, row.request.prompt)
+            _show_tokens(model, row.request.prompt)
             tokens_to_show = False
 
     tally = run_batch(
@@ -181,33 +160,6 @@ def _run_file(
     return 1 if tally.errors else 0
 
 
-def whole(reply: Completion) -> Delta:
-    return Delta(None, reply.text or "", tuple(reply.tool_calls), reply.thought or "")
-
-
-def print_reply(deltas: Iterable[Delta]) -> str:
-    """Print and return the text. Calls follow it as JSON, and a thought goes to standard error."""
-    text, in_thought = "", False
-    calls: list[Json] = []
-    for delta in deltas:
-        if delta.thought:
-            label = "" if in_thought else "[thought] "
-            print(label + printable(delta.thought), end="", file=sys.stderr, flush=True)
-            in_thought = True
-        if delta.text and in_thought:
-            note("\n")
-            in_thought = False
-        print(delta.text, end="", flush=True)
-        text += delta.text
-        calls += delta.tool_calls
-    if in_thought:
-        note("")
-    if text or not calls:
-        print()
-    print("".join(map(json_line, calls)), end="", flush=True)
-    return text
-
-
 def _read_prompt(args: argparse.Namespace) -> str:
     if args.prompt not in (None, "-"):
         return args.prompt
@@ -218,3 +170,11 @@ def _read_prompt(args: argparse.Namespace) -> str:
     if len(text) == MAX_CHARACTERS:
         raise GemmaJaxError(f"The prompt is over the limit of {MAX_CHARACTERS:,} characters.")
     return text.removesuffix("\n")  # Editors and `echo` add one.
+
+
+def _show_tokens(model: Model, ids: list[int]) -> None:
+    lines = [f"The model gets {counted(len(ids), 'token')}:"]
+    for token in ids:
+        piece = model.tokenizer.piece(token) if model.tokenizer else ""
+        lines.append(f"{token:>8}  {json.dumps(piece, ensure_ascii=False)}")
+    note("\n".join(lines))

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from gemma_jax import __version__
 from gemma_jax.api.options import SourceOptions
 from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
 from gemma_jax.cli import compile_cache, flags
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
 def installation() -> dict[str, object]:
     unseen = unseen_accelerator()
     return {
-        "gemma_jax": installed_version(),
+        "gemma_jax": __version__,
         "jax": jax.__version__,
         "python": platform.python_version(),
         "devices": _devices(),
@@ -53,15 +54,6 @@ def installation() -> dict[str, object]:
         **({"warning": unseen} if unseen else {}),
         "compiled_programs": compile_cache.folder() or "not kept",
     }
-
-
-def installed_version() -> str:
-    from importlib import metadata
-
-    try:
-        return metadata.version("gemma-jax")
-    except metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _devices() -> str:
@@ -79,24 +71,24 @@ def _kernels() -> str:
         return "none"
 
 
-def _read_model(source: str, **options: Any) -> tuple[ModelConfig, dict[str, Any]]:
+def _read_model(source: str, **options: Any) -> tuple[ModelConfig, dict[str, object]]:
     """The config, and what else a checkpoint on this machine can tell."""
     path = Path(source).expanduser()
     if source != "demo" and (not path.exists() or path.suffix.lower() == ".json"):
         return read_config(source, **options), {}
     checkpoint = open_checkpoint(source, **options)
     tokenizer, trained = checkpoint.tokenizer, checkpoint.base_precision
-    held = trained.quantize or trained.dtype
+    precision = trained.quantize or trained.dtype
     return checkpoint.config, {
         "stored_as": checkpoint.quantize or checkpoint.stored_dtype,
-        **({"base_in_training": held} if trained.rounds else {}),
+        **({"base_in_training": precision} if trained.rounds else {}),
         "tokenizer_pieces": tokenizer.vocab_size if tokenizer else None,
         "chat_template": bool(tokenizer and tokenizer.chat_template),
         "stop_ids": list(checkpoint.stop_ids),
     }
 
 
-def _shape(config: ModelConfig) -> dict[str, Any]:
+def _shape(config: ModelConfig) -> dict[str, object]:
     local = config.layer_kinds.count("local")
     window = f", {local} of them local with a window of {config.window:,}" if local else ""
     heads = f"{config.num_heads} query, {config.num_kv_heads} key/value, of size {config.head_dim}"
@@ -109,14 +101,14 @@ def _shape(config: ModelConfig) -> dict[str, Any]:
         "layers": f"{config.num_layers}{window}",
         "width": f"{config.width:,}, feed-forward {config.mlp_width:,}",
         "heads": heads,
-        **_gemma4_parts(config),
+        **_gemma4_shape(config),
         "vocabulary": config.vocab_size,
         "context": config.context_length,
         **({"embedding_size": config.embedding_size} if config.embedding_size else {}),
     }
 
 
-def _gemma4_parts(config: ModelConfig) -> dict[str, str]:
+def _gemma4_shape(config: ModelConfig) -> dict[str, str]:
     parts = {}
     if config.shared_layers:
         width = config.layers[-1].mlp_width
@@ -129,11 +121,11 @@ def _gemma4_parts(config: ModelConfig) -> dict[str, str]:
     return parts
 
 
-def _table(rows: dict[str, Any]) -> str:
+def _table(rows: dict[str, object]) -> str:
     return "\n".join(f"{name.replace('_', ' '):19}{_cell(value)}" for name, value in rows.items())
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if value is None:
         return "none"
     if isinstance(value, bool):

@@ -13,7 +13,7 @@ _INTERRUPTED = 130  # What a shell reports for SIGINT.
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
     try:
-        with _exiting_on_interrupt(), _sparing_collection():
+        with _exiting_on_interrupt(), _gc_paused():
             from gemma_jax.cli import command
 
             args = command.parse(list(sys.argv[1:] if argv is None else argv))
@@ -37,7 +37,7 @@ def _exiting_on_interrupt() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _sparing_collection() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """For imports, whose objects last. Searching them for garbage takes 0.2 s of a start."""
     gc.disable()
     try:

@@ -1,16 +1,18 @@
-"""What `generate` and `chat` share: --escapes, --show-tokens, and flags that name JSON files."""
+"""What `generate` and `chat` share: reading their options and escapes, and printing a reply."""
 
 import argparse
-import json
-from typing import Any
+import sys
+from collections.abc import Iterable, Sequence
 
-from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
+from gemma_jax.api.outputs import Completion, Delta, ReplyStream
 from gemma_jax.batch.prompts import unescaped
+from gemma_jax.batch.results import cut_error, json_line
 from gemma_jax.cli import flags
-from gemma_jax.cli.console import note
+from gemma_jax.cli.console import note, printable
 from gemma_jax.data.readers import open_text
 from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.text.messages import Json
 from gemma_jax.text.schemas import MAX_GRAMMAR_CHARACTERS
 
 # Only a flag can name a file. The options themselves never do, whoever sets them.
@@ -56,7 +58,7 @@ def apply_escapes(args: argparse.Namespace) -> Escapes:
     return escapes
 
 
-def given_options(args: argparse.Namespace) -> dict[str, Any]:
+def given_options(args: argparse.Namespace) -> Json:
     """Only the flags that were typed, since a checkpoint has defaults for the others."""
     given = flags.given(args, GenerationOptions)
     for name in FILE_HELPS:
@@ -78,9 +80,52 @@ def _json_file(name: str, path: str) -> str:
     return text
 
 
-def show_tokens(model: Model, ids: list[int]) -> None:
-    lines = [f"The model gets {counted(len(ids), 'token')}:"]
-    for token in ids:
-        piece = model.tokenizer.piece(token) if model.tokenizer else ""
-        lines.append(f"{token:>8}  {json.dumps(piece, ensure_ascii=False)}")
-    note("\n".join(lines))
+def print_stream(stream: ReplyStream, options: GenerationOptions) -> None:
+    text = _print_reply(stream.deltas())
+    _report_cut_texts(options, [text] if stream.finish_reason == "length" else [])
+
+
+def print_completions(completions: Sequence[Completion], options: GenerationOptions) -> None:
+    for number, reply in enumerate(completions, 1):
+        if options.num_return is not None:
+            note(f"--- {number} of {options.num_return} ---")
+        _print_reply([Delta(None, reply.text or "", tuple(reply.tool_calls), reply.thought or "")])
+    report_cut(options, completions)
+
+
+def report_cut(options: GenerationOptions, completions: Sequence[Completion]) -> None:
+    cut = [each.text for each in completions if each.finish_reason == "length"]
+    _report_cut_texts(options, cut)
+
+
+def _report_cut_texts(options: GenerationOptions, texts: Sequence[str | None]) -> None:
+    """Say that the token limit ended the replies `texts`. Under a constraint, that is an error."""
+    if error := cut_error(options, texts):
+        raise error
+    if texts and options.max_new_tokens:
+        limit = counted(options.max_new_tokens, "token")
+        subject = "The reply was" if len(texts) == 1 else f"{len(texts)} replies were"
+        note(f"{subject} cut at {limit}. For more, raise --max-new-tokens.")
+
+
+def _print_reply(deltas: Iterable[Delta]) -> str:
+    """Print and return the text. Calls follow it as JSON, and a thought goes to standard error."""
+    text, in_thought = "", False
+    calls: list[Json] = []
+    for delta in deltas:
+        if delta.thought:
+            label = "" if in_thought else "[thought] "
+            print(label + printable(delta.thought), end="", file=sys.stderr, flush=True)
+            in_thought = True
+        if delta.text and in_thought:
+            note("\n")
+            in_thought = False
+        print(delta.text, end="", flush=True)
+        text += delta.text
+        calls += delta.tool_calls
+    if in_thought:
+        note("")
+    if text or not calls:
+        print()
+    print("".join(map(json_line, calls)), end="", flush=True)
+    return text

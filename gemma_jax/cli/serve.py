@@ -14,12 +14,10 @@ import importlib.util
 import os
 import re
 import secrets
-import warnings
 from typing import TYPE_CHECKING
 
 from gemma_jax import processes
 from gemma_jax.api.engine import Engine
-from gemma_jax.api.generation_config import check_settings, options_for
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import ListOptions
@@ -27,12 +25,10 @@ from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.server.embeddings import EmbeddingWorker
-from gemma_jax.server.lifecycle import Listener, warm_up
 from gemma_jax.server.options import KEY_VARIABLE, ServerOptions
 
 if TYPE_CHECKING:
-    from gemma_jax.server.service import BaseService
+    from gemma_jax.server.lifecycle import Listener
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 
@@ -49,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         raise GemmaJaxError(
             f"Serving needs {', '.join(missing)}. Run: pip install 'gemma-jax[server]'"
         )
-    from gemma_jax.server.lifecycle import follow
+    from gemma_jax.server import lifecycle  # Not at the top, since --help needs no extra.
 
     options = _options(args)
     batch_size = ListOptions.of(flags.given(args, ListOptions)).batch_size
@@ -58,30 +54,14 @@ def run(args: argparse.Namespace) -> int:
     with _listener(options, args) or contextlib.nullcontext() as listener:
         model = load_model(args, loras=list(adapters.values()))
         tokenizer_of(model, "The server")
+        if listener and not listener.is_local:
+            options = _with_key(options, listener.url)
         if model.config.embedding_size:
             _check_for_embedding(args, model)
             assert listener
-            return _serve_embeddings(model, name, options, listener)
+            return lifecycle.serve_embeddings(model, name, options, listener)
         with Engine(model, batch_size, adapters, _reserved_tokens=options.pool_tokens) as engine:
-            _check_generation_settings(engine)
-            if listener:
-                return _serve_text(engine, name, options, listener)
-            follow(engine, options.grace)
-    return 0
-
-
-def _check_generation_settings(engine: Engine) -> None:
-    """Only the operator can mend a generation_config.json that would fail every request."""
-    for model in engine.loras.models:
-        check_settings(model, options_for(model, {}))
-
-
-def _serve_text(engine: Engine, name: str, options: ServerOptions, listener: Listener) -> int:
-    from gemma_jax.server.service import CompletionService
-
-    if options.warm_up:
-        warm_up(engine, options.warm_up)
-    return _serve(CompletionService(engine, name, options.max_queue), options, listener)
+            return lifecycle.serve_completions(engine, name, options, listener)
 
 
 def _check_for_embedding(args: argparse.Namespace, model: Model) -> None:
@@ -92,36 +72,15 @@ def _check_for_embedding(args: argparse.Namespace, model: Model) -> None:
         raise GemmaJaxError("An embedding model is served by one process. Start a server on each.")
 
 
-def _serve_embeddings(model: Model, name: str, options: ServerOptions, listener: Listener) -> int:
-    from gemma_jax.server.embeddings import EmbeddingService
-
-    with EmbeddingWorker(model) as worker:
-        worker.warm_up(options.warm_up)
-        return _serve(EmbeddingService(worker, model, name, options.max_queue), options, listener)
-
-
-def _serve(service: "BaseService", options: ServerOptions, listener: Listener) -> int:
-    from gemma_jax.server.app import make_app
-    from gemma_jax.server.lifecycle import Server
-
-    def announce() -> None:
-        print(f"Serving {', '.join(service.models)} at {listener.url}/v1", flush=True)
-
-    if not (listener.is_local or options.api_key or options.no_api_key):
-        options = dataclasses.replace(options, api_key=secrets.token_urlsafe(32))
-        note(
-            f"Other machines can reach {listener.url}, so clients need a key. Set {KEY_VARIABLE} "
-            f"to keep one between runs. The key for this run: {options.api_key}"
-        )
-    app = make_app(service, options, listener.is_local)
-    server = Server(app, service.engine, options.grace, announce)
-    # A warning about a request quotes it, and nothing of a request may be logged.
-    warnings.filterwarnings("ignore", module=r"gemma_jax\.(api|server|text)\.")
-    listener.open()
-    server.run([listener.socket])
-    if server.interrupted:
-        raise KeyboardInterrupt
-    return 1 if server.failed else 0
+def _with_key(options: ServerOptions, url: str) -> ServerOptions:
+    if options.api_key or options.no_api_key:
+        return options
+    key = secrets.token_urlsafe(32)
+    note(
+        f"Other machines can reach {url}, so clients need a key. Set {KEY_VARIABLE} to keep one "
+        f"between runs. The key for this run: {key}"
+    )
+    return dataclasses.replace(options, api_key=key)
 
 
 def _options(args: argparse.Namespace) -> ServerOptions:
@@ -157,8 +116,10 @@ def _adapters(options: ServerOptions, base: str) -> dict[str, str]:
     return adapters
 
 
-def _listener(options: ServerOptions, args: argparse.Namespace) -> Listener | None:
+def _listener(options: ServerOptions, args: argparse.Namespace) -> "Listener | None":
     """Only process 0 has one. If it can't, the others must hear of it or they would wait."""
+    from gemma_jax.server.lifecycle import Listener
+
     listener, problem = None, None
     if processes.is_leader():
         try:

@@ -69,8 +69,8 @@ def memory_bandwidth() -> tuple[float, str]:
 
 
 def random_checkpoint(config: ModelConfig, name: str) -> Checkpoint:
-    """Weights that are quick to make: runs cut from one pool of normal values."""
-    pool = np.random.default_rng(0).normal(0, 0.02, 1 << 22).astype(BFLOAT16)
+    """Weights that are quick to make: runs cut from one array of normal values."""
+    values = np.random.default_rng(0).normal(0, 0.02, 1 << 22).astype(BFLOAT16)
 
     def tensor(spec: TensorSpec) -> Tensor:
         def read(rows: slice) -> np.ndarray:
@@ -79,8 +79,8 @@ def random_checkpoint(config: ModelConfig, name: str) -> Checkpoint:
                 return np.full(shape, 1 - config.norm_offset, BFLOAT16)
             if spec.role == "scale":
                 return np.ones(shape, BFLOAT16)
-            start = zlib.crc32(f"{spec.name} {rows.start}".encode()) % (len(pool) // 2)
-            return np.resize(pool[start : start + math.prod(shape)], shape)
+            start = zlib.crc32(f"{spec.name} {rows.start}".encode()) % (len(values) // 2)
+            return np.resize(values[start : start + math.prod(shape)], shape)
 
         return Tensor(spec.name, spec.shape, BFLOAT16, read)
 

@@ -1,4 +1,4 @@
-"""What keeps JAX from an accelerator or its kernels, and the command that mends it."""
+"""Finds why JAX can't use an accelerator or its kernels, and the command that fixes it."""
 
 import importlib
 import os
@@ -18,15 +18,14 @@ _WITH_TRITON = ">=0.11.2,<0.12.2"  # Versions of JAX. 0.11.0 and 0.11.1 know onl
 
 
 def unseen_accelerator() -> str | None:
-    """What keeps JAX from an accelerator, with the command that mends it. None if nothing does."""
+    """What keeps JAX from an accelerator, with the command that fixes it. None if nothing does."""
     if _cpu_was_chosen():
         return None
     # Versions come first: with a wrong one, JAX may raise as it looks for devices.
     return _old_libtpu() or _wrong_plugin() or _unused_tpu() or _unused_gpu()
 
 
-def warn_if_unseen(callers: int = 1) -> None:
-    """The warning points at the line that is so many calls above the caller."""
+def warn_if_unseen() -> None:
     if problem := unseen_accelerator():
         warn(problem)
 

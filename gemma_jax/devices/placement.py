@@ -19,36 +19,15 @@ from gemma_jax.ops.target import AnyMesh, Target
 USUAL_CONTEXT = 8192  # `load` warns if the model doesn't fit with this many tokens.
 
 
-def settle(plan: Plan, available: float, native_bfloat16: bool, stored_dtype: str) -> Plan:
-    """Fill in a `dtype` or `cache_dtype` of "auto".
-
-    A CPU keeps a checkpoint's precision, and has float32 for an embedding model, whose vectors are
-    stored and compared. A GPU without bfloat16 gets float32, never float16, which Gemma overflows.
-    Where float32 doesn't fit, both store bfloat16.
-    """
-
-    def using(dtype: str) -> Plan:
-        usual = "float32" if plan.platform == "cpu" else dtype
-        cache_dtype = usual if plan.cache_dtype == "auto" else plan.cache_dtype
-        return dataclasses.replace(
-            plan, dtype=dtype, cache_dtype=cache_dtype, native_bfloat16=native_bfloat16
-        )
-
-    if plan.dtype != "auto":
-        return using(plan.dtype)
-    exact = plan.platform == "cpu" and (stored_dtype == "float32" or plan.config.embedding_size)
-    wide = using("float32")
-    return wide if (exact or not native_bfloat16) and wide.total <= available else using("bfloat16")
-
-
 def place(
     checkpoint: Checkpoint,
     dtype: str,
     quantize: str | None,
     cache_dtype: str | None,
-    mesh: Any,
+    mesh: jax.sharding.Mesh | str | None,
     attention: str,
 ) -> tuple[Plan, Target]:
+    """Choose the dtypes and kernels for this machine, and refuse a model that can't fit."""
     config = checkpoint.config
     if cache_dtype is not None:
         config.check_generates(Option("cache_dtype"))
@@ -73,6 +52,28 @@ def place(
         warn(f"The model will run slower, without its kernels. {missing}")
     _check_fit(plan, available, checkpoint.name)
     return plan, target
+
+
+def settle(plan: Plan, available: float, native_bfloat16: bool, stored_dtype: str) -> Plan:
+    """Fill in a `dtype` or `cache_dtype` of "auto".
+
+    A CPU keeps a checkpoint's precision, and has float32 for an embedding model, whose vectors are
+    stored and compared. A GPU without bfloat16 gets float32, never float16, which Gemma overflows.
+    Where float32 doesn't fit, both store bfloat16.
+    """
+
+    def using(dtype: str) -> Plan:
+        usual = "float32" if plan.platform == "cpu" else dtype
+        cache_dtype = usual if plan.cache_dtype == "auto" else plan.cache_dtype
+        return dataclasses.replace(
+            plan, dtype=dtype, cache_dtype=cache_dtype, native_bfloat16=native_bfloat16
+        )
+
+    if plan.dtype != "auto":
+        return using(plan.dtype)
+    exact = plan.platform == "cpu" and (stored_dtype == "float32" or plan.config.embedding_size)
+    wide = using("float32")
+    return wide if (exact or not native_bfloat16) and wide.total <= available else using("bfloat16")
 
 
 def target_for(plan: Plan, mesh: AnyMesh | None, attention: str, device: Any = None) -> Target:

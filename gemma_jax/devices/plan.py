@@ -1,4 +1,4 @@
-"""What a model takes on each device, from shapes alone."""
+"""The memory and bandwidth that a model needs on each device, computed from shapes alone."""
 
 import dataclasses
 import functools
@@ -24,6 +24,8 @@ from gemma_jax.ops.target import AnyMesh, Target
 
 @dataclass(frozen=True)
 class Plan:
+    """A model with its dtypes, batch and mesh. `load` and `gemma-jax plan` both go by it."""
+
     config: ModelConfig
     platform: str
     dtype: str
@@ -41,7 +43,7 @@ class Plan:
 
     @property
     def pool(self) -> Shape:
-        """The shape that `generate` would have grown the pool to."""
+        """The shape that `generate` would have grown the KV cache to."""
         return Shape(self.batch, cache_length(self.context, self.config.context_length, self.batch))
 
     @property
@@ -70,7 +72,7 @@ class Plan:
         return build_params(self.config, weight)
 
     def cache(self, mesh: AnyMesh) -> KVCache:
-        """An abstract pool."""
+        """An abstract KV cache."""
         if self.config.embedding_size:
             return ()
         shapes = jax.eval_shape(lambda: init_cache(self.config, *self.pool, self.cache_dtype))
@@ -92,7 +94,7 @@ class Plan:
 
     @property
     def step_bytes(self) -> float:
-        """Of weights that a decode step reads, on each device."""
+        """The bytes of weights that a decode step reads, on each device."""
         params = self.params(AbstractMesh(self.mesh_shape, sharding.AXES))
         return bytes_read(self.config, params, -(-self.batch // self.mesh_shape[0]))
 
@@ -120,10 +122,11 @@ class Plan:
             found = ["quantize=int4 with cache_dtype=int8"]
         if self.platform == "gpu" and self.total <= available / gpu_share() * LARGE_GPU_SHARE:
             found.append(f"{share_variable()}={LARGE_GPU_SHARE} in the environment")
-        for name, least in (("batch", 1), ("context", 512)):
+        for name, minimum in (("batch", 1), ("context", 512)):
             smaller = (1 << bit for bit in reversed(range(getattr(self, name).bit_length())))
-            size = next((size for size in smaller if size >= least and fits(**{name: size})), None)
-            found += [f"a {name} of {size:,}"] if size else []
+            fitting = (size for size in smaller if size >= minimum and fits(**{name: size}))
+            if size := next(fitting, None):
+                found.append(f"a {name} of {size:,}")
         shapes = (sharding.mesh_shape("auto", self.config, 1 << bit) for bit in range(1, 9))
         if shape := next((shape for shape in shapes if fits(mesh_shape=shape)), None):
             found.append(f"{math.prod(shape)} devices with mesh=auto")
@@ -138,7 +141,7 @@ def device_bytes(tree: Any) -> int:
 
 
 def bytes_read(config: ModelConfig, params: Params, rows: int) -> float:
-    """By a decode step of so many rows, on each device, if all experts are as likely."""
+    """The bytes that a decode step reads on each device, if all experts are equally likely."""
     head = "embedding" if config.tied_head else "head"
 
     def share(spec: TensorSpec) -> float:

@@ -1,4 +1,4 @@
-"""Proves an installation on its own device: each fast form against NumPy on the host."""
+"""The cases of `gemma-jax check` that compare one kernel or operation with NumPy on the host."""
 
 import dataclasses
 import math
@@ -43,12 +43,12 @@ class Case(NamedTuple):
 
 
 def attempt(case: Case) -> Check:
-    """Raising, as a kernel that won't compile does, fails too."""
+    """Run a case. An exception, as from a kernel that won't compile, is a failure too."""
     start = perf_counter()
     try:
         error = case.measure_error()
-    except Exception as fault:
-        check = failure(case.name, fault)
+    except Exception as exception:
+        check = failure(case.name, exception)
     else:
         detail = f"error {error:.1e}, allowed {case.tolerance:.0e}"
         finite = error if math.isfinite(error) else None
@@ -56,9 +56,9 @@ def attempt(case: Case) -> Check:
     return dataclasses.replace(check, seconds=round(perf_counter() - start, 1))
 
 
-def failure(name: str, fault: Exception) -> Check:
-    whole = "".join(traceback.format_exception(fault))
-    return Check(name, False, f"{type(fault).__name__}: {fault!s:.300}", exception=whole)
+def failure(name: str, exception: Exception) -> Check:
+    trace = "".join(traceback.format_exception(exception))
+    return Check(name, False, f"{type(exception).__name__}: {exception!s:.300}", exception=trace)
 
 
 def relative_error(found: np.ndarray, expected: np.ndarray, axis: int | None = None) -> float:
@@ -172,11 +172,11 @@ def attention_error(
         stored = [Int8(*pair, queries.dtype) for pair in zip(codes, scales, strict=True)]
     else:
         stored = [keys.astype(queries.dtype), values.astype(queries.dtype)]
-    held = KeyValues(stored[0], stored[1], jnp.asarray(positions))
+    cache = KeyValues(stored[0], stored[1], jnp.asarray(positions))
     in_place = ops.backend_for(target).reads_in_place
     rows = CacheRows(jnp.arange(2), jnp.int32(0)) if in_place else None
 
-    found = Program(lambda *args: ops.current().attend_cache(*args), target)(queries, held, rows)
+    found = Program(lambda *args: ops.current().attend_cache(*args), target)(queries, cache, rows)
     expected = _attention_on_host(queries, keys, values, positions)
     return relative_error(np.asarray(found), expected, axis=-1)
 

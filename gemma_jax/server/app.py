@@ -1,4 +1,4 @@
-"""The routes."""
+"""The application: its routes and its middleware. Read this file first."""
 
 import time
 from collections.abc import Callable
@@ -19,25 +19,32 @@ from gemma_jax.server.embeddings import EmbeddingService
 from gemma_jax.server.metrics import Metrics
 from gemma_jax.server.middleware import AuthMiddleware, ErrorMiddleware
 from gemma_jax.server.options import ServerOptions
-from gemma_jax.server.protocol import APIError, bad_field, flag, json_response, parsed, read_body
-from gemma_jax.server.requests import chat_prompts, thinking_field
-from gemma_jax.server.responses import ResponseWriter
+from gemma_jax.server.protocol import (
+    APIError,
+    bad_field,
+    boolean_field,
+    json_response,
+    parse_fields,
+    read_body,
+)
+from gemma_jax.server.requests import chat_messages, thinking_field
 from gemma_jax.server.service import BaseService, CompletionService
 from gemma_jax.text.chat_template import render_chat, render_prompt
 from gemma_jax.text.messages import Json
 
 
 def make_app(service: BaseService, options: ServerOptions, local: bool) -> Starlette:
+    """`local` says whether the server listens on loopback only."""
     metrics = Metrics(service.engine)
-    layers = [Middleware(ErrorMiddleware, metrics)]
-    if options.allow_origin:  # Before the gate, since a browser asks leave without the key.
+    middleware = [Middleware(ErrorMiddleware, metrics)]
+    if options.allow_origin:  # Before the key's check, since a CORS preflight has no key.
         cors = Middleware(CORSMiddleware, options.allow_origin, ("GET", "POST"), ("*",))
-        layers.append(cors)
-    layers.append(Middleware(AuthMiddleware, options, local))
+        middleware.append(cors)
+    middleware.append(Middleware(AuthMiddleware, options, local))
     app = Starlette(
         routes=ROUTES,
-        middleware=layers,
-        exception_handlers={APIError: _refused, HTTPException: _no_such_route},
+        middleware=middleware,
+        exception_handlers={APIError: _api_error, HTTPException: _no_such_route},
     )
     app.router.redirect_slashes = False
     app.state.service, app.state.metrics, app.state.created = service, metrics, int(time.time())
@@ -80,8 +87,10 @@ async def detokenize(request: Request) -> Response:
 
 
 async def tokenizer_info(request: Request) -> Response:
-    _, found = _service(request).model_of(dict(request.query_params))
-    return json_response(_tokenizer_info(found))
+    _, found = _service(request).find_model(dict(request.query_params))
+    tokenizer = tokenizer_of(found, "Tokenising")
+    special_tokens = {"eos_token": None, **tokenizer.special_tokens}
+    return json_response(special_tokens | {"chat_template": tokenizer.chat_template})
 
 
 async def health(request: Request) -> Response:
@@ -119,23 +128,24 @@ async def _generate(request: Request, chat: bool) -> Response:
     service = _service(request)
     if not isinstance(service, CompletionService):
         raise APIError(400, "This is an embedding model. Use /v1/embeddings.", "model")
-    exchange = await service.start(await read_body(request), chat)
-    metrics.prompt_tokens.inc(exchange.prompt_tokens)
-    return ResponseWriter(exchange, lambda: metrics.first_token.observe(time.monotonic() - began))
+    response = await service.start(await read_body(request), chat)
+    metrics.prompt_tokens.inc(response.prompt_tokens)
+    response.on_first_token = lambda: metrics.first_token.observe(time.monotonic() - began)
+    return response
 
 
 async def _with_model(request: Request, answer: Callable[[Model, Json], Json]) -> Response:
     service, body = _service(request), await read_body(request)
 
     def work() -> Response:
-        fields = parsed(body)
-        return json_response(answer(service.model_of(fields)[1], fields))
+        fields = parse_fields(body)
+        return json_response(answer(service.find_model(fields)[1], fields))
 
-    return await service.off_the_loop(work, templated=True)
+    return await service.in_thread(work, templated=True)
 
 
 def _card(request: Request, name: str) -> Json:
-    _, found = _service(request).model_of({"model": name})
+    _, found = _service(request).find_model({"model": name})
     return {
         "id": name,
         "object": "model",
@@ -145,7 +155,7 @@ def _card(request: Request, name: str) -> Json:
     }
 
 
-async def _refused(request: Request, error: Exception) -> Response:
+async def _api_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, APIError)
     return error.response()
 
@@ -165,9 +175,9 @@ def _tokenized(model: Model, fields: Json) -> Json:
     tools, thinking = fields.get("tools"), thinking_field(fields) is not None
     try:
         if field == "prompt":
-            add_bos = flag(fields, "add_special_tokens", default=True)
+            add_bos = boolean_field(fields, "add_special_tokens", default=True)
             ids = tokenizer.encode(fields.get("prompt"), add_bos)  # type: ignore[arg-type]
-        elif flag(fields, "add_generation_prompt", default=True):
+        elif boolean_field(fields, "add_generation_prompt", default=True):
             ids = render_prompt(tokenizer, _messages(fields, context), tools, thinking)
         else:
             ids = render_chat(tokenizer, _messages(fields, context), False, tools, thinking)
@@ -187,11 +197,6 @@ def _detokenized(model: Model, fields: Json) -> Json:
     return {"prompt": tokenizer_of(model, "Tokenising").decode(ids)}
 
 
-def _tokenizer_info(model: Model) -> Json:
-    tokenizer = tokenizer_of(model, "Tokenising")
-    return {"eos_token": None, **tokenizer.special_tokens, "chat_template": tokenizer.chat_template}
-
-
 def _messages(fields: Json, context: int) -> list[Json]:
     others = {name: value for name, value in fields.items() if name != "add_generation_prompt"}
-    return chat_prompts(others, context)["messages"]
+    return chat_messages(others, context)

@@ -1,4 +1,4 @@
-"""/v1/embeddings, and the thread that embeds. Requests share its calls, so none holds up another."""
+"""/v1/embeddings, and its worker thread. Each batch has texts of every request, so none starves."""
 
 import asyncio
 import base64
@@ -9,10 +9,10 @@ import threading
 import time
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from gemma_jax.api.embedding import Embedder, EmbeddingOptions
@@ -20,14 +20,22 @@ from gemma_jax.api.loaded import split_prompts
 from gemma_jax.api.model import Model
 from gemma_jax.engine.embedding import LENGTHS, ONE_ROW, vectors
 from gemma_jax.errors import ContextLengthError, EngineError, GemmaJaxError, Option, counted
-from gemma_jax.server.protocol import TOO_LONG, APIError, bad_field, encoded, parsed, read_body
+from gemma_jax.server.protocol import (
+    TOO_LONG,
+    APIError,
+    bad_field,
+    parse_fields,
+    read_body,
+    to_json,
+    unless_disconnected,
+)
 from gemma_jax.server.requests import refuse_unsupported
 from gemma_jax.server.service import BaseService
 from gemma_jax.text.messages import Json
 
 MAX_TEXTS, MAX_TOKENS = 2048, 300_000  # In a request. They are OpenAI's.
 
-# Other servers' fields, with the values at which they ask for nothing.
+# Other servers' fields, with the neutral values at which each is accepted.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("normalize", "add_special_tokens"), (True,)),
     **dict.fromkeys(("input_type", "prompt_name", "task_type", "instruction", "messages"), ()),
@@ -36,26 +44,92 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 
 
-class _Job:
+@dataclass(frozen=True)
+class _EmbeddingParams:
+    name: str
+    embedder: Embedder
+    texts: list[list[int]]
+    as_base64: bool
+
+
+class EmbeddingService(BaseService):
+    engine: "EmbeddingWorker"
+
+    def __init__(self, engine: "EmbeddingWorker", model: Model, name: str, max_queue: int) -> None:
+        super().__init__({name: model}, max_queue)
+        self.engine = engine
+
+    async def answer(self, request: Request) -> Response:
+        body = await read_body(request)
+        self.check_room()
+        params = await self.in_thread(lambda: self._read(parse_fields(body)), templated=False)
+        future = self.engine.submit(params.texts, self._max_queue)
+        if future is None:
+            raise self._queue_full()
+        try:
+            found = await unless_disconnected(asyncio.wrap_future(future), request.receive)
+        except GemmaJaxError as error:
+            raise APIError(503, str(error)) from None
+        return await asyncio.to_thread(_response, params, found)
+
+    def _read(self, fields: Json) -> _EmbeddingParams:
+        name, model = self.find_model(fields)
+        refuse_unsupported(fields, _NEUTRAL)
+        encoding = fields.get("encoding_format", "float")
+        if encoding not in ("float", "base64"):
+            raise bad_field(
+                "encoding_format", f'must be "float" or "base64", not {encoding!r:.80}.'
+            )
+        given, many = split_prompts(fields.get("input", []))
+        if not given:
+            raise bad_field("input", "must be a string, a list of ids, or a list of either.")
+        if len(given) > (limit := min(MAX_TEXTS, self._max_queue)):
+            count = counted(len(given), "text")
+            raise bad_field("input", f"has {count}; the limit is {limit:,}. Split the request.")
+        options = {key: fields[key] for key in EmbeddingOptions.specs() if key in fields}
+        texts, tokens = [], 0
+        try:
+            embedder = Embedder(model, model.embedding_settings, EmbeddingOptions(**options))
+            for index, text in enumerate(given):
+                texts.append(embedder.encode(text, f"input[{index}]" if many else "input"))
+                tokens += len(texts[-1])
+                if tokens > MAX_TOKENS:
+                    raise bad_field("input", f"has over {MAX_TOKENS:,} tokens. Split the request.")
+        except GemmaJaxError as error:
+            raise _api_error(error) from None
+        return _EmbeddingParams(name, embedder, texts, encoding == "base64")
+
+
+class _Pending:
+    """A request's texts, and their vectors as they are computed."""
+
     def __init__(self, texts: list[list[int]]) -> None:
         self.texts = texts
         self.waiting = collections.deque(sorted(range(len(texts)), key=lambda i: len(texts[i])))
-        self.found: dict[int, np.ndarray] = {}
+        self._vectors: dict[int, np.ndarray] = {}
         self.future: Future[np.ndarray] = Future()
 
     def take(self, room: float) -> int | None:
-        """Its longest text if that fits, or else its shortest if that does."""
+        """The index of its longest text if that fits in `room`, or else of its shortest."""
         for end, pop in ((-1, self.waiting.pop), (0, self.waiting.popleft)):
             if self.waiting and len(self.texts[self.waiting[end]]) <= room:
                 return pop()
         return None
 
+    def record(self, index: int, vector: np.ndarray) -> None:
+        self._vectors[index] = vector
+        if len(self._vectors) == len(self.texts):
+            with contextlib.suppress(InvalidStateError):  # Its client has left.
+                self.future.set_result(np.stack([self._vectors[i] for i in range(len(self.texts))]))
+
 
 class EmbeddingWorker:
+    """Runs the model on a thread of its own, as `Engine` does for a model that generates."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self._changed = threading.Condition()  # Guards all of the below.
-        self._jobs: list[_Job] = []  # The next turn begins with the first.
+        self._queue: list[_Pending] = []  # The next batch begins with the first.
         self._tokens = self._running = 0
         self.stopped_by: GemmaJaxError | None = None
         self._thread = threading.Thread(target=self._serve, name="gemma-jax embedding")
@@ -76,69 +150,71 @@ class EmbeddingWorker:
                 self._vectors([[0] * length])
 
     def submit(self, texts: list[list[int]], max_waiting: int) -> Future[np.ndarray] | None:
-        """For vectors of full size and no set length; None if there is no room. It can cancel."""
-        job = _Job(texts)
+        """The vectors, before truncation and normalising; None if the queue is full."""
+        pending = _Pending(texts)
         with self._changed:
             if self.stopped_by:
-                job.future.set_exception(self.stopped_by)
+                pending.future.set_exception(self.stopped_by)
             elif self.stats()["waiting"] + len(texts) > max_waiting:
                 return None
             else:
-                self._jobs.append(job)
+                self._queue.append(pending)
                 self._changed.notify()
-        return job.future
+        return pending.future
 
     def stats(self) -> dict[str, int]:
         with self._changed:
-            waiting = sum(len(job.waiting) for job in self._jobs if not job.future.done())
+            waiting = sum(
+                len(pending.waiting) for pending in self._queue if not pending.future.done()
+            )
             return {"embedded_tokens": self._tokens, "running": self._running, "waiting": waiting}
 
     def stop(self, reason: EngineError) -> None:
         """End every request now."""
         with self._changed:
             self.stopped_by = self.stopped_by or reason
-            for job in self._jobs:
+            for pending in self._queue:
                 with contextlib.suppress(InvalidStateError):  # Its client has left.
-                    job.future.set_exception(self.stopped_by)
+                    pending.future.set_exception(self.stopped_by)
             self._changed.notify()
 
     def _serve(self) -> None:
         try:
-            while turn := self._next_turn():
-                found = self._vectors([job.texts[index] for job, index in turn])
+            while batch := self._next_batch():
+                found = self._vectors([pending.texts[index] for pending, index in batch])
                 with self._changed:
                     self._running = 0
-                    for place, (job, index) in enumerate(turn):
-                        self._tokens += len(job.texts[index])
-                        _record(job, index, found[place])
+                    for place, (pending, index) in enumerate(batch):
+                        self._tokens += len(pending.texts[index])
+                        pending.record(index, found[place])
         except Exception as error:
             reason = EngineError("The model failed. The server's log says where.")
             reason.__cause__ = error
             self.stop(reason)
 
-    def _next_turn(self) -> list[tuple[_Job, int]]:
+    def _next_batch(self) -> list[tuple[_Pending, int]]:
         """Texts for about one row, from each request in turn. Empty once it has stopped."""
         with self._changed:
             while True:
-                self._jobs = [job for job in self._jobs if not job.future.done()]
+                self._queue = [pending for pending in self._queue if not pending.future.done()]
                 if self.stopped_by:
                     return []
-                if self._jobs:
+                if self._queue:
                     break
                 self._changed.wait()
-            turn: list[tuple[_Job, int]] = []
-            room, asking = ONE_ROW, collections.deque(self._jobs)
-            while asking:
-                job = asking.popleft()
-                if (index := job.take(room if turn else np.inf)) is not None:
-                    turn.append((job, index))
-                    room -= len(job.texts[index])
-                    asking.append(job)
-            served = {job for job, _ in turn}
-            self._jobs = [*self._jobs[1:], self._jobs[0]]
-            self._jobs.sort(key=lambda job: job in served)
-            self._running = len(turn)
-            return turn
+            batch: list[tuple[_Pending, int]] = []
+            room, candidates = ONE_ROW, collections.deque(self._queue)
+            while candidates:
+                pending = candidates.popleft()
+                if (index := pending.take(room if batch else np.inf)) is not None:
+                    batch.append((pending, index))
+                    room -= len(pending.texts[index])
+                    candidates.append(pending)
+            served = {pending for pending, _ in batch}
+            self._queue = [*self._queue[1:], self._queue[0]]
+            self._queue.sort(key=lambda pending: pending in served)
+            self._running = len(batch)
+            return batch
 
     def _vectors(self, texts: list[list[int]]) -> dict[int, np.ndarray]:
         model, found = self._model, dict[int, np.ndarray]()
@@ -148,77 +224,7 @@ class EmbeddingWorker:
         return found
 
 
-def _record(job: _Job, index: int, vector: np.ndarray) -> None:
-    job.found[index] = vector
-    if len(job.found) == len(job.texts):
-        with contextlib.suppress(InvalidStateError):
-            job.future.set_result(np.stack([job.found[i] for i in range(len(job.texts))]))
-
-
-@dataclass(frozen=True)
-class _Asked:
-    name: str
-    embedder: Embedder
-    texts: list[list[int]]
-    as_base64: bool
-
-
-class EmbeddingService(BaseService):
-    engine: EmbeddingWorker
-
-    def __init__(self, engine: EmbeddingWorker, model: Model, name: str, max_queue: int) -> None:
-        super().__init__({name: model}, max_queue)
-        self.engine = engine
-
-    async def answer(self, request: Request) -> Response:
-        body = await read_body(request)
-        self.check_room()
-        asked = await self.off_the_loop(lambda: self._read(parsed(body)), templated=False)
-        future = self.engine.submit(asked.texts, self._max_queue)
-        if future is None:
-            raise self._full()
-        computing = asyncio.wrap_future(future)
-        leaving = asyncio.ensure_future(request.receive())  # After the body, only a hang-up comes.
-        try:
-            either: list[asyncio.Future[Any]] = [computing, leaving]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not computing.done():
-                raise ClientDisconnect
-            found = computing.result()
-        except GemmaJaxError as error:
-            raise APIError(503, str(error)) from None
-        finally:
-            computing.cancel()
-            leaving.cancel()
-        return await asyncio.to_thread(_response, asked, found)
-
-    def _read(self, fields: Json) -> _Asked:
-        name, model = self.model_of(fields)
-        refuse_unsupported(fields, _NEUTRAL)
-        form = fields.get("encoding_format", "float")
-        if form not in ("float", "base64"):
-            raise bad_field("encoding_format", f'must be "float" or "base64", not {form!r:.80}.')
-        given, many = split_prompts(fields.get("input", []))
-        if not given:
-            raise bad_field("input", "must be a string, a list of ids, or a list of either.")
-        if len(given) > (most := min(MAX_TEXTS, self._max_queue)):
-            count = counted(len(given), "text")
-            raise bad_field("input", f"has {count}; the limit is {most:,}. Split the request.")
-        options = {key: fields[key] for key in EmbeddingOptions.specs() if key in fields}
-        texts, tokens = [], 0
-        try:
-            embedder = Embedder(model, model.embedding_settings, EmbeddingOptions(**options))
-            for index, text in enumerate(given):
-                texts.append(embedder.encode(text, f"input[{index}]" if many else "input"))
-                tokens += len(texts[-1])
-                if tokens > MAX_TOKENS:
-                    raise bad_field("input", f"has over {MAX_TOKENS:,} tokens. Split the request.")
-        except GemmaJaxError as error:
-            raise _refusal(error) from None
-        return _Asked(name, embedder, texts, form == "base64")
-
-
-def _refusal(error: GemmaJaxError) -> APIError:
+def _api_error(error: GemmaJaxError) -> APIError:
     def spell(option: Option) -> str:
         value = "" if option.value is None else f"={json.dumps(option.value):.80}"
         return option.name + value
@@ -229,16 +235,16 @@ def _refusal(error: GemmaJaxError) -> APIError:
     return APIError(400, error.spelled(spell), field)
 
 
-def _response(asked: _Asked, found: np.ndarray) -> Response:
+def _response(params: _EmbeddingParams, found: np.ndarray) -> Response:
     def entry(index: int, vector: np.ndarray) -> bytes:
         data = vector.astype("<f4").tobytes()
-        value = base64.b64encode(data).decode() if asked.as_base64 else vector.tolist()
-        return encoded({"object": "embedding", "index": index, "embedding": value})
+        value = base64.b64encode(data).decode() if params.as_base64 else vector.tolist()
+        return to_json({"object": "embedding", "index": index, "embedding": value})
 
     # One at a time, since a single call for all of them would keep the GIL for a second.
-    entries = b",".join(entry(*pair) for pair in enumerate(asked.embedder.finished(found)))
-    tokens = sum(map(len, asked.texts))
-    usage = encoded({"prompt_tokens": tokens, "total_tokens": tokens})
-    parts = (entries, encoded(asked.name), usage)
+    entries = b",".join(entry(*pair) for pair in enumerate(params.embedder.finished(found)))
+    tokens = sum(map(len, params.texts))
+    usage = to_json({"prompt_tokens": tokens, "total_tokens": tokens})
+    parts = (entries, to_json(params.name), usage)
     body = b'{"object":"list","data":[%b],"model":%b,"usage":%b}' % parts
     return Response(body, media_type="application/json")

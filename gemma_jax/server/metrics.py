@@ -17,12 +17,12 @@ _COUNTERS = {
     "new_tokens": "Tokens that were generated.",
     "row_steps": "Decode steps times their rows, idle ones included.",
 }
-_GAUGES = {"running": "Sequences that have a row.", "waiting": "Sequences that wait for one."}
+_GAUGES = {"running": "Sequences in the batch.", "waiting": "Sequences in the queue."}
 
 
 class Metrics(Collector):
     def __init__(self, engine: Worker) -> None:
-        self._engine, self._warm_up = engine, engine.stats()
+        self._engine, self._after_warm_up = engine, engine.stats()
         self.registry = registry = prometheus.CollectorRegistry()
         self.requests = prometheus.Counter(
             "gemma_jax_requests",
@@ -61,7 +61,7 @@ class Metrics(Collector):
         stats = self._engine.stats()
         for name, about in _COUNTERS.items():
             if name in stats:  # Each kind of model has only its own.
-                count = stats[name] - self._warm_up[name]
+                count = stats[name] - self._after_warm_up[name]
                 yield CounterMetricFamily(f"gemma_jax_{name}", about, count)
         for name, about in _GAUGES.items():
             yield GaugeMetricFamily(f"gemma_jax_{name}", about, stats[name])

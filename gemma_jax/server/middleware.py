@@ -18,11 +18,12 @@ from gemma_jax.server.protocol import APIError
 
 _OPEN_PATH = "/health"
 _AUTHORITY = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]*))(?::\d*)?")
-
 _CLIENT_LEFT = 499  # As nginx has it.
 
 
 class AuthMiddleware:
+    """Checks the Host and Origin headers, and the API key."""
+
     def __init__(self, app: ASGIApp, options: ServerOptions, local: bool) -> None:
         """`local` says whether the server listens on loopback only."""
         self._app, self._local = app, local
@@ -31,12 +32,12 @@ class AuthMiddleware:
         self._origins = set(options.allow_origin)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(Headers(scope=scope), scope["path"])
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        rejection = self._check(Headers(scope=scope), scope["path"])
+        await (rejection.response() if rejection else self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers, path: str) -> APIError | None:
+    def _check(self, headers: Headers, path: str) -> APIError | None:
         host, origin = headers.get("host", "localhost"), headers.get("origin")
-        if not self._is_ours(_host_name(host)):
+        if not self._is_own_host(_host_name(host)):
             message = f"This server isn't {host!r:.80}. If it is, start it with --allow-host."
             return APIError(403, message, code="host_not_allowed")
         # Browsers send one with every request that a page could read or put a body in.
@@ -51,7 +52,7 @@ class AuthMiddleware:
                 return APIError(401, message, code="invalid_api_key")
         return None
 
-    def _is_ours(self, name: str) -> bool:
+    def _is_own_host(self, name: str) -> bool:
         """A site can point its own name at this machine, and its pages then count as ours."""
         if name in self._hosts or (self._key and not self._local):
             return True
@@ -72,33 +73,35 @@ def _digest(key: bytes) -> bytes:
 
 
 class ErrorMiddleware:
+    """Answers 500 for an unexpected exception, and counts every request in the metrics."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         began, status = time.monotonic(), None
 
-        async def noting_status(message: Message) -> None:
+        async def send_and_record(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             await send(message)
 
         try:
-            await self._app(scope, receive, noting_status)
+            await self._app(scope, receive, send_and_record)
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as error:
-            log_fault("A request failed", error)
+            log_error("A request failed", error)
             if status is None:
-                refusal = APIError(500, "The server failed at this request. Its log says where.")
-                await refusal.response()(scope, receive, send)
+                failure = APIError(500, "The server failed at this request. Its log says where.")
+                await failure.response()(scope, receive, send)
             status = 500
         route = getattr(scope.get("endpoint"), "__name__", "none")
         self._metrics.requests.labels(route, status).inc()
         self._metrics.seconds.labels(route).observe(time.monotonic() - began)
 
 
-def log_fault(what: str, error: BaseException) -> None:
-    """Its type and its place, but not its message, which may quote a prompt."""
+def log_error(what: str, error: BaseException) -> None:
+    """Print its type and traceback, but not its message, which may quote a prompt."""
     frames = "".join(traceback.format_tb(error.__traceback__))
     print(f"{what} with {type(error).__name__}:\n{frames}", end="", file=sys.stderr, flush=True)

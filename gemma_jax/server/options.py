@@ -1,4 +1,4 @@
-"""The server's flags, and the limits on one request. Importing this needs no extra."""
+"""The server's flags, and the limits on one request. This module imports without the extra."""
 
 from dataclasses import dataclass
 
@@ -15,8 +15,8 @@ MAX_SEQUENCES = 1024  # Prompts times samples.
 MAX_LOGPROBS = 4_000_000  # In one reply. Each takes about 100 bytes until it is sent.
 MAX_STOP_CHARACTERS = 1000
 # For each token of the context. Text has about 4, so more is refused before it is tokenised.
-MAX_CHARACTERS_A_TOKEN = 32
-# By option: its largest value, or its most entries. Each is work on the thread that all share.
+MAX_CHARACTERS_PER_TOKEN = 32
+# By option: its largest value or length. Each costs time on the engine's thread, which all share.
 OPTION_LIMITS = {
     "num_return": 128,
     "num_beams": 16,
@@ -31,7 +31,7 @@ class ServerOptions(OptionTable):
     host: str = option("127.0.0.1", str, "the address to listen on")
     port: int = option(8000, int, "0 takes a free one", high=65535)
     api_key: str | None = option(
-        None, str, f"that clients must send (default: ${KEY_VARIABLE})", metavar="K"
+        None, str, f"the key that clients must send (default: ${KEY_VARIABLE})", metavar="K"
     )
     no_api_key: bool = option(False, bool, "listen beyond loopback with no key, and make none")
     name: str | None = option(None, str, "the model's name in requests (default: as in --model)")
@@ -45,8 +45,12 @@ class ServerOptions(OptionTable):
         (), object, "a web page's origin that may call it", repeatable=True, metavar="URL"
     )
     max_queue: int = option(2048, int, "the most sequences that may wait", low=1)
-    pool_tokens: int = option(1024, int, "keep rows for requests of N tokens; 0 keeps none")
-    warm_up: float = option(20.0, float, "seconds to spend on compiling first", metavar="S")
+    pool_tokens: int = option(
+        1024, int, "keep the KV cache allocated for sequences of N tokens, or 0"
+    )
+    warm_up: float = option(
+        20.0, float, "seconds to spend compiling before it is ready", metavar="S"
+    )
     grace: float = option(
         8.0, float, "seconds that requests get to finish after SIGTERM", high=86400, metavar="S"
     )

@@ -1,17 +1,21 @@
-"""JSON in and out, and errors in OpenAI's form."""
+"""The HTTP side of every route: reading a JSON body, writing one, and errors in OpenAI's format."""
 
+import asyncio
 import itertools
 import json
-from collections.abc import Mapping
-from typing import NoReturn
+from collections.abc import Awaitable, Mapping
+from typing import NoReturn, TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Receive
 
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.server.options import MAX_BODY_BYTES, MAX_BODY_DEPTH, MAX_BODY_VALUES
 from gemma_jax.text.messages import Json
 from gemma_jax.text.sandbox import TEMPLATE_ADVICE
+
+Result = TypeVar("Result")
 
 TOO_LONG = "context_length_exceeded"  # Clients know this code, and may then drop old turns.
 
@@ -21,7 +25,7 @@ _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
 
 class APIError(Exception):
-    """What the client is told in place of an answer. `param` is the field at fault."""
+    """An error response. `param` is the field at fault."""
 
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
@@ -46,12 +50,12 @@ def bad_field(name: str, complaint: str) -> APIError:
 
 
 def unavailable(reason: GemmaJaxError) -> APIError:
-    """For an engine that has stopped. A failure's own words may quote another client's prompt."""
+    """For an engine that has stopped. A failure's own message may quote another client's prompt."""
     failed = "The engine failed. The server's log says where."
     return APIError(503, failed if reason.__cause__ else str(reason))
 
 
-def encoded(value: object) -> bytes:
+def to_json(value: object) -> bytes:
     """In ASCII, since some clients split a stream at Unicode's other line ends."""
     return json.dumps(value, allow_nan=False, separators=(",", ":")).encode()
 
@@ -59,7 +63,7 @@ def encoded(value: object) -> bytes:
 def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(encoded(value), status, headers, "application/json")
+    return Response(to_json(value), status, headers, "application/json")
 
 
 async def read_body(request: Request) -> bytearray:
@@ -76,7 +80,7 @@ async def read_body(request: Request) -> bytearray:
     return body
 
 
-def parsed(body: bytearray) -> Json:
+def parse_fields(body: bytearray) -> Json:
     """A request's fields, without those that are null."""
     _check_structure(body)
     try:
@@ -88,11 +92,29 @@ def parsed(body: bytearray) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def flag(fields: Json, name: str, default: bool = False) -> bool:
+def boolean_field(fields: Json, name: str, default: bool = False) -> bool:
     value = fields.get(name)
     if value is not None and not isinstance(value, bool):
         raise bad_field(name, f"must be true or false, not {value!r:.80}.")
     return default if value is None else value
+
+
+async def unless_disconnected(work: Awaitable[Result], receive: Receive) -> Result:
+    """Await `work`, but cancel it and raise `ClientDisconnect` if the client hangs up first."""
+
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(disconnect())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        return working.result()
+    finally:
+        working.cancel()
+        watching.cancel()
 
 
 def _check_structure(body: bytearray) -> None:

@@ -1,35 +1,36 @@
-"""A request's fields, as prompts and as the options of `generate`, or as an error in its own words."""
+"""Reads the fields of a chat or a completion as prompts and as the options of `generate`.
+
+An error names a field as the client spelled it.
+"""
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from gemma_jax.api.generation_config import default_options, options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.server.options import (
-    MAX_CHARACTERS_A_TOKEN,
+    MAX_CHARACTERS_PER_TOKEN,
     MAX_SALT_CHARACTERS,
     MAX_SEQUENCES,
     MAX_STOP_CHARACTERS,
     OPTION_LIMITS,
 )
-from gemma_jax.server.protocol import TOO_LONG, APIError, bad_field, flag
+from gemma_jax.server.protocol import TOO_LONG, APIError, bad_field, boolean_field
 from gemma_jax.text.messages import Json
 from gemma_jax.text.schemas import response_schema
 
 # Gemma 4 has one effort, so every level but none means the same.
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-_FORMS = {
+_THINKING_FIELDS = {  # With the values that each takes.
     "thinking": 'true, false or {"type": "enabled"}',
     "enable_thinking": "true or false",
     "reasoning_effort": f"one of none, {', '.join(_EFFORTS)}",
     "chat_template_kwargs": '{"enable_thinking": true}, or that with false',
 }
-THINKING_FIELDS = tuple(_FORMS)
 
-# With the values at which each asks for nothing that we wouldn't do anyway.
+# Other servers' fields, which would change the output. Each is accepted only at its neutral values.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "do_sample": (),
@@ -43,10 +44,7 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(
         ("mirostat_mode", "n_probs", "no_repeat_ngram_size", "top_a", "xtc_probability"), (0,)
     ),
-    **dict.fromkeys(
-        ("early_stopping", "include_stop_str_in_output", "no_stop_trim"),
-        (False,),
-    ),
+    **dict.fromkeys(("early_stopping", "include_stop_str_in_output", "no_stop_trim"), (False,)),
     **dict.fromkeys(("return_tokens_as_token_ids", "think", "use_beam_search"), (False,)),
     **dict.fromkeys(
         ("bad_words", "bad_words_ids", "documents", "functions", "lora", "stop_token_ids"), ([],)
@@ -76,7 +74,7 @@ _ADVICE = {
     ),
 }
 
-_COMPLETION_TOKENS = 16  # OpenAI's default.
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's default.
 _OPENAI_NAMES = {
     "json_schema": "response_format",
     "max_new_tokens": "max_tokens",
@@ -85,123 +83,36 @@ _OPENAI_NAMES = {
 }
 
 
-def thinking_field(fields: Json) -> str | None:
-    """The first field that asks for a thought, if any does."""
-    given = {name: _asks(name, fields[name]) for name in _FORMS if name in fields}
-    asking = [name for name, asks in given.items() if asks]
-    declining = [name for name, asks in given.items() if asks is False]
-    if asking and declining:
-        raise bad_field(asking[0], f"and {declining[0]} disagree. Keep one of them.")
-    return asking[0] if asking else None
-
-
-def _asks(name: str, value: object) -> bool | None:
-    match name, value:
-        case "thinking" | "enable_thinking", bool(asks):
-            return asks
-        case "thinking", {"type": "enabled" | "disabled" as kind, **others} if not others:
-            return kind == "enabled"
-        case "reasoning_effort", str(effort) if effort in ("none", *_EFFORTS):
-            return effort != "none"
-        case "chat_template_kwargs", {"enable_thinking": bool(asks), **others} if not others:
-            return asks
-        case "chat_template_kwargs", {**others} if not others:
-            return None
-    raise bad_field(name, f"must be {_FORMS[name]} here, not {value!r:.80}.")
-
-
-def refuse_unsupported(fields: Json, neutral_here: dict[str, tuple[object, ...]]) -> None:
-    """`neutral_here` has the fields whose neutral values depend on the route or the request."""
-    for name, neutral in (_NEUTRAL | neutral_here).items():
-        if name in fields and fields[name] not in neutral:
-            only = f" but as {json.dumps(neutral[0])}" if neutral else ""
-            advice = _ADVICE.get(name, "Leave it out.")
-            raise bad_field(name, f"isn't supported here{only}. {advice}")
-
-
-def chat_prompts(fields: Json, context: int) -> dict[str, Any]:
-    """The one conversation, under its field's name."""
-    messages = conversation(fields)
-    last = messages[-1]
-    awaits_answer = last.get("tool_responses") and not last.get("content")
-    goes_on = last.get("role") == "assistant" and not awaits_answer
-    neutral: dict[str, tuple[object, ...]] = {
-        "add_generation_prompt": (not goes_on,),
-        "add_special_tokens": (False,),
-        "best_of": (1, fields.get("n")),
-        "continue_final_message": (goes_on,),
-        "echo": (False,),
-        "prompt": (),
-    }
-    refuse_unsupported(fields, neutral)
-    _refuse_far_too_long("messages", len(json.dumps(messages, ensure_ascii=False)), context)
-    return {"messages": messages}
-
-
-def conversation(fields: Json) -> list[Json]:
-    messages = fields.get("messages", [])
-    is_list = isinstance(messages, list) and messages
-    if not is_list or not all(isinstance(message, dict) for message in messages):
-        raise bad_field("messages", 'must be a list like [{"role": "user", "content": "Hello"}].')
-    return messages
-
-
-def completion_prompts(fields: Json, context: int) -> dict[str, Any]:
-    """Each text or list of ids, under the name of its place in the request."""
-    neutral: dict[str, tuple[object, ...]] = {
-        "best_of": (1, fields.get("n")),
-        "messages": (),
-        "tools": ([],),
-    }
-    refuse_unsupported(fields, neutral)
-    given = fields.get("prompt")
-    prompts = {"prompt": given}
-    if isinstance(given, list) and given and isinstance(given[0], str | list):
-        if len(given) > MAX_SEQUENCES:
-            limit = f"the limit is {MAX_SEQUENCES:,}"
-            raise bad_field("prompt", f"has {len(given):,} entries; {limit}. Split the request.")
-        # lm-eval sends an empty text as no ids.
-        prompts = {f"prompt[{i}]": "" if each == [] else each for i, each in enumerate(given)}
-    for prompt in prompts.values():
-        is_ids = isinstance(prompt, list) and prompt and type(prompt[0]) is int
-        if not isinstance(prompt, str | list) or not (is_ids or isinstance(prompt, str)):
-            raise bad_field("prompt", "must be a string, a list of token ids, or a list of either.")
-        _refuse_far_too_long("prompt", len(prompt), context)
-    return prompts
-
-
-def _refuse_far_too_long(field: str, length: int, context: int) -> None:
-    if length > MAX_CHARACTERS_A_TOKEN * context:
-        message = f"{field} is far past this model's context of {context:,} tokens. Shorten it."
-        raise APIError(400, message, field, TOO_LONG)
-
-
-class CompletionRequest:
-    """What a request to either route asks for, but for its model and its prompts."""
+class CompletionParams:
+    """All the fields of a chat or a completion but its model and its prompts."""
 
     def __init__(self, fields: Json, model: Model, chat: bool) -> None:
         self.chat = chat
-        self.stream = flag(fields, "stream")
-        self.echo = flag(fields, "echo")
-        self.adds_bos = not chat and flag(fields, "add_special_tokens", default=True)
+        self.stream = boolean_field(fields, "stream")
+        self.echo = boolean_field(fields, "echo")
+        self.adds_bos = not chat and boolean_field(fields, "add_special_tokens", default=True)
         self.cache_salt = _cache_salt(fields)
         streaming = fields.get("stream_options", {})
         if not isinstance(streaming, dict):
             raise bad_field("stream_options", 'must look like {"include_usage": true}.')
-        self.usage_at_end = flag(streaming, "include_usage")
-        self.usage_throughout = self.usage_at_end and flag(streaming, "continuous_usage_stats")
+        self.usage_at_end = boolean_field(streaming, "include_usage")
+        self.usage_throughout = self.usage_at_end and boolean_field(
+            streaming, "continuous_usage_stats"
+        )
 
-        self._names: dict[str, str] = {}  # The field that gave each option.
-        self.logprobs = flag(fields, "logprobs") if chat else _is_count(fields.get("logprobs"))
-        given = self._given(fields)
-        self.open_ended = chat and "max_new_tokens" not in default_options(model) | given
-        self.repeats = 1  # Choices that are read from each sequence.
+        self._field_names: dict[str, str] = {}  # The field that gave each option.
+        self.logprobs = (
+            boolean_field(fields, "logprobs") if chat else _is_count(fields.get("logprobs"))
+        )
+        self.repeats = 1  # Choices that are read from each sequence. Greedy ones are all alike.
         try:
+            given = self._read_options(fields)
+            self.open_ended = chat and "max_new_tokens" not in default_options(model) | given
             self.options = self._checked(model, given)
         except GemmaJaxError as error:
-            raise self.refusal(error) from None
+            raise self.api_error(error) from None
 
-    def refusal(self, error: GemmaJaxError, where: str | None = None) -> APIError:
+    def api_error(self, error: GemmaJaxError, where: str | None = None) -> APIError:
         """`where` is the field at fault if the error names no option, such as "prompt[2]"."""
         message = error.spelled(self._spell)
         if at_fault := next(_options_in(error), None):
@@ -211,50 +122,44 @@ class CompletionRequest:
         return APIError(400, f"In {where}: {message}", where.partition("[")[0])
 
     def field_of(self, option: str) -> str:
-        return self._names.get(option) or _OPENAI_NAMES.get(option, option)
+        return self._field_names.get(option) or _OPENAI_NAMES.get(option, option)
 
     def _spell(self, option: Option) -> str:
         field = self.field_of(option.name)
         return field if option.value is None else f"{field}={json.dumps(option.value, default=str)}"
 
-    def _given(self, fields: Json) -> Json:
+    def _read_options(self, fields: Json) -> Json:
         specs = GenerationOptions.specs()
         given: Json = {}
         for field, value in fields.items():
             name = GenerationOptions.RENAMED.get(field, field)
             if field == "response_format":
-                value = self._schema_of(value)
+                value = response_schema(value)
             elif field == "logprobs" and not self.chat and self.logprobs:
                 name = "top_logprobs"
-            if name not in specs or value is None or field in THINKING_FIELDS:
+            if name not in specs or value is None or field in _THINKING_FIELDS:
                 continue
             if name in given and given[name] != value:
-                raise bad_field(field, f"and {self._names[name]} disagree. Keep one of them.")
-            given[name], self._names[name] = value, field
-        if asking := thinking_field(fields):
+                raise bad_field(field, f"and {self._field_names[name]} disagree. Keep one of them.")
+            given[name], self._field_names[name] = value, field
+        if enabling := thinking_field(fields):
             if not self.chat:
-                raise bad_field(asking, "needs a chat template. Use /v1/chat/completions.")
-            given["thinking"], self._names["thinking"] = True, asking
+                raise bad_field(enabling, "needs a chat template. Use /v1/chat/completions.")
+            given["thinking"], self._field_names["thinking"] = True, enabling
         return given
 
-    def _schema_of(self, response_format: object) -> object:
-        try:
-            return response_schema(response_format)
-        except GemmaJaxError as error:
-            raise self.refusal(error) from None
-
     def _checked(self, model: Model, given: Json) -> GenerationOptions:
-        _respell(given)
+        _normalize(given)
         with_defaults = default_options(model) | given
         if given.get("num_beams", 1) == 1:
             given.setdefault("temperature", 1.0)
-        if self.open_ended:  # For now. The room that is left depends on the prompt.
-            least = GenerationOptions.specs()["min_new_tokens"].checked(
+        if self.open_ended:  # A placeholder, since the room that is left depends on the prompt.
+            minimum = GenerationOptions.specs()["min_new_tokens"].checked(
                 "min_new_tokens", with_defaults.get("min_new_tokens", 0)
             )
-            given["max_new_tokens"] = least or 1
+            given["max_new_tokens"] = minimum or 1
         elif "max_new_tokens" not in with_defaults:
-            given["max_new_tokens"] = _COMPLETION_TOKENS
+            given["max_new_tokens"] = _DEFAULT_MAX_TOKENS
         self._check_limits(given)
         greedy = given.get("temperature") == 0 and given.get("num_beams", 1) == 1
         if greedy and type(given.get("num_return")) is int and given["num_return"] > 1:
@@ -274,12 +179,99 @@ class CompletionRequest:
     def _check_limits(self, given: Json) -> None:
         if isinstance(given.get("logit_bias"), str):  # Only a flag gives it as text.
             raise GemmaJaxError(Option("logit_bias"), ' must be an object, such as {"42": -1.5}.')
-        for name, most in OPTION_LIMITS.items():
+        for name, limit in OPTION_LIMITS.items():
             value = given.get(name)
-            if isinstance(value, list | dict) and len(value) > most:
-                raise GemmaJaxError(Option(name), f" can have at most {most:,} entries.")
-            if isinstance(value, int) and value > most:
-                raise GemmaJaxError(Option(name), f" can be at most {most:,}.")
+            if isinstance(value, list | dict) and len(value) > limit:
+                raise GemmaJaxError(Option(name), f" can have at most {limit:,} entries.")
+            if isinstance(value, int) and value > limit:
+                raise GemmaJaxError(Option(name), f" can be at most {limit:,}.")
+
+
+def chat_messages(fields: Json, context: int) -> list[Json]:
+    messages = fields.get("messages", [])
+    is_list = isinstance(messages, list) and messages
+    if not is_list or not all(isinstance(message, dict) for message in messages):
+        raise bad_field("messages", 'must be a list like [{"role": "user", "content": "Hello"}].')
+    last = messages[-1]
+    awaits_answer = last.get("tool_responses") and not last.get("content")
+    continues = last.get("role") == "assistant" and not awaits_answer
+    neutral: dict[str, tuple[object, ...]] = {
+        "add_generation_prompt": (not continues,),
+        "add_special_tokens": (False,),
+        "best_of": (1, fields.get("n")),
+        "continue_final_message": (continues,),
+        "echo": (False,),
+        "prompt": (),
+    }
+    refuse_unsupported(fields, neutral)
+    _refuse_far_too_long("messages", len(json.dumps(messages, ensure_ascii=False)), context)
+    return messages
+
+
+def completion_prompts(fields: Json, context: int) -> dict[str, object]:
+    """Each text or list of ids, by its place in the request, such as "prompt[2]"."""
+    neutral: dict[str, tuple[object, ...]] = {
+        "best_of": (1, fields.get("n")),
+        "messages": (),
+        "tools": ([],),
+    }
+    refuse_unsupported(fields, neutral)
+    given = fields.get("prompt")
+    prompts: dict[str, object] = {"prompt": given}
+    if isinstance(given, list) and given and isinstance(given[0], str | list):
+        if len(given) > MAX_SEQUENCES:
+            limit = f"the limit is {MAX_SEQUENCES:,}"
+            raise bad_field("prompt", f"has {len(given):,} entries; {limit}. Split the request.")
+        # lm-eval sends an empty text as no ids.
+        prompts = {f"prompt[{i}]": "" if each == [] else each for i, each in enumerate(given)}
+    for prompt in prompts.values():
+        is_ids = isinstance(prompt, list) and prompt and type(prompt[0]) is int
+        if not isinstance(prompt, str | list) or not (is_ids or isinstance(prompt, str)):
+            raise bad_field("prompt", "must be a string, a list of token ids, or a list of either.")
+        _refuse_far_too_long("prompt", len(prompt), context)
+    return prompts
+
+
+def refuse_unsupported(fields: Json, neutral_here: dict[str, tuple[object, ...]]) -> None:
+    """`neutral_here` has the fields whose neutral values depend on the route or the request."""
+    for name, neutral in (_NEUTRAL | neutral_here).items():
+        if name in fields and fields[name] not in neutral:
+            only = f" but as {json.dumps(neutral[0])}" if neutral else ""
+            advice = _ADVICE.get(name, "Leave it out.")
+            raise bad_field(name, f"isn't supported here{only}. {advice}")
+
+
+def thinking_field(fields: Json) -> str | None:
+    """The first field that turns thinking on, if any does."""
+    given = {
+        name: _enables_thinking(name, fields[name]) for name in _THINKING_FIELDS if name in fields
+    }
+    enabling = [name for name, enabled in given.items() if enabled]
+    disabling = [name for name, enabled in given.items() if enabled is False]
+    if enabling and disabling:
+        raise bad_field(enabling[0], f"and {disabling[0]} disagree. Keep one of them.")
+    return enabling[0] if enabling else None
+
+
+def _enables_thinking(name: str, value: object) -> bool | None:
+    match name, value:
+        case "thinking" | "enable_thinking", bool(enabled):
+            return enabled
+        case "thinking", {"type": "enabled" | "disabled" as kind, **others} if not others:
+            return kind == "enabled"
+        case "reasoning_effort", str(effort) if effort in ("none", *_EFFORTS):
+            return effort != "none"
+        case "chat_template_kwargs", {"enable_thinking": bool(enabled), **others} if not others:
+            return enabled
+        case "chat_template_kwargs", {**others} if not others:
+            return None
+    raise bad_field(name, f"must be {_THINKING_FIELDS[name]} here, not {value!r:.80}.")
+
+
+def _refuse_far_too_long(field: str, length: int, context: int) -> None:
+    if length > MAX_CHARACTERS_PER_TOKEN * context:
+        message = f"{field} is far past this model's context of {context:,} tokens. Shorten it."
+        raise APIError(400, message, field, TOO_LONG)
 
 
 def _cache_salt(fields: Json) -> str | None:
@@ -294,8 +286,8 @@ def _is_count(logprobs: object) -> bool:
     return logprobs is not None and logprobs is not False
 
 
-def _respell(given: Json) -> None:
-    """Values that clients send and the options don't take, for things that the options can say."""
+def _normalize(given: Json) -> None:
+    """Rewrite values that clients send, such as top_k=-1, in the way that `generate` takes them."""
     if given.get("top_k") in (0, -1):
         del given["top_k"]
     if type(given.get("seed")) is int and given["seed"] < 0:
@@ -310,7 +302,7 @@ def _respell(given: Json) -> None:
 
 
 def _options_in(error: GemmaJaxError) -> Iterator[Option]:
-    """Those that a request can set."""
+    """The options that `error` mentions, of those that a request can set."""
     for part in error.args:
         if isinstance(part, GemmaJaxError):
             yield from _options_in(part)

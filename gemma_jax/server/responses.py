@@ -13,18 +13,23 @@ from collections import abc
 from collections.abc import Callable
 from typing import NamedTuple
 
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.outputs import Delta
 from gemma_jax.api.request import Request
 from gemma_jax.engine.sequence import Sequence
 from gemma_jax.errors import GemmaJaxError, NonFiniteError
-from gemma_jax.server.protocol import APIError, encoded, json_response, unavailable
-from gemma_jax.server.requests import CompletionRequest
+from gemma_jax.server.protocol import (
+    APIError,
+    json_response,
+    to_json,
+    unavailable,
+    unless_disconnected,
+)
+from gemma_jax.server.requests import CompletionParams
 from gemma_jax.text.messages import Json
-from gemma_jax.text.tokenizer import Tokenizer
 
 _MIN_LOGPROB = -9999.0  # As OpenAI's. JSON has no infinity.
 
@@ -35,33 +40,153 @@ _STREAM_HEADERS = [
 ]
 
 
-class Rated(NamedTuple):
+class CompletionResponse(Response):
+    """Waits for the engine and sends one body or a stream of events. A hang-up cancels it."""
+
+    def __init__(
+        self, model: str, params: CompletionParams, requests: list[Request], choices: list["Choice"]
+    ) -> None:
+        super().__init__()
+        self._params, self._requests, self._choices = params, requests, choices
+        chat_object = "chat.completion.chunk" if params.stream else "chat.completion"
+        self._head = {
+            "id": ("chatcmpl-" if params.chat else "cmpl-") + secrets.token_hex(12),
+            "object": chat_object if params.chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self.prompt_tokens = sum(len(request.prompt) for request in requests)
+        self.on_first_token: Callable[[], None] | None = None
+        self._streamed_tokens = 0
+        self._changed = asyncio.Event()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._listen_to_engine()
+        try:
+            if self._params.stream:
+                await unless_disconnected(self._stream(send), receive)
+            else:
+                response = await unless_disconnected(self._whole(), receive)
+                await response(scope, receive, send)
+        finally:
+            for request in self._requests:
+                request.cancel()
+
+    async def _whole(self) -> Response:
+        await self._next_change()
+        while not all(request.ended for request in self._requests):
+            await self._next_change()
+        self._raise_any_error()
+        return await asyncio.to_thread(self._whole_response)
+
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            while not all(choice.ended for choice in self._choices):
+                await self._next_change()
+                for choice in self._choices:
+                    await self._send_new_events(choice, send)
+            ending = self._last_events()
+        except APIError as error:
+            ending = _event(error.as_json())
+        await send({"type": "http.response.body", "body": ending})
+
+    async def _send_new_events(self, choice: "Choice", send: Send) -> None:
+        try:
+            events = self._new_events(choice)
+        except GemmaJaxError:
+            self._raise_any_error()  # It has failed just now, and this says how.
+            raise
+        if events:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+            await asyncio.sleep(0)  # Sending needn't pause, and other clients want their turn.
+
+    def _listen_to_engine(self) -> None:
+        loop, changed = asyncio.get_running_loop(), self._changed
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(changed.set)
+
+        for request in self._requests:
+            request.on_change = wake
+        changed.set()  # For all that has happened until now.
+
+    async def _next_change(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+        self._raise_any_error()
+        if self.on_first_token and any(choice.sequence.tokens for choice in self._choices):
+            self.on_first_token()
+            self.on_first_token = None
+
+    def _raise_any_error(self) -> None:
+        for request in self._requests:
+            if request.stopped_by:
+                raise unavailable(request.stopped_by)
+            if isinstance(request.error, NonFiniteError):
+                raise APIError(500, str(request.error))
+            if request.error:
+                raise self._params.api_error(request.error)
+
+    def _whole_response(self) -> Response:
+        choices = [choice.whole() for choice in self._choices]
+        tokens = sum(len(choice.sequence.tokens) for choice in self._choices)
+        return json_response(self._head | {"choices": choices, "usage": self._usage(tokens)})
+
+    def _new_events(self, choice: "Choice") -> bytes:
+        """One for each new token, even if its text is held back: load generators time them."""
+        events = []
+        for part, tokens in choice.parts():
+            self._streamed_tokens += tokens
+            chunk = self._head | {"choices": [part]}
+            if self._params.usage_at_end:
+                throughout = self._params.usage_throughout
+                chunk["usage"] = self._usage(self._streamed_tokens) if throughout else None
+            events.append(_event(chunk))
+        return b"".join(events)
+
+    def _last_events(self) -> bytes:
+        usage = self._head | {"choices": [], "usage": self._usage(self._streamed_tokens)}
+        return (_event(usage) if self._params.usage_at_end else b"") + b"data: [DONE]\n\n"
+
+    def _usage(self, new_tokens: int) -> Json:
+        details = {}
+        if self._params.cache_salt:  # Without one, the count would tell what others have sent.
+            # A prompt that is scored is always computed, and only then reused.
+            firsts = [each.sequences[0] for each in self._requests if not each.scored]
+            details["cached_tokens"] = sum(each.cached_tokens for each in firsts)
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": new_tokens,
+            "total_tokens": self.prompt_tokens + new_tokens,
+            "prompt_tokens_details": details,
+        }
+
+
+class TokenLogprobs(NamedTuple):
     token: int
     logprob: float
-    likeliest: dict[int, float]
+    top: dict[int, float]
 
     @classmethod
-    def of(cls, sequence: Sequence, index: int) -> "Rated":
+    def of(cls, sequence: Sequence, index: int) -> "TokenLogprobs":
         top = sequence.top_logprobs[index] if sequence.sampling.top_logprobs else {}
-        likeliest = {token: max(value, _MIN_LOGPROB) for token, value in top.items()}
-        return cls(sequence.tokens[index], max(sequence.logprobs[index], _MIN_LOGPROB), likeliest)
+        top = {token: max(value, _MIN_LOGPROB) for token, value in top.items()}
+        return cls(sequence.tokens[index], max(sequence.logprobs[index], _MIN_LOGPROB), top)
 
 
 class Choice(ABC):
-    """Its tokens are read once: as the parts of a stream, or whole."""
+    """One entry of a response's `choices`. It is read once: as the parts of a stream, or whole."""
 
     def __init__(
-        self,
-        index: int,
-        asked: CompletionRequest,
-        request: Request,
-        sequence: Sequence,
-        tokenizer: Tokenizer,
+        self, index: int, params: CompletionParams, request: Request, sequence: Sequence
     ) -> None:
         self.request, self.sequence = request, sequence
-        self._index, self._asked, self._tokenizer = index, asked, tokenizer
+        self._index, self._params = index, params
+        self._tokenizer = tokenizer_of(request.model, "The server")
         self._reader = request.reader(sequence)
-        self._begun = False
+        self._started = False
 
     @property
     def ended(self) -> bool:
@@ -82,24 +207,32 @@ class Choice(ABC):
         return parts
 
     def whole(self) -> Json:
-        """Once the request has ended well."""
+        """Once the request has ended without an error."""
         return self._part(self._reader.read(), last=True)
 
     def _part(self, deltas: abc.Sequence[Delta], last: bool) -> Json:
-        rated = None
-        if self._asked.logprobs:
-            rated = [Rated.of(self.sequence, d.index) for d in deltas if d.index is not None]
-        fields = self._fields(deltas, rated)
-        self._begun = True
-        return {"index": self._index, **fields, "finish_reason": self._reason() if last else None}
+        logprobs = None
+        if self._params.logprobs:
+            logprobs = [
+                TokenLogprobs.of(self.sequence, d.index) for d in deltas if d.index is not None
+            ]
+        fields = self._fields(deltas, logprobs)
+        self._started = True
+        return {
+            "index": self._index,
+            **fields,
+            "finish_reason": self._finish_reason() if last else None,
+        }
 
     @abstractmethod
-    def _fields(self, deltas: abc.Sequence[Delta], rated: list[Rated] | None) -> Json: ...
+    def _fields(
+        self, deltas: abc.Sequence[Delta], logprobs: list[TokenLogprobs] | None
+    ) -> Json: ...
 
-    def _reason(self) -> str:
+    def _finish_reason(self) -> str:
         return self._reader.finish_reason
 
-    def _name(self, token: int) -> str:
+    def _token_name(self, token: int) -> str:
         spelling = self._tokenizer.spelling(token)
         try:
             return spelling.decode()
@@ -110,23 +243,25 @@ class Choice(ABC):
 class ChatChoice(Choice):
     _calls = 0
 
-    def _fields(self, deltas: abc.Sequence[Delta], rated: list[Rated] | None) -> Json:
-        message: Json = {} if self._begun else {"role": "assistant"}
+    def _fields(self, deltas: abc.Sequence[Delta], logprobs: list[TokenLogprobs] | None) -> Json:
+        message: Json = {} if self._started else {"role": "assistant"}
         text = "".join(delta.text for delta in deltas)
         calls = [self._call(call) for delta in deltas for call in delta.tool_calls]
-        if text or not self._begun:
+        if text or not self._started:
             message["content"] = text or (None if calls else "")
         if thought := "".join(delta.thought for delta in deltas):
             message["reasoning_content"] = thought
         if calls:
             message["tool_calls"] = calls
-        logprobs = None if rated is None else self._logprobs(rated)
-        return {"delta" if self._asked.stream else "message": message, "logprobs": logprobs}
+        return {
+            "delta" if self._params.stream else "message": message,
+            "logprobs": None if logprobs is None else self._logprobs(logprobs),
+        }
 
     def _call(self, call: Json) -> Json:
         function = call["function"]
         arguments = json.dumps(function["arguments"], ensure_ascii=False)
-        place = {"index": self._calls} if self._asked.stream else {}
+        place = {"index": self._calls} if self._params.stream else {}
         self._calls += 1
         error = {"error": call["error"]} if "error" in call else {}
         return {
@@ -137,22 +272,22 @@ class ChatChoice(Choice):
             **error,
         }
 
-    def _logprobs(self, rated: list[Rated]) -> Json:
+    def _logprobs(self, logprobs: list[TokenLogprobs]) -> Json:
         """Of the message's own tokens, so not of the one that ends it."""
 
         def entry(token: int, logprob: float) -> Json:
             spelling = list(self._tokenizer.spelling(token))
-            return {"token": self._name(token), "logprob": logprob, "bytes": spelling}
+            return {"token": self._token_name(token), "logprob": logprob, "bytes": spelling}
 
         content = [
-            entry(token, logprob) | {"top_logprobs": [entry(*each) for each in likeliest.items()]}
-            for token, logprob, likeliest in rated
+            entry(token, logprob) | {"top_logprobs": [entry(*each) for each in top.items()]}
+            for token, logprob, top in logprobs
             if token not in self.sequence.sampling.stop_ids
         ]
         return {"content": content, "refusal": None}
 
-    def _reason(self) -> str:
-        reason = super()._reason()
+    def _finish_reason(self) -> str:
+        reason = super()._finish_reason()
         return "tool_calls" if self._calls and reason == "stop" else reason
 
 
@@ -160,51 +295,52 @@ class TextChoice(Choice):
     def __init__(
         self,
         index: int,
-        asked: CompletionRequest,
+        params: CompletionParams,
         request: Request,
         sequence: Sequence,
-        tokenizer: Tokenizer,
         prompt: str | list[int],
     ) -> None:
-        super().__init__(index, asked, request, sequence, tokenizer)
+        super().__init__(index, params, request, sequence)
         self._prompt = prompt
-        self._decode = tokenizer.decoder(continuing=True)
+        self._decode = self._tokenizer.decoder(continuing=True)
         self._offset = 0  # Of the next token's text. As OpenAI's, it counts the prompt's.
 
-    def _fields(self, deltas: abc.Sequence[Delta], rated: list[Rated] | None) -> Json:
+    def _fields(self, deltas: abc.Sequence[Delta], logprobs: list[TokenLogprobs] | None) -> Json:
         text = "".join(delta.text for delta in deltas)
-        if not self._begun and (self._asked.echo or rated is not None):
+        if not self._started and (self._params.echo or logprobs is not None):
             prompt = self._prompt_text()
             self._offset = len(prompt)
-            text = prompt + text if self._asked.echo else text
-        return {"text": text, "logprobs": None if rated is None else self._logprobs(rated)}
+            text = prompt + text if self._params.echo else text
+        return {"text": text, "logprobs": None if logprobs is None else self._logprobs(logprobs)}
 
-    def _logprobs(self, rated: list[Rated]) -> Json:
+    def _logprobs(self, logprobs: list[TokenLogprobs]) -> Json:
         """The ending token has an entry too, since lm-eval drops the last one unseen."""
-        scoring = None if self._begun else self.request.scored
+        scoring = None if self._started else self.request.scored
         offsets = self._prompt_offsets() if scoring else []
-        for each in rated:
+        for each in logprobs:
             offsets.append(self._offset)
             self._offset += len(self._decode(each.token))
         first = []
         if scoring:
-            rated = [Rated.of(scoring, index) for index in range(len(scoring.tokens))] + rated
+            logprobs = [
+                TokenLogprobs.of(scoring, index) for index in range(len(scoring.tokens))
+            ] + logprobs
             # A client that sent ids finds them by position, so a BOS that we added has no entry.
             if len(self._echoed_ids()) > len(scoring.tokens):
-                first = [self._name(scoring.prompt[0])]
-        unrated = [None] * len(first)  # Nothing predicts the first token.
+                first = [self._token_name(scoring.prompt[0])]
+        nulls = [None] * len(first)  # Nothing predicts the first token.
         return {
-            "tokens": first + [self._name(each.token) for each in rated],
-            "token_logprobs": [*unrated, *(each.logprob for each in rated)],
-            "top_logprobs": [*unrated, *map(self._likeliest, rated)],
+            "tokens": first + [self._token_name(each.token) for each in logprobs],
+            "token_logprobs": [*nulls, *(each.logprob for each in logprobs)],
+            "top_logprobs": [*nulls, *map(self._top_by_name, logprobs)],
             "text_offset": offsets,
         }
 
-    def _likeliest(self, rated: Rated) -> dict[str, float]:
+    def _top_by_name(self, logprobs: TokenLogprobs) -> dict[str, float]:
         """With the token itself. Of two that are spelled alike, the likelier stays."""
         by_name: dict[str, float] = {}
-        for token, logprob in [*rated.likeliest.items(), (rated.token, rated.logprob)]:
-            by_name.setdefault(self._name(token), logprob)
+        for token, logprob in [*logprobs.top.items(), (logprobs.token, logprobs.logprob)]:
+            by_name.setdefault(self._token_name(token), logprob)
         return by_name
 
     def _prompt_text(self) -> str:
@@ -228,150 +364,5 @@ class TextChoice(Choice):
         return offsets
 
 
-class CompletionResponse:
-    def __init__(
-        self, model: str, asked: CompletionRequest, requests: list[Request], choices: list[Choice]
-    ) -> None:
-        self.asked, self.requests, self.choices = asked, requests, choices
-        chat_object = "chat.completion.chunk" if asked.stream else "chat.completion"
-        self._head = {
-            "id": ("chatcmpl-" if asked.chat else "cmpl-") + secrets.token_hex(12),
-            "object": chat_object if asked.chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self.prompt_tokens = sum(len(each.prompt) for each in requests)
-        self._streamed_tokens = 0
-
-    def check(self) -> None:
-        """Raise a refusal if any of it has failed."""
-        for request in self.requests:
-            if request.stopped_by:
-                raise unavailable(request.stopped_by)
-            if error := request.error:
-                if isinstance(error, NonFiniteError):
-                    raise APIError(500, str(error))
-                raise self.asked.refusal(error)
-
-    def cancel(self) -> None:
-        for request in self.requests:
-            request.cancel()
-
-    def whole(self) -> Json:
-        choices = [choice.whole() for choice in self.choices]
-        tokens = sum(len(choice.sequence.tokens) for choice in self.choices)
-        return self._head | {"choices": choices, "usage": self._usage(tokens)}
-
-    def new_events(self, choice: Choice) -> bytes:
-        """One for each new token, even if its text is held back: load generators time them."""
-        events = []
-        for part, tokens in choice.parts():
-            self._streamed_tokens += tokens
-            chunk = self._head | {"choices": [part]}
-            if self.asked.usage_at_end:
-                throughout = self.asked.usage_throughout
-                chunk["usage"] = self._usage(self._streamed_tokens) if throughout else None
-            events.append(event(chunk))
-        return b"".join(events)
-
-    def last_events(self) -> bytes:
-        usage = self._head | {"choices": [], "usage": self._usage(self._streamed_tokens)}
-        return (event(usage) if self.asked.usage_at_end else b"") + b"data: [DONE]\n\n"
-
-    def _usage(self, new_tokens: int) -> Json:
-        details = {}
-        if self.asked.cache_salt:  # Without one, the count would tell what others have sent.
-            # A prompt that is scored is always computed, and only then reused.
-            firsts = [each.sequences[0] for each in self.requests if not each.scored]
-            details["cached_tokens"] = sum(each.cached_tokens for each in firsts)
-        return {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": new_tokens,
-            "total_tokens": self.prompt_tokens + new_tokens,
-            "prompt_tokens_details": details,
-        }
-
-
-def event(data: Json) -> bytes:
-    return b"data: " + encoded(data) + b"\n\n"
-
-
-class ResponseWriter(Response):
-    def __init__(self, exchange: CompletionResponse, on_first_token: Callable[[], None]) -> None:
-        super().__init__()
-        self._exchange = exchange
-        self._on_first_token: Callable[[], None] | None = on_first_token
-        self._changed = asyncio.Event()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._listen_to_engine()
-        stream = self._exchange.asked.stream
-        sending = asyncio.create_task(
-            self._send_events(send) if stream else self._send_whole(scope, receive, send)
-        )
-        leaving = asyncio.create_task(_until_gone(receive))
-        try:
-            await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if not sending.done():
-                raise ClientDisconnect
-            sending.result()
-        finally:
-            sending.cancel()
-            leaving.cancel()
-            self._exchange.cancel()
-
-    def _listen_to_engine(self) -> None:
-        loop, changed = asyncio.get_running_loop(), self._changed
-
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(changed.set)
-
-        for request in self._exchange.requests:
-            request.on_change = wake
-        changed.set()  # For all that has happened until now.
-
-    async def _next_change(self) -> None:
-        await self._changed.wait()
-        self._changed.clear()
-        self._exchange.check()
-        if self._on_first_token and any(each.sequence.tokens for each in self._exchange.choices):
-            self._on_first_token()
-            self._on_first_token = None
-
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = self._exchange
-        await self._next_change()
-        while not all(request.ended for request in exchange.requests):
-            await self._next_change()
-        exchange.check()
-        response = await asyncio.to_thread(lambda: json_response(exchange.whole()))
-        await response(scope, receive, send)
-
-    async def _send_events(self, send: Send) -> None:
-        exchange = self._exchange
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            while not all(choice.ended for choice in exchange.choices):
-                await self._next_change()
-                await self._send_new(send)
-            ending = exchange.last_events()
-        except APIError as refusal:
-            ending = event(refusal.as_json())
-        await send({"type": "http.response.body", "body": ending})
-
-    async def _send_new(self, send: Send) -> None:
-        for choice in self._exchange.choices:
-            try:
-                events = self._exchange.new_events(choice)
-            except GemmaJaxError:
-                self._exchange.check()  # It has failed just now, and this says how.
-                raise
-            if events:
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-                await asyncio.sleep(0)  # Sending needn't pause, and other clients want their turn.
-
-
-async def _until_gone(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+def _event(data: Json) -> bytes:
+    return b"data: " + to_json(data) + b"\n\n"

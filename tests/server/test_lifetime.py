@@ -13,6 +13,8 @@ import sys
 
 import jax
 import pytest
+from starlette.responses import Response
+from starlette.testclient import TestClient
 
 import gemma_jax as gj
 from benchmarks.server_process import COMMAND, answer, events, started, until
@@ -251,10 +253,18 @@ def test_a_bad_flag_is_refused_before_the_model_is_opened(flags, message, capsys
     assert message in capsys.readouterr().err
 
 
-def test_a_missing_extra_is_named(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "uvicorn", None)
+def test_without_the_extra_there_is_help_and_serve_names_what_is_missing(monkeypatch, capsys):
+    for name in list(sys.modules):
+        if name.startswith(("gemma_jax.server", "gemma_jax.cli.serve")):
+            monkeypatch.delitem(sys.modules, name)
+        elif name.startswith(("starlette", "uvicorn", "h11", "prometheus_client")):
+            monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.delattr(gj, "server")
+    with pytest.raises(SystemExit, match="0"):
+        main(["--help"])
     assert main(["serve"]) == 1
-    assert "needs uvicorn. Run: pip install 'gemma-jax[server]'" in capsys.readouterr().err
+    message = "needs starlette, uvicorn, prometheus_client. Run: pip install 'gemma-jax[server]'"
+    assert message in capsys.readouterr().err
 
 
 def test_beyond_loopback_it_makes_a_key_unless_it_has_one_or_is_told_not_to(
@@ -315,12 +325,12 @@ def test_ids_that_fill_the_context_still_get_their_bos(serving, tmp_path):
 
 
 def test_opened_with_no_key_it_answers_to_addresses_and_machines_but_to_no_site():
-    keyless, keyed = (
-        AuthMiddleware(None, ServerOptions(api_key=key), local=False) for key in (None, "k")
-    )
-    names = ("192.0.2.7", "llm", "site.example")
-    assert list(map(keyless._is_ours, names)) == [True, True, False]
-    assert all(map(keyed._is_ours, names))
+    def statuses(key):
+        app = AuthMiddleware(Response(), ServerOptions(api_key=key), local=False)
+        names = ("192.0.2.7", "llm", "site.example")
+        return [TestClient(app).get("/health", headers={"Host": n}).status_code for n in names]
+
+    assert (statuses(None), statuses("k")) == ([200, 200, 403], [200, 200, 200])
 
 
 def test_programs_are_dropped_once_there_are_too_many(one_row, monkeypatch):
@@ -332,7 +342,7 @@ def test_programs_are_dropped_once_there_are_too_many(one_row, monkeypatch):
     assert len(drops) == 1
 
 
-def test_a_reply_with_no_limit_gets_the_room_that_costs_no_row(monkeypatch):
+def test_a_reply_with_no_limit_is_capped_where_it_would_force_a_smaller_batch(monkeypatch):
     model = gj.load("demo")
     with Engine(model, batch_size=8) as roomy:
         assert room_after(roomy.scheduler_config, 10) == 4096 - 10
@@ -340,12 +350,6 @@ def test_a_reply_with_no_limit_gets_the_room_that_costs_no_row(monkeypatch):
     weights = dataclasses.replace(engine_module.weights_of(model), memory=memory)
     monkeypatch.setattr(engine_module, "weights_of", lambda _: weights)
     with Engine(model, batch_size=8) as tight:
-        assert (
-            tight.scheduler_config.running_rows(2048)
-            == 8
-            > tight.scheduler_config.running_rows(4096)
-        )
-        assert (
-            room_after(tight.scheduler_config, 10),
-            room_after(tight.scheduler_config, 2000),
-        ) == (2048 - 10, 4096 - 2000)
+        limits = tight.scheduler_config
+        assert limits.running_rows(2048) == 8 > limits.running_rows(4096)
+        assert (room_after(limits, 10), room_after(limits, 2000)) == (2048 - 10, 4096 - 2000)
