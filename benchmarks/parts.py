@@ -27,7 +27,8 @@ from benchmarks.compiled import (
 from gemma_jax import ops, sharding
 from gemma_jax.devices.catalog import parse_devices
 from gemma_jax.devices.plan import Plan, device_bytes
-from gemma_jax.engine.sampler import SamplingFlags, choose, stack_sampling
+from gemma_jax.engine.runner import stack_sampling
+from gemma_jax.model.sampler import SamplingFlags, choose
 from gemma_jax.ops.attention import KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8

@@ -28,6 +28,7 @@ _MODULE_OF = {
     "ReplyStream": "api.outputs",
     "Report": "verification.report",
     "Request": "api.request",
+    "Samples": "model.sample",
     "Score": "api.outputs",
     "Tokenizer": "text.tokenizer",
     "convert": "checkpoints.save",
@@ -37,6 +38,9 @@ _MODULE_OF = {
     "init_params": "model.params",
     "inspect": "api.inspection",
     "load": "api.load",
+    "param_shardings": "model.params",
+    "sample": "model.sample",
+    "token_logprobs": "model.logprobs",
     "trace": "model.forward",
     "verify": "verification.run",
 }
@@ -67,8 +71,12 @@ if TYPE_CHECKING:
     from gemma_jax.model.cache import init_cache as init_cache
     from gemma_jax.model.forward import forward as forward
     from gemma_jax.model.forward import trace as trace
+    from gemma_jax.model.logprobs import token_logprobs as token_logprobs
     from gemma_jax.model.params import Params as Params
     from gemma_jax.model.params import init_params as init_params
+    from gemma_jax.model.params import param_shardings as param_shardings
+    from gemma_jax.model.sample import Samples as Samples
+    from gemma_jax.model.sample import sample as sample
     from gemma_jax.text.tokenizer import Tokenizer as Tokenizer
     from gemma_jax.train.evaluation import Evaluation as Evaluation
     from gemma_jax.train.finetune import finetune as finetune

@@ -10,8 +10,8 @@ from flax import nnx
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.cache import Cache
-from gemma_jax.model.forward import check_params, forward
-from gemma_jax.model.params import Params, build_params, named_tensors
+from gemma_jax.model.forward import forward
+from gemma_jax.model.params import Params, build_params, check_params, named_tensors
 from gemma_jax.ops.weights import LowRank, Weight, base_of, stored_mode
 from gemma_jax.train.lora import Lora, is_constant
 

@@ -4,21 +4,27 @@ Rows of a batch are split over the axis "data"; heads, the MLP, the experts and 
 "model". Whatever an axis doesn't divide is copied along it.
 """
 
+import contextlib
 import dataclasses
+import functools
 import math
 import re
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from gemma_jax import processes
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops import target
 from gemma_jax.ops.target import AnyMesh
-from gemma_jax.ops.weights import Int4
+from gemma_jax.ops.weights import Int4, LowRank
+
+Function = TypeVar("Function", bound=Callable[..., object])
+Tree = TypeVar("Tree")
 
 AXES = ("data", "model")
 NO_MESH = Mesh(np.empty((), object), ())  # For `jax.set_mesh`, which in JAX 0.7 refuses None.
@@ -66,6 +72,9 @@ def weight_sharding(
     """A sharding for each leaf of a weight, given what its axes count."""
     if mesh is None:
         return jax.tree.map(lambda _: jax.device_put(np.zeros(0)).sharding, weight)
+    if isinstance(weight, LowRank):  # The factors are small, so each device has all of them.
+        whole = jax.tree.map(lambda _: NamedSharding(mesh, PartitionSpec()), weight)
+        return dataclasses.replace(whole, base=weight_sharding(config, mesh, axes, weight.base))
     size = mesh.shape["model"]
     if axes[0] in ("expert_gates", "expert_outputs"):
         by_experts = "model" if config.num_experts % size == 0 else None
@@ -112,11 +121,84 @@ def by_rows(x: jax.Array) -> jax.Array:
     return constrain(x, target.current().mesh, "data")
 
 
-def mesh_of(array: jax.Array) -> AnyMesh | None:
-    """The mesh of ours that an array lies on, traced or not."""
-    traced = isinstance(array, jax.core.Tracer)
-    mesh = getattr(getattr(jax.typeof(array) if traced else array, "sharding", None), "mesh", None)
-    return mesh if mesh and set(mesh.axis_names) == set(AXES) and mesh.are_all_axes_auto else None
+@contextlib.contextmanager
+def auto_axes(*trees: object) -> Iterator[AbstractMesh | None]:
+    """Trace on the mesh that these arrays or the caller use, with its axes made automatic."""
+    mesh = next(_meshes(trees), None)
+    if mesh is None or mesh.manual_axes:
+        yield None
+        return
+    mesh = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    ours = mesh if set(mesh.axis_names) == set(AXES) else None
+    with jax.sharding.use_abstract_mesh(mesh), target.on_mesh(ours):
+        yield mesh
+
+
+def with_auto_axes(function: Function) -> Function:
+    """Lets `function(config, params, inputs, ...)` be traced on a mesh whose axes are explicit.
+
+    The model leaves its shardings to the compiler, so inside it the axes are automatic. Each result
+    is then made explicit again, with its rows split as those of `inputs.tokens` are.
+    """
+
+    @functools.wraps(function)
+    def wrapped(config: ModelConfig, *args: Any, **keywords: Any) -> Any:
+        explicit = next((mesh for mesh in _meshes(args) if mesh.explicit_axes), None)
+        tokens = args[1].tokens
+        with auto_axes(args) as mesh:
+            if mesh is None or explicit is None:
+                return function(config, *args, **keywords)
+            args = jax.tree.map(functools.partial(_with_auto_axes, mesh=mesh), args)
+            results = function(config, *args, **keywords)
+        rows = jax.typeof(tokens).sharding.spec[0]
+
+        def by_rows_again(result: jax.Array) -> jax.Array:
+            spec = PartitionSpec(rows) if result.shape[:1] == tokens.shape[:1] else PartitionSpec()
+            return _resharded(result, NamedSharding(explicit, spec))
+
+        def made_explicit(result: Any) -> Any:
+            return result if hasattr(result, "max_length") else by_rows_again(result)
+
+        # A cache is left to `placed_like`.
+        return jax.tree.map(
+            made_explicit, results, is_leaf=lambda node: hasattr(node, "max_length")
+        )
+
+    return cast(Function, wrapped)
+
+
+def placed_like(new: Tree, old: Tree) -> Tree:
+    """What the caller laid over a mesh in their own way, such as a cache, comes back that way."""
+
+    def place(new: jax.Array, old: object) -> jax.Array:
+        if not isinstance(old, jax.Array):
+            return new
+        if isinstance(new, jax.core.Tracer):
+            wanted = jax.typeof(old).sharding
+            return _resharded(new, wanted) if wanted.mesh.explicit_axes else new
+        same_devices = new.sharding.device_set == old.sharding.device_set
+        moves = same_devices and new.sharding != old.sharding
+        return jax.device_put(new, old.sharding) if moves else new
+
+    return jax.tree.map(place, new, old)
+
+
+def _meshes(trees: object) -> Iterator[AbstractMesh]:
+    """Those of the arrays, and then the one that the caller has set."""
+    arrays = (leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array))
+    meshes = [jax.typeof(array).sharding.mesh for array in arrays]
+    return (mesh for mesh in [*meshes, jax.sharding.get_abstract_mesh()] if not mesh.empty)
+
+
+def _with_auto_axes(leaf: object, mesh: AbstractMesh) -> object:
+    if isinstance(leaf, jax.Array) and jax.typeof(leaf).sharding.mesh.explicit_axes:
+        return jax.sharding.reshard(leaf, NamedSharding(mesh, PartitionSpec()))  # It moves nothing.
+    return leaf
+
+
+def _resharded(array: jax.Array, where: NamedSharding) -> jax.Array:
+    with jax.sharding.use_abstract_mesh(where.mesh.abstract_mesh):
+        return jax.sharding.reshard(array, where)
 
 
 def _divides_kv_heads(config: ModelConfig, size: int, rows: int) -> bool:

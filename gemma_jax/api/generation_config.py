@@ -7,7 +7,7 @@ no option, and always apply. Whether to sample or to search is left to the call.
 from collections.abc import Mapping
 from typing import Any
 
-from gemma_jax.api.loaded import LoadedModel
+from gemma_jax.api.loaded import LoadedModel, refuse_tracers
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.engine.penalties import BannedSequences
 from gemma_jax.errors import GemmaJaxError, Option
@@ -39,6 +39,7 @@ _UNSUPPORTED = {
 
 def options_for(model: LoadedModel, given: Mapping[str, object]) -> GenerationOptions:
     """The options that a user gave, with the checkpoint's defaults for the rest."""
+    refuse_tracers(*given.values())
     defaults = default_options(model)
     given = {
         name: value for name, value in given.items() if value is not None or name not in defaults

@@ -8,24 +8,17 @@ import contextlib
 import dataclasses
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import jax
-from jax.sharding import Mesh
-
-from gemma_jax import sharding
 from gemma_jax.api.generation import default_batch_size, make_requests
 from gemma_jax.api.loaded import LoadedModel
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.devices.placement import free_memory
 from gemma_jax.devices.plan import device_bytes
-from gemma_jax.engine import programs
-from gemma_jax.engine.buckets import Shape
 from gemma_jax.engine.core import EngineCore
-from gemma_jax.engine.programs import KVCache
-from gemma_jax.engine.runner import Found, Runner, Weights, compiled
+from gemma_jax.engine.runner import DryRunner, Weights
 from gemma_jax.engine.scheduler import Decode, Result, Scheduler
 
 
@@ -38,7 +31,7 @@ class FirstCall(NamedTuple):
 @contextlib.contextmanager
 def precompiling(model: LoadedModel, call: FirstCall) -> Iterator[None]:
     """Compile for an abstract model on another thread. Leaving the block waits for it."""
-    runner = _CompileOnlyRunner(_weights_to_come(model))
+    runner = _UntilFirstToken(_weights_to_come(model))
     with ThreadPoolExecutor(1) as thread:
         dry_run = thread.submit(_dry_run, runner, model, call)
         try:
@@ -48,32 +41,17 @@ def precompiling(model: LoadedModel, call: FirstCall) -> Iterator[None]:
             runner.over.set()
 
 
-class _CompileOnlyRunner(Runner):
+class _UntilFirstToken(DryRunner):
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights)
         self.over = threading.Event()
-
-    def call(
-        self, function: Callable[..., tuple[KVCache, Found]], *args: object, **static: object
-    ) -> Found:
-        weights = self.weights
-        program = compiled(function, weights.config, weights.target, **static)
-        with jax.set_mesh(cast(Mesh, weights.target.mesh or sharding.NO_MESH)):
-            executable = program.jitted.lower(weights.params, self._pool, *args).compile()
-        self._pool, result = jax.tree.map(_without_layout, executable.out_info)
-        return result
-
-    def allocate(self, pool: Shape) -> None:
-        self._pool, self.shape = None, pool
-        dtype = self.weights.cache_dtype
-        self.call(programs.allocate, rows=pool.rows, length=pool.length, dtype=dtype)
 
     def decode(self, call: Decode) -> Result:
         self.over.set()  # What follows depends on the tokens.
         return super().decode(call)
 
 
-def _dry_run(runner: _CompileOnlyRunner, model: LoadedModel, call: FirstCall) -> None:
+def _dry_run(runner: _UntilFirstToken, model: LoadedModel, call: FirstCall) -> None:
     options = call.options
     if options.num_beams > 1:  # A search has a loop of its own, which no scheduler drives.
         return
@@ -85,11 +63,6 @@ def _dry_run(runner: _CompileOnlyRunner, model: LoadedModel, call: FirstCall) ->
     request.check_room(core)
     request.start(core)
     core.run_until(lambda: not core.busy or runner.over.is_set())
-
-
-def _without_layout(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    """The real call leaves layouts to JAX, so naming them would make another program."""
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
 
 
 def _weights_to_come(model: LoadedModel) -> Weights:

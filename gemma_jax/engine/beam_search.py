@@ -23,12 +23,21 @@ from gemma_jax.engine.buckets import (
     next_chunk,
     power_of_two,
 )
-from gemma_jax.engine.programs import KVCache, ModelInput, run, scan_steps
+from gemma_jax.engine.penalties import penalize
+from gemma_jax.engine.programs import (
+    KVCache,
+    ModelInput,
+    for_host,
+    inlined_logits,
+    kept_in_place,
+    scan_steps,
+    updates_in_place,
+)
 from gemma_jax.engine.runner import Runner
-from gemma_jax.engine.sampler import SamplingTensors, log_softmax, penalize, stack_sampling
 from gemma_jax.engine.scheduler import Counters
 from gemma_jax.engine.sequence import MAX_STEPS, NO_TOKEN, Sequence
 from gemma_jax.model.params import Params
+from gemma_jax.model.sampler import log_softmax
 
 
 class BeamGroup(NamedTuple):
@@ -67,13 +76,14 @@ class Search(NamedTuple):
     drawn: Int[Array, ""]  # New tokens in each running beam.
 
 
+@updates_in_place
 def beam_steps(
     config: ModelConfig,
+    kv_cache: KVCache,
     params: Params,
-    pool: KVCache,
     search: Search,
     first: ModelInput,
-    sampling: SamplingTensors,
+    stop_ids: Int[Array, "stops"],
     repetition_penalty: Float[Array, "1"],
     suppressed_ids: Int[Array, "count"],
     length_penalty: Float[Array, ""],
@@ -81,14 +91,13 @@ def beam_steps(
 ) -> tuple[KVCache, Search]:
     prompts, width = search.running.score.shape
     vocab = config.vocab_size
-    is_stop = (jnp.arange(vocab)[:, None] == sampling.stop_ids[0]).any(1)
+    is_stop = (jnp.arange(vocab)[:, None] == stop_ids).any(1)
 
     def step(state: tuple[KVCache, Search], _: Array) -> tuple[tuple[KVCache, Search], None]:
-        pool, search = state
+        kv_cache, search = state
         fed = jnp.where(jnp.repeat(search.open, width), search.token, NO_TOKEN)
-        feed = first._replace(tokens=fed[:, None], start=first.start + search.drawn)
-        pool, logits = run(config, params, pool, feed)
-        logits = logits[:, 0]
+        inputs = first._replace(tokens=fed[:, None], start=first.start + search.drawn)
+        kv_cache, logits = inlined_logits(config, params, kv_cache, inputs)
         logprobs = log_softmax(logits)
         totals = penalize(logprobs, search.appeared, repetition_penalty)
         totals = totals.at[:, suppressed_ids].set(-jnp.inf)
@@ -114,18 +123,22 @@ def beam_steps(
 
         running, parent, token = best(jnp.where(is_stop, -jnp.inf, totals))
         rows = (parent + width * jnp.arange(prompts)[:, None]).ravel()
-        pool, appeared = jax.tree.map(lambda leaf: leaf[rows], (pool, search.appeared))
+        kv_cache, appeared = jax.tree.map(lambda leaf: leaf[rows], (kv_cache, search.appeared))
         appeared |= token.reshape(-1, 1) == jnp.arange(vocab)
         hopeful = (running.score[:, 0] / divisor > finished.score[:, -1]) & (count < limit)
         fails = search.open & ~jnp.isfinite(logits).reshape(prompts, -1).all(1)
         failed_at = jnp.where(fails, count, search.failed_at)
         still_open = search.open & hopeful & ~fails
         search = Search(running, finished, token.ravel(), appeared, still_open, failed_at, count)
-        return (pool, search), None
+        return (kv_cache, search), None
 
     if steps := ops.current().fixed_steps:
-        return lax.scan(step, (pool, search), jnp.arange(steps))[0]
-    return scan_steps(step, lambda state, _: state[1].open.any(), (pool, search), None)[0]
+        (kv_cache, search), _ = lax.scan(step, (kv_cache, search), jnp.arange(steps))
+    else:
+        (kv_cache, search), _ = scan_steps(
+            step, lambda state, _: state[1].open.any(), (kv_cache, search), None
+        )
+    return kept_in_place(kv_cache), for_host(search)
 
 
 def search_beams(
@@ -146,7 +159,7 @@ def search_beams(
         if sequence
     ]
     settings = (
-        stack_sampling(rows),
+        np.array(first.sampling.stop_ids, np.int32),
         np.array([first.sampling.repetition_penalty], np.float32),
         np.array(first.sampling.suppressed_ids, np.int32),
         np.float32(groups[0].length_penalty),
@@ -156,8 +169,10 @@ def search_beams(
         needed = longest - 1 + min(int(search.drawn) + MAX_STEPS, first.max_new_tokens)
         if needed > runner.shape.length:
             _grow(runner, limits.cache_length(needed))
-        feed = runner.feed(Chunk(Shape(len(rows), 1), segments))._replace(rows=None)
-        search = jax.device_get(runner.call(beam_steps, search, feed, *settings))
+        inputs = runner.model_input(Chunk(Shape(len(rows), 1), segments))._replace(rows=None)
+        arrays = runner.weights.params, search, inputs, *settings
+        runner.kv_cache, search = runner.launch(beam_steps, runner.kv_cache, *arrays)
+        search = jax.device_get(search)
         yield
     counters.row_steps += int(search.drawn) * len(rows)
     for number, group in enumerate(groups):

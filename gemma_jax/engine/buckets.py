@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -11,6 +12,8 @@ MIN_CACHE_LENGTH = 2 * BLOCK
 
 _CACHE_SHARE, _SNAPSHOT_SHARE = 0.6, 0.15  # Of the memory, at most. Resizing needs some too.
 _MAX_SNAPSHOT_BYTES = 4 << 30
+# A single sequence's new tokens before its steps become one `lax.scan`, which compiles every layer.
+SCAN_AFTER = 256
 _RESERVED_ROWS = 8  # Where a step runs the idle rows too.
 
 
@@ -111,6 +114,15 @@ class SchedulerConfig:
         return max(
             self.widths(pool), key=lambda width: min(ready, width) / (width + self.step_rows)
         )
+
+    def steps_before_scan(self, width: int) -> float:
+        """A sequence's new tokens that are computed stage by stage, in a step of `width` rows."""
+        if (
+            not self.in_place
+        ):  # An accelerator would wait for the host between the steps of a batch.
+            return SCAN_AFTER if width == 1 else 0
+        # A CPU's batch gains nothing from the scan, and a server's clients would wait for it.
+        return SCAN_AFTER if width == 1 and self.reserved_shape == NO_CACHE else math.inf
 
     def chunk_shapes(self, pool: Shape, scoring: bool, running: int = 1) -> tuple[Shape, ...]:
         if pool.rows == 1:

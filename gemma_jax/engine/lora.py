@@ -6,6 +6,7 @@ padded. Its scale is a table, with a row for each adapter that is 0 outside that
 
 import dataclasses
 from collections.abc import Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,8 @@ from jaxtyping import Array, Int
 
 from gemma_jax.model.params import Params
 from gemma_jax.ops.weights import LowRank, Weight, base_of, is_weight
+
+Tree = TypeVar("Tree")
 
 
 def stacked(models: Sequence[Params]) -> Params:
@@ -38,7 +41,7 @@ def stacked(models: Sequence[Params]) -> Params:
     return jax.tree.map(stack, *models, is_leaf=is_weight)
 
 
-def for_rows(params: Params, adapters: Int[Array, "rows"] | None) -> Params:
+def for_rows(params: Tree, adapters: Int[Array, "rows"] | None) -> Tree:
     """Stacked weights, with each table of scales replaced by these rows' own."""
     if adapters is None:
         return params

@@ -1,73 +1,104 @@
-"""The compiled half of the engine. Each program maps (params, pool, ...) to (pool, result).
+"""The compiled half of the engine: the model in stages, and the decode loop.
 
-Every value that a sequence can set is traced, so a new prompt or option compiles nothing.
+A stage is a function of the config and some arrays. The runner compiles each one alone and calls it
+from Python, so all layers of a kind share one program and compiling doesn't grow with depth. For a
+long generation, `decode` puts the same stages inside one `lax.scan`.
+
+The values that a request sets are traced. Only shapes and keyword arguments compile again.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from gemma_jax import ops
-from gemma_jax.config import ModelConfig
+from gemma_jax import ops, sharding
+from gemma_jax.config import LayerSpec, ModelConfig
 from gemma_jax.engine.buckets import BLOCK
 from gemma_jax.engine.lora import for_rows
-from gemma_jax.engine.sampler import (
-    Penalties,
+from gemma_jax.engine.penalties import Penalties, Seen, penalized, seen_so_far
+from gemma_jax.engine.sequence import MAX_STEPS, NO_TOKEN
+from gemma_jax.model.attention import LayerKV
+from gemma_jax.model.cache import Cache, empty_entry
+from gemma_jax.model.decoder import (
+    BlockInputs,
+    Embedded,
+    Hidden,
+    Inputs,
+    block,
+    embed_inputs,
+    positions_of,
+    run_layers,
+    unembed,
+)
+from gemma_jax.model.hooks import HEAD_SITES, Hooks, LayerHooks
+from gemma_jax.model.params import Params
+from gemma_jax.model.sampler import (
+    BANNED,
     SamplingFlags,
     SamplingTensors,
-    Seen,
     argmax,
     choose,
+    filtered_weights,
     log_softmax,
-    penalized,
-    seen_so_far,
     when,
 )
-from gemma_jax.engine.sequence import MAX_STEPS, NO_TOKEN
-from gemma_jax.model.cache import Cache, init_cache
-from gemma_jax.model.decoder import Inputs, decoder, positions_of, unembed
-from gemma_jax.model.hooks import Hooks
-from gemma_jax.model.params import Params
 from gemma_jax.model.staging import StagedEdits
 from gemma_jax.ops.attention import HIDDEN, CacheRows, KeyValues, slot_axis
 
-KVCache: TypeAlias = tuple[KeyValues, ...]  # The pool, or a block of one row's slots.
+KVCache: TypeAlias = tuple[KeyValues, ...]  # An entry for each layer that has keys of its own.
+Logits: TypeAlias = Float[Array, "tokens vocab"]
+Launch: TypeAlias = Callable[..., Any]  # Runs `stage(config, *arrays, **static)`, given the rest.
 State = TypeVar("State")
+Found = TypeVar("Found")
+Stage = TypeVar("Stage", bound=Callable[..., object])
+
+DONATING: set[Callable[..., object]] = set()
+
+
+def updates_in_place(stage: Stage) -> Stage:
+    """Marks a stage whose first array is the cache, or an entry of it. That is donated."""
+    DONATING.add(stage)
+    return stage
 
 
 @jax.tree_util.register_static
 class CacheLength(int):
-    """The most tokens that a row can have. Its shape doesn't say, where every layer is a ring."""
+    """The most tokens that a row can have. A sliding-window layer's shape doesn't say."""
 
 
 class ModelInput(NamedTuple):
-    """Tokens that continue some rows."""
+    """Tokens that continue some rows of the KV cache."""
 
     tokens: Int[Array, "rows time"]  # NO_TOKEN is padding.
     start: Int[Array, "rows"]
-    rows: CacheRows | None  # None: every row of the pool, in order.
+    rows: CacheRows | None  # None: every row of the cache, in order.
     adapters: Int[Array, "rows"] | None  # Where the weights have several.
     edits: StagedEdits  # For this shape of `tokens`.
-    length: CacheLength
+    cache_length: CacheLength  # Only edits need it. With none it is 0, so it compiles nothing.
 
 
-class Progress(NamedTuple):
-    """How far each row's sequence has come."""
+class HeadInput(NamedTuple):
+    params: Params  # With no layers.
+    x: Hidden
+    positions: Int[Array, "rows time"]
+    edits: StagedEdits
 
-    drawn: Int[Array, "rows"]  # Its new tokens so far.
-    limit: Int[Array, "rows"]
+
+class SamplerInput(NamedTuple):
+    """What each row's sequence asks for, and how far it has come."""
+
+    sampling: SamplingTensors
     penalties: Penalties
-
-
-class Fixed(NamedTuple):
-    """What a decode call is compiled for, on a device where it can't branch."""
-
-    steps: int
-    needs: SamplingFlags
+    is_penalized: Bool[Array, "rows"]
+    stop_ids: Int[Array, "rows stops"]  # Padded with NO_TOKEN.
+    drawn: Int[Array, "rows"]  # Its new tokens so far.
+    max_new_tokens: Int[Array, "rows"]
 
 
 class SamplerOutput(NamedTuple):
@@ -77,164 +108,200 @@ class SamplerOutput(NamedTuple):
     top_tokens: Int[Array, "*steps rows top"] | None
 
 
-def allocate(
-    config: ModelConfig, _: Params, __: None, *, rows: int, length: int, dtype: str
-) -> tuple[KVCache, None]:
-    return init_cache(config, rows, length, dtype).layers, None
+class FixedLoop(NamedTuple):
+    """What the decode loop is compiled for, on a device where it can't branch."""
+
+    steps: int
+    flags: SamplingFlags
+    penalizes: bool
 
 
-def read_block(
-    config: ModelConfig, _: Params, pool: KVCache, row: Int[Array, ""], start: Int[Array, ""]
-) -> tuple[KVCache, KVCache]:
-    """A block that would pass a layer's end is moved back, here and in `write_block` alike."""
-
-    def cut(leaf: Array) -> Array:
-        shape = [1, *leaf.shape[1:]]
-        shape[slot_axis(leaf)] = min(BLOCK, leaf.shape[slot_axis(leaf)])
-        return lax.dynamic_slice(leaf, _corner(leaf, row, start), shape)
-
-    return pool, jax.tree.map(cut, pool)
-
-
-def write_block(
+def run_model(
     config: ModelConfig,
-    _: Params,
-    pool: KVCache,
-    row: Int[Array, ""],
-    start: Int[Array, ""],
-    block: KVCache,
-) -> tuple[KVCache, None]:
-    def put(leaf: Array, part: Array) -> Array:
-        return lax.dynamic_update_slice(leaf, part, _corner(leaf, row, start))
+    params: Params,
+    kv_cache: KVCache,
+    inputs: ModelInput,
+    launch: Launch,
+    only_cache: bool = False,
+) -> tuple[KVCache, HeadInput]:
+    """Everything before the head. `only_cache` skips the layers that write no keys."""
+    outer = dataclasses.replace(params, layers=())
+    edits = inputs.edits
+    own_edits = {site: edits[site] for site in edits if site == "embedding"}
+    embedded, positions = launch(embed, outer, inputs._replace(edits=own_edits))
+    layers = params.layers[: len(kv_cache)] if only_cache else params.layers
+    # Only in a chunk of several tokens can a layer attend to more than its entry holds.
+    lends_keys = len(layers) > len(kv_cache) and inputs.tokens.shape[1] > 1
 
-    return jax.tree.map(put, pool, block), None
+    def run_block(index: int, spec: LayerSpec, arrays: BlockInputs) -> tuple[Hidden, LayerKV]:
+        prefix = f"layers.{index}."
+        own = {site.removeprefix(prefix): edits[site] for site in edits if site.startswith(prefix)}
+        entry = None
+        if not spec.shares_keys:
+            entry, arrays = arrays.kv.entry, arrays._replace(kv=LayerKV())
+        rest = arrays, inputs.adapters, positions, own
+        entry, x, seen = launch(run_layer, entry, *rest, spec=spec, lends_keys=lends_keys)
+        if seen is None:
+            return x, LayerKV(entry, entry, arrays.metadata.rows)
+        return x, LayerKV(entry, seen, None)
+
+    x, kv_cache = run_layers(config, layers, embedded, kv_cache, run_block)
+    head_edits = {site: edits[site] for site in edits if site in HEAD_SITES}
+    return kv_cache, HeadInput(
+        dataclasses.replace(outer, layer_inputs=None), x, positions, head_edits
+    )
 
 
-def prefill(
-    config: ModelConfig, params: Params, pool: KVCache, feed: ModelInput
-) -> tuple[KVCache, None]:
-    return run(config, params, pool, feed)[0], None
+def embed(config: ModelConfig, params: Params, inputs: ModelInput) -> tuple[Embedded, Array]:
+    """What the layers take, and the positions that edits are given."""
+    lengths = Cache((), inputs.start, jnp.zeros_like(inputs.start), int(inputs.cache_length))
+    tokens = Inputs(jnp.maximum(inputs.tokens, 0), inputs.tokens != NO_TOKEN, rows=inputs.rows)
+    positions = positions_of(tokens, lengths)
+    params = for_rows(params, inputs.adapters)
+    embedded, _ = embed_inputs(config, params, tokens, lengths, Hooks(positions, inputs.edits))
+    return embedded._replace(x=sharding.by_rows(embedded.x)), positions
+
+
+@updates_in_place
+def run_layer(
+    config: ModelConfig,
+    entry: KeyValues | None,
+    arrays: BlockInputs,
+    adapters: Int[Array, "rows"] | None,
+    positions: Int[Array, "rows time"],
+    edits: StagedEdits,
+    *,
+    spec: LayerSpec,
+    lends_keys: bool,
+) -> tuple[KeyValues | None, Hidden, KeyValues | None]:
+    """The layer's entry and output, and what it attended to if that is more and others need it."""
+    arrays = arrays._replace(layer=for_rows(arrays.layer, adapters))
+    if entry is not None:
+        arrays = arrays._replace(kv=LayerKV(entry))
+    x, kv = block(config, spec, *arrays, LayerHooks(Hooks(positions, edits), sites=edits))
+    if entry is None:
+        return None, sharding.by_rows(x), None
+    seen = kv.seen if lends_keys and kv.seen is not kv.entry else None
+    return kept_in_place(kv.entry), sharding.by_rows(x), seen
+
+
+def head(config: ModelConfig, inputs: HeadInput) -> Logits:
+    logits = unembed(config, inputs.params, inputs.x, Hooks(inputs.positions, inputs.edits))
+    if "logits" in inputs.edits:  # An edit bans a token with -inf, which would count as damage.
+        logits = jnp.maximum(logits, HIDDEN)
+    return sharding.by_rows(logits.reshape(-1, logits.shape[-1]))
 
 
 def score(
-    config: ModelConfig,
-    params: Params,
-    pool: KVCache,
-    feed: ModelInput,
-    targets: Int[Array, "rows time"],
-    *,
-    top: int,
-) -> tuple[KVCache, tuple[SamplerOutput, Bool[Array, "rows time"]]]:
+    config: ModelConfig, inputs: HeadInput, targets: Int[Array, "tokens"], *, top: int
+) -> tuple[SamplerOutput, Bool[Array, "tokens"]]:
     """The log-probability of each target, and whether it is the likeliest token."""
-    pool, logits = run(config, params, pool, feed)
-    return pool, (gather_logprobs(logits, targets, top), argmax(logits) == targets)
+    logits = head(config, inputs)
+    return gather_logprobs(config, logits, targets, top=top), for_host(argmax(logits) == targets)
 
 
+def apply_penalties(config: ModelConfig, logits: Logits, inputs: SamplerInput) -> Logits:
+    seen = seen_so_far(inputs.penalties, config.vocab_size)
+    scores = penalized(logits, inputs.penalties, seen, inputs.drawn, inputs.stop_ids)
+    return sharding.by_rows(scores)
+
+
+def apply_filters(config: ModelConfig, scores: Logits, sampling: SamplingTensors) -> Logits:
+    """Ban what top-k and top-p leave out."""
+    branches = ops.current().fixed_steps is None
+    flags = SamplingFlags.of(sampling) if branches else SamplingFlags(True, True, True)
+    return sharding.by_rows(
+        jnp.where(filtered_weights(scores, sampling, flags) > 0, scores, BANNED)
+    )
+
+
+def draw(
+    config: ModelConfig,
+    scores: Logits,
+    sampling: SamplingTensors,
+    drawn: Int[Array, "rows"],
+    *,
+    samples: bool,
+) -> Int[Array, "rows"]:
+    return for_host(choose(scores, sampling, drawn, SamplingFlags(samples, False, False)))
+
+
+def gather_logprobs(
+    config: ModelConfig, logits: Logits, token: Int[Array, "tokens"], *, top: int
+) -> SamplerOutput:
+    """Each token with the model's own log-probability for it, and the `top` likeliest."""
+    logprobs = log_softmax(logits)
+    logprob = jnp.take_along_axis(logprobs, token[:, None], -1)[:, 0]
+    logprob = jnp.where(jnp.isfinite(logits).all(-1), logprob, jnp.nan)
+    if not top:
+        return for_host(SamplerOutput(token, logprob, None, None))
+    best = ops.current().top_ids(logits, top)  # For `logprobs`, all would be written to memory.
+    return for_host(SamplerOutput(token, logprob, jnp.take_along_axis(logprobs, best, -1), best))
+
+
+@updates_in_place
 def decode(
     config: ModelConfig,
+    kv_cache: KVCache,
     params: Params,
-    pool: KVCache,
-    feed: ModelInput,
-    progress: Progress,
-    sampling: SamplingTensors,
+    inputs: ModelInput,
+    sampler: SamplerInput,
     steps: Int[Array, ""],
     min_live: Int[Array, ""],
     *,
     top: int,
-    fixed: Fixed | None,
+    fixed: FixedLoop | None,
 ) -> tuple[KVCache, SamplerOutput]:
     """Up to `steps` tokens for each row while more than `min_live` are live, or else as `fixed`."""
-    needs = fixed.needs if fixed else SamplingFlags.of(sampling)
+    flags = fixed.flags if fixed else SamplingFlags.of(sampler.sampling)
+    penalizes = fixed.penalizes if fixed else sampler.is_penalized.any()
 
     class Loop(NamedTuple):
-        pool: KVCache
+        kv_cache: KVCache
         token: Int[Array, "rows"]  # NO_TOKEN once a row has ended.
         seen: Seen
 
     def step(loop: Loop, index: Array) -> tuple[Loop, SamplerOutput]:
-        fed = feed._replace(tokens=loop.token[:, None], start=feed.start + index)
-        pool, logits = run(config, params, loop.pool, fed)
-        now = progress._replace(drawn=progress.drawn + index)
-        picks = pick(logits[:, 0], loop.seen, now, sampling, needs, top)
-        token = jnp.where(loop.token == NO_TOKEN, NO_TOKEN, picks.token)
-        stops = (token[:, None] == sampling.stop_ids).any(1)
-        ends = stops | (now.drawn + 1 >= now.limit) | ~jnp.isfinite(picks.logprob)
+        fed = inputs._replace(tokens=loop.token[:, None], start=inputs.start + index)
+        kv_cache, logits = inlined_logits(config, params, loop.kv_cache, fed)
+        drawn = sampler.drawn + index
+
+        def penalize(scores: Array) -> Array:
+            return penalized(scores, sampler.penalties, loop.seen, drawn, sampler.stop_ids)
+
+        with jax.named_scope("sample"):
+            token = choose(when(penalizes, penalize, logits), sampler.sampling, drawn, flags)
+            output = gather_logprobs(config, logits, token, top=top)
+        token = jnp.where(loop.token == NO_TOKEN, NO_TOKEN, token)
+        stops = (token[:, None] == sampler.stop_ids).any(1)
+        ends = stops | (drawn + 1 >= sampler.max_new_tokens) | ~jnp.isfinite(output.logprob)
         seen = loop.seen.add(token[:, None])
-        return Loop(pool, jnp.where(ends, NO_TOKEN, token), seen), picks._replace(token=token)
+        return Loop(kv_cache, jnp.where(ends, NO_TOKEN, token), seen), output._replace(token=token)
 
     def goes_on(loop: Loop, index: Array) -> Array:
         return (index < steps) & ((loop.token != NO_TOKEN).sum() > min_live)
 
-    start = Loop(pool, feed.tokens[:, 0], seen_so_far(progress.penalties, config.vocab_size))
+    start = Loop(kv_cache, inputs.tokens[:, 0], seen_so_far(sampler.penalties, config.vocab_size))
     if fixed:
-        end, picks = lax.scan(step, start, jnp.arange(fixed.steps, dtype=jnp.int32))
+        end, outputs = lax.scan(step, start, jnp.arange(fixed.steps, dtype=jnp.int32))
     else:
-        end, picks = scan_steps(step, goes_on, start, _no_picks(len(feed.start), top))
-    return end.pool, picks
+        end, outputs = scan_steps(step, goes_on, start, _no_output(len(inputs.start), top))
+    return kept_in_place(end.kv_cache), for_host(outputs)
 
 
-def verify_draft(
-    config: ModelConfig,
-    params: Params,
-    pool: KVCache,
-    feed: ModelInput,
-    progress: Progress,
-    sampling: SamplingTensors,
-    *,
-    top: int,
-    needs: SamplingFlags | None,
-) -> tuple[KVCache, SamplerOutput]:
-    """One pass over one row. Entry i of `progress` and `sampling` is that row after i guesses."""
-    pool, logits = run(config, params, pool, feed)
-    seen = seen_so_far(progress.penalties, config.vocab_size)
-    return pool, pick(logits[0], seen, progress, sampling, needs or SamplingFlags.of(sampling), top)
+def inlined_logits(
+    config: ModelConfig, params: Params, kv_cache: KVCache, inputs: ModelInput
+) -> tuple[KVCache, Logits]:
+    """The whole model, for a program that is being traced."""
+
+    def inline(stage: Callable[..., Any], *arrays: object, **static: object) -> Any:
+        return (_traced_once if stage is run_layer else stage)(config, *arrays, **static)
+
+    kv_cache, head_input = run_model(config, params, kv_cache, inputs, inline)
+    return kv_cache, head(config, head_input)
 
 
-def run(
-    config: ModelConfig, params: Params, pool: KVCache, feed: ModelInput
-) -> tuple[KVCache, Float[Array, "rows time vocab"]]:
-    """Where the logits go unused, the compiler drops the head and any layers that share keys."""
-    cache = Cache(pool, feed.start, jnp.zeros_like(feed.start), int(feed.length))
-    inputs = Inputs(jnp.maximum(feed.tokens, 0), feed.tokens != NO_TOKEN, rows=feed.rows)
-    hooks = Hooks(positions_of(inputs, cache), feed.edits)
-    x, written = decoder(config, for_rows(params, feed.adapters), inputs, cache, hooks=hooks)
-    assert written is not None
-    logits = unembed(config, params, x, hooks)
-    if "logits" in feed.edits:  # An edit bans a token with -inf, which would count as damage.
-        logits = jnp.maximum(logits, HIDDEN)
-    return written.layers, logits
-
-
-@jax.named_scope("sample")
-def pick(
-    logits: Float[Array, "rows vocab"],
-    seen: Seen,
-    progress: Progress,
-    sampling: SamplingTensors,
-    needs: SamplingFlags,
-    top: int,
-) -> SamplerOutput:
-    def penalize(scores: Array) -> Array:
-        return penalized(scores, progress.penalties, seen, progress.drawn, sampling.stop_ids)
-
-    scores = when(needs.penalties, penalize, logits)
-    return gather_logprobs(logits, choose(scores, sampling, progress.drawn, needs), top)
-
-
-def gather_logprobs(
-    logits: Float[Array, "*rows vocab"], token: Int[Array, "*rows"], top: int
-) -> SamplerOutput:
-    """Each token with the model's own log-probability for it, and the `top` likeliest."""
-    logprobs = log_softmax(logits)
-    logprob = jnp.take_along_axis(logprobs, token[..., None], -1)[..., 0]
-    logprob = jnp.where(jnp.isfinite(logits).all(-1), logprob, jnp.nan)
-    if not top:
-        return SamplerOutput(token, logprob, None, None)
-    best = ops.current().top_ids(logits, top)  # For `logprobs`, all would be written to memory.
-    return SamplerOutput(token, logprob, jnp.take_along_axis(logprobs, best, -1), best)
-
-
-Found = TypeVar("Found")
+_traced_once = jax.jit(run_layer, static_argnames=("config", "spec", "lends_keys"))
 
 
 def scan_steps(
@@ -251,17 +318,53 @@ def scan_steps(
     return lax.scan(body, state, jnp.arange(MAX_STEPS, dtype=jnp.int32))
 
 
-def _no_picks(rows: int, top: int) -> SamplerOutput:
-    none = SamplerOutput(
-        jnp.full(rows, NO_TOKEN, jnp.int32), jnp.zeros(rows, jnp.float32), None, None
-    )
-    if not top:
-        return none
-    top_logprobs, top_tokens = (
-        jnp.zeros((rows, top), jnp.float32),
-        jnp.zeros((rows, top), jnp.int32),
-    )
-    return none._replace(top_logprobs=top_logprobs, top_tokens=top_tokens)
+def allocate(
+    config: ModelConfig, *, spec: LayerSpec, rows: int, length: int, dtype: str
+) -> KeyValues:
+    return kept_in_place(empty_entry(spec, rows, length, dtype))
+
+
+def read_block(
+    config: ModelConfig, entry: KeyValues, row: Int[Array, ""], start: Int[Array, ""]
+) -> KeyValues:
+    """A block that would pass the entry's end is moved back, here and in `write_block` alike."""
+
+    def cut(leaf: Array) -> Array:
+        shape = [1, *leaf.shape[1:]]
+        shape[slot_axis(leaf)] = min(BLOCK, entry.slots)
+        return lax.dynamic_slice(leaf, _corner(leaf, row, start), shape)
+
+    return kept_in_place(jax.tree.map(cut, entry))
+
+
+@updates_in_place
+def write_block(
+    config: ModelConfig,
+    entry: KeyValues,
+    row: Int[Array, ""],
+    start: Int[Array, ""],
+    part: KeyValues,
+) -> KeyValues:
+    def put(leaf: Array, new: Array) -> Array:
+        return lax.dynamic_update_slice(leaf, new, _corner(leaf, row, start))
+
+    return kept_in_place(jax.tree.map(put, entry, part))
+
+
+def kept_in_place(kv_cache: State) -> State:
+    return sharding.keep_cache(kv_cache, ops.current().target.mesh)
+
+
+def for_host(result: Found) -> Found:
+    """Whole on every device, so that any process can read it."""
+    return sharding.constrain(result, ops.current().target.mesh)
+
+
+def _no_output(rows: int, top: int) -> SamplerOutput:
+    zeros = functools.partial(jnp.zeros, (rows, top))
+    top_logprobs, top_tokens = (zeros(jnp.float32), zeros(jnp.int32)) if top else (None, None)
+    tokens = jnp.full(rows, NO_TOKEN, jnp.int32)
+    return SamplerOutput(tokens, jnp.zeros(rows, jnp.float32), top_logprobs, top_tokens)
 
 
 def _corner(leaf: Array, row: Array, slot: Array) -> list[Array]:

@@ -1,6 +1,6 @@
-"""`Runner` owns the pool on the devices, and turns the scheduler's decisions into compiled calls.
+"""`Runner` owns the KV cache on the devices, and turns the scheduler's decisions into compiled calls.
 
-All padding is done here in NumPy, so that only whole calls are ever compiled.
+All padding is done here in NumPy, so that only whole stages are ever compiled.
 """
 
 import contextlib
@@ -9,11 +9,12 @@ import threading
 from collections import abc
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.stages import Lowered
 from jaxtyping import Array
 
 from gemma_jax import ops, sharding
@@ -22,26 +23,27 @@ from gemma_jax.engine import programs
 from gemma_jax.engine.buckets import BLOCK, Chunk, SchedulerConfig, Segment, Shape, power_of_two
 from gemma_jax.engine.edits import HeldEdits, for_call
 from gemma_jax.engine.memory import Temporaries, row_bytes
+from gemma_jax.engine.penalties import stack_penalties
 from gemma_jax.engine.programs import (
     CacheLength,
-    Fixed,
+    FixedLoop,
+    HeadInput,
     KVCache,
     ModelInput,
-    Progress,
+    SamplerInput,
     SamplerOutput,
 )
-from gemma_jax.engine.sampler import SamplingFlags, SamplingTensors, stack_penalties, stack_sampling
 from gemma_jax.engine.scheduler import Decode, Result
-from gemma_jax.engine.sequence import NO_TOKEN, SampledToken, Sequence
+from gemma_jax.engine.sequence import NO_TOKEN, SampledToken, SamplingParams, Sequence
 from gemma_jax.model.cache import SPARE_SLOTS, ring_slots
 from gemma_jax.model.params import Params
-from gemma_jax.ops.attention import CacheRows
+from gemma_jax.model.sampler import SamplingFlags, SamplingTensors
+from gemma_jax.ops.attention import CacheRows, KeyValues
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import stored_mode
 
-Found = TypeVar("Found")
-
 _MIN_TOP = 32  # Likeliest tokens that a program records, if it records any.
+_MIN_STOPS = 8  # Room for stop ids.
 _mesh_lock = threading.Lock()  # Devices that were given two calls in different orders would hang.
 
 
@@ -54,7 +56,7 @@ class Weights:
     target: Target
     cache_dtype: str
     memory: float  # Bytes that are free on each device.
-    stacked: bool = False  # Whether it has several adapters, as `adapters.stacked` joins them.
+    stacked: bool = False  # Whether it has several adapters, as `lora.stacked` joins them.
     edits: HeldEdits = field(default_factory=dict)
 
     def limits(
@@ -87,21 +89,17 @@ class Weights:
         )
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def compiled(
-    function: Callable[..., tuple[KVCache, Any]], config: ModelConfig, target: Target, **static: Any
+    stage: Callable[..., Any], config: ModelConfig, target: Target, **static: Any
 ) -> Program:
-    """One of `programs`, with the pool donated and kept in place."""
-    mesh = target.mesh
+    """The program of one of the stages in `programs`."""
 
-    def run(params: Params, pool: KVCache | None, *args: object) -> tuple[KVCache, object]:
-        pool, result = function(config, params, pool, *args, **static)
-        stays_split = function is programs.read_block
-        place = sharding.keep_cache if stays_split else sharding.constrain
-        return sharding.keep_cache(pool, mesh), place(result, mesh)
+    def run(*arrays: object) -> object:
+        return stage(config, *arrays, **static)
 
-    run.__name__ = function.__name__
-    return Program(run, target, donate_argnums=1)
+    run.__name__ = stage.__name__
+    return Program(run, target, donate_argnums=(0,) if stage in programs.DONATING else ())
 
 
 @contextlib.contextmanager
@@ -117,106 +115,77 @@ def launching(mesh: sharding.AnyMesh | None) -> Iterator[None]:
 class Runner:
     def __init__(self, weights: Weights) -> None:
         self.weights = weights
-        self._in_place = ops.backend_for(weights.target).reads_in_place
-        self._fixed_steps = ops.backend_for(weights.target).fixed_steps
-        self._pool: KVCache | None = None
+        self.kv_cache: KVCache = ()
         self.shape = Shape(0, 0)
+        backend = ops.backend_for(weights.target)
+        self._in_place, self._fixed_steps = backend.reads_in_place, backend.fixed_steps
 
-    def call(
-        self, function: Callable[..., tuple[KVCache, Found]], *args: object, **static: object
-    ) -> Found:
-        """Start a program on the pool. Its result is ready when it has been read."""
-        weights, mesh = self.weights, self.weights.target.mesh
-        program = compiled(function, weights.config, weights.target, **static)
-        with launching(mesh):
-            self._pool, result = program(weights.params, self._pool, *args)
-        return result
+    def launch(self, stage: Callable[..., Any], *arrays: object, **static: object) -> Any:
+        """Start a stage's program. Its result is ready when it has been read."""
+        with launching(self.weights.target.mesh):
+            return self.program(stage, static)(*arrays)
 
-    def allocate(self, pool: Shape) -> None:
-        jax.block_until_ready(self._pool)
-        self._pool, self.shape = None, pool  # The old one goes before the new one comes.
-        dtype = self.weights.cache_dtype
-        self.call(programs.allocate, rows=pool.rows, length=pool.length, dtype=dtype)
-        if self.weights.target.mesh is None:  # Tied to no device, it would compile all twice.
-            self._pool = jax.device_put(self._pool, self.weights.params.final_norm.sharding)
+    def program(self, stage: Callable[..., Any], static: dict[str, object]) -> Program:
+        return compiled(stage, self.weights.config, self.weights.target, **static)
+
+    def allocate(self, shape: Shape) -> None:
+        jax.block_until_ready(self.kv_cache)
+        self.kv_cache, self.shape = (), shape  # The old one goes before the new one comes.
+        sizes = {"rows": shape.rows, "length": shape.length, "dtype": self.weights.cache_dtype}
+        specs = self.weights.config.cached_layers
+        self.kv_cache = self._committed(
+            tuple(self.launch(programs.allocate, spec=spec, **sizes) for spec in specs)
+        )
 
     def read(self, row: int, length: int) -> Iterator[KVCache]:
-        """The blocks that hold a row's first `length` tokens. A ring's aren't kept twice."""
-        last: KVCache = ()
+        """The blocks that hold a row's first `length` tokens. A short entry's last one repeats."""
+        blocks: dict[int, KeyValues] = {}
         for start in range(0, length, BLOCK):
-            block = self.call(programs.read_block, np.int32(row), np.int32(start))
-            assert self._pool
-            last = tuple(
-                last[index] if start >= layer.slots else block[index]
-                for index, layer in enumerate(self._pool)
-            )
-            yield last
+            for index, entry in enumerate(self.kv_cache):
+                if start < entry.slots:
+                    blocks[index] = self.launch(
+                        programs.read_block, entry, _ints(row), _ints(start)
+                    )
+            yield tuple(blocks.values())
 
     def write(self, row: int, blocks: Iterable[object]) -> None:
-        for number, block in enumerate(blocks):
-            self.call(programs.write_block, np.int32(row), np.int32(number * BLOCK), block)
+        for number, parts in enumerate(blocks):
+            place = _ints(row), _ints(number * BLOCK)
+            self.kv_cache = tuple(
+                self.launch(programs.write_block, entry, *place, part)
+                for entry, part in zip(self.kv_cache, cast(KVCache, parts), strict=True)
+            )
 
     def prefill(self, chunk: Chunk) -> Result:
-        self.call(programs.prefill, self.feed(chunk))
+        self._run_model(self.model_input(chunk), only_cache=True)
 
         def wait() -> list[list[SampledToken]]:
-            jax.block_until_ready(self._pool)  # Calls that were queued couldn't be interrupted.
+            jax.block_until_ready(self.kv_cache)  # Calls that were queued couldn't be interrupted.
             return []
 
         return wait
 
     def score(self, chunk: Chunk, top_logprobs: int) -> Result:
         targets = _padded([segment.targets for segment in chunk.segments], chunk.shape, NO_TOKEN)
-        found = self.call(programs.score, self.feed(chunk), targets, top=self._top(top_logprobs))
+        head_input = self._run_model(self.model_input(chunk))
+        found = self.launch(
+            programs.score, head_input, targets.ravel(), top=self._top(top_logprobs)
+        )
 
         def wait() -> list[list[SampledToken]]:
-            picks, is_greedy = jax.tree.map(np.asarray, found)
+            output, is_greedy = _on_host(found, *chunk.shape)
             return [
                 [
-                    pick._replace(is_greedy=bool(is_greedy[place, at]))
-                    for at, pick in enumerate(_as_picks(picks, place))
+                    token._replace(is_greedy=bool(is_greedy[row, place]))
+                    for place, token in enumerate(_tokens_of(output, row))
                 ]
-                for place in range(len(chunk.segments))
+                for row in range(len(chunk.segments))
             ]
 
         return wait
 
     def decode(self, call: Decode) -> Result:
-        picks = self.call(programs.decode, *self.decode_arguments(call), **self.decode_form(call))
-
-        def wait() -> list[list[SampledToken]]:
-            by_place = jax.tree.map(lambda leaf: np.asarray(leaf).swapaxes(0, 1), picks)
-            return [
-                _as_picks(by_place, order if self._in_place else row)
-                for order, row in enumerate(call.sequences)
-            ]
-
-        return wait
-
-    def decode_form(self, call: Decode) -> dict[str, object]:
-        """The static arguments, each value of which compiles the model again."""
-        steps, fixed = self._fixed_steps, None
-        if steps is not None:
-            sequences = list(call.sequences.values())
-            one_by_one = any(sequence.proposer or sequence.constraint for sequence in sequences)
-            fixed = Fixed(1 if one_by_one else steps, _fixed_needs(sequences))
-        return {"top": self._top(call.top_logprobs), "fixed": fixed}
-
-    def decode_arguments(
-        self, call: Decode
-    ) -> tuple[ModelInput, Progress, SamplingTensors, Array, Array]:
-        rows = call.sequences if self._in_place else range(self.shape.rows)
-        sequences = [call.sequences.get(row) for row in rows]
-        segments = [
-            Segment(row, sequence.length - 1, [sequence.last_token], sequence.adapter)
-            if sequence
-            else Segment(row, 0, [])
-            for row, sequence in zip(rows, sequences, strict=True)
-        ]
-        sequences += [None] * (call.width - len(sequences))
-        feed = self.feed(Chunk(Shape(call.width, 1), segments, call.shared))
-        progress, sampling = self.progress(sequences), stack_sampling(sequences)
-        return feed, progress, sampling, _ints(call.steps), _ints(call.min_live)
+        return self._decode_in_scan(call) if call.in_scan else self._decode_by_stages(call)
 
     def verify_draft(
         self, row: int, sequence: Sequence, draft_tokens: list[int]
@@ -228,69 +197,206 @@ class Runner:
             sequence.continued(draft_tokens[:count]) for count in range(len(draft_tokens) + 1)
         ]
         futures += [None] * (size - len(futures))
-        segment = Segment(
-            row, sequence.length - 1, [sequence.last_token, *draft_tokens], sequence.adapter
-        )
-        picks = self.call(
-            programs.verify_draft,
-            self.feed(Chunk(Shape(1, size), [segment])),
-            self.progress(futures),
-            stack_sampling(futures),
-            top=self._top(sequence.sampling.top_logprobs),
-            needs=_fixed_needs([sequence]) if self._fixed_steps else None,
-        )
-        one_row = jax.tree.map(lambda leaf: np.asarray(leaf)[None], picks)
-        return _as_picks(one_row, 0)[: len(draft_tokens) + 1]
+        tokens = [sequence.last_token, *draft_tokens]
+        chunk = Chunk(Shape(1, size), [Segment(row, sequence.length - 1, tokens, sequence.adapter)])
+        output = self._sample(self.model_input(chunk), futures, sequence.sampling.top_logprobs)
+        return _tokens_of(_on_host(output, 1, size), 0)[: len(tokens)]
 
-    def feed(self, chunk: Chunk) -> ModelInput:
-        weights, whole = self.weights, self.weights.params.final_norm.sharding
+    def model_input(self, chunk: Chunk) -> ModelInput:
+        weights, replicated = self.weights, self.weights.params.final_norm.sharding
         padding = chunk.shape.rows - len(chunk.segments)
         rows = [segment.row for segment in chunk.segments]
         # Where naming rows means copying them, a call for all of them names none.
-        whole_pool = self.shape.rows == 1 or chunk.shape.length == 1
+        whole_cache = self.shape.rows == 1 or chunk.shape.length == 1
         index = _ints(rows + rows[:1] * padding)
         adapters = _ints([segment.adapter for segment in chunk.segments] + [0] * padding)
         return ModelInput(
             _padded([segment.tokens for segment in chunk.segments], chunk.shape, NO_TOKEN),
             _ints([segment.start for segment in chunk.segments] + [0] * padding),
-            None if whole_pool and not self._in_place else CacheRows(index, _ints(chunk.shared)),
+            None if whole_cache and not self._in_place else CacheRows(index, _ints(chunk.shared)),
             adapters if weights.stacked else None,
-            for_call(weights.config, weights.edits, *chunk.shape, self.shape.length, whole),
-            CacheLength(self.shape.length),
+            for_call(weights.config, weights.edits, *chunk.shape, self.shape.length, replicated),
+            CacheLength(self.shape.length if weights.edits else 0),
         )
 
-    def progress(self, sequences: abc.Sequence[Sequence | None]) -> Progress:
-        return Progress(
+    def _run_model(self, inputs: ModelInput, only_cache: bool = False) -> HeadInput:
+        config, params = self.weights.config, self.weights.params
+        self.kv_cache, head_input = programs.run_model(
+            config, params, self.kv_cache, inputs, self.launch, only_cache
+        )
+        return head_input
+
+    def _sample(
+        self, inputs: ModelInput, sequences: list[Sequence | None], top_logprobs: int
+    ) -> SamplerOutput:
+        """One token for each sequence. A stage that no row needs is neither run nor compiled."""
+        scores = logits = self.launch(programs.head, self._run_model(inputs))
+        sampling = stack_sampling(sequences)
+        flags = SamplingFlags.of(sampling)
+        if any(sequence and sequence.is_penalized for sequence in sequences):
+            scores = self.launch(programs.apply_penalties, scores, self._sampler_input(sequences))
+        if flags.samples and (flags.top_k or flags.top_p):
+            scores = self.launch(programs.apply_filters, scores, sampling)
+        drawn = _ints([len(sequence.tokens) if sequence else 0 for sequence in sequences])
+        token = self.launch(programs.draw, scores, sampling, drawn, samples=bool(flags.samples))
+        return self.launch(programs.gather_logprobs, logits, token, top=self._top(top_logprobs))
+
+    def _decode_by_stages(self, call: Decode) -> Result:
+        """The first step starts now. Each later one waits for the tokens of the one before."""
+
+        def start_step(live: dict[int, Sequence]) -> SamplerOutput:
+            return self._sample(*self._decode_input(call, live), call.top_logprobs)
+
+        first_output = start_step(call.sequences)
+
+        def wait() -> list[list[SampledToken]]:
+            found: dict[int, list[SampledToken]] = {row: [] for row in call.sequences}
+            live = {row: sequence.continued([]) for row, sequence in call.sequences.items()}
+            for step in range(call.steps):
+                output = _on_host(start_step(live) if step else first_output, call.width, 1)
+                for place, row in zip(self._places(live), live, strict=True):
+                    (token,) = _tokens_of(output, place)
+                    found[row].append(token)
+                    live[row].add(token)
+                live = {row: ahead for row, ahead in live.items() if not ahead.finish_reason}
+                if len(live) <= call.min_live:
+                    break
+            return list(found.values())
+
+        return wait
+
+    def _decode_in_scan(self, call: Decode) -> Result:
+        inputs, sequences = self._decode_input(call, call.sequences)
+        sampler = self._sampler_input(sequences)
+        fixed = None
+        if self._fixed_steps is not None:
+            one_step = any(each.proposer or each.constraint for each in call.sequences.values())
+            fixed = _fixed_loop(1 if one_step else self._fixed_steps, sampler)
+        arrays = self.weights.params, inputs, sampler, _ints(call.steps), _ints(call.min_live)
+        self.kv_cache, outputs = self.launch(
+            programs.decode, self.kv_cache, *arrays, top=self._top(call.top_logprobs), fixed=fixed
+        )
+
+        def wait() -> list[list[SampledToken]]:
+            by_row = jax.tree.map(lambda leaf: np.asarray(leaf).swapaxes(0, 1), outputs)
+            return [_tokens_of(by_row, place) for place in self._places(call.sequences)]
+
+        return wait
+
+    def _decode_input(
+        self, call: Decode, live: dict[int, Sequence]
+    ) -> tuple[ModelInput, list[Sequence | None]]:
+        """A step's tokens, and the sequence in each of its rows."""
+        rows = live if self._in_place else range(self.shape.rows)
+        sequences = [live.get(row) for row in rows]
+        segments = [
+            Segment(row, sequence.length - 1, [sequence.last_token], sequence.adapter)
+            if sequence
+            else Segment(row, 0, [])
+            for row, sequence in zip(rows, sequences, strict=True)
+        ]
+        sequences += [None] * (call.width - len(sequences))
+        return self.model_input(Chunk(Shape(call.width, 1), segments, call.shared)), sequences
+
+    def _places(self, live: dict[int, Sequence]) -> Iterable[int]:
+        """Where in a step's output each of these rows of the cache is."""
+        return range(len(live)) if self._in_place else live
+
+    def _sampler_input(self, sequences: list[Sequence | None]) -> SamplerInput:
+        stop_ids = [sequence.sampling.stop_ids if sequence else () for sequence in sequences]
+        stops = max(_MIN_STOPS, power_of_two(max(map(len, stop_ids))))
+        return SamplerInput(
+            stack_sampling(sequences),
+            stack_penalties(sequences, self.shape.length, self.weights.config.vocab_size),
+            cast(Array, np.array([bool(each and each.is_penalized) for each in sequences])),
+            _padded(stop_ids, Shape(len(sequences), stops), NO_TOKEN),
             _ints([len(sequence.tokens) if sequence else 0 for sequence in sequences]),
             _ints([sequence.max_new_tokens if sequence else 0 for sequence in sequences]),
-            stack_penalties(sequences, self.shape.length, self.weights.config.vocab_size),
         )
 
+    def _committed(self, kv_cache: KVCache) -> KVCache:
+        """Tied to no device, a new cache would compile every layer twice."""
+        if self.weights.target.mesh is not None:
+            return kv_cache
+        return jax.device_put(kv_cache, self.weights.params.final_norm.sharding)
+
     def _top(self, count: int) -> int:
-        """Few values, since each compiles the model again."""
+        """Few values, since each compiles again."""
         return count and min(max(_MIN_TOP, power_of_two(count)), self.weights.config.vocab_size)
 
 
-def _fixed_needs(sequences: abc.Sequence[Sequence]) -> SamplingFlags:
-    """For a device that can't branch. Top-k and top-p share one form, so fewer are compiled."""
-    needs = SamplingFlags.of(stack_sampling(sequences))
-    filters = bool(needs.top_k or needs.top_p)
-    return SamplingFlags(bool(needs.samples), filters, filters, bool(needs.penalties))
+class DryRunner(Runner):
+    """Lowers each stage from shapes alone, and runs none. JAX keeps what it `compiles`."""
+
+    def __init__(self, weights: Weights, compiles: bool = True) -> None:
+        super().__init__(weights)
+        self._compiles = compiles
+        self._outputs: dict[object, Any] = {}
+        self.lowered: list[tuple[str, Lowered]] = []  # Each distinct program, by its stage's name.
+
+    def launch(self, stage: Callable[..., Any], *arrays: object, **static: object) -> Any:
+        program = self.program(stage, static)
+        leaves, structure = jax.tree.flatten(arrays)
+        key = program, structure, tuple(np.shape(leaf) for leaf in leaves)
+        if key not in self._outputs:
+            with jax.set_mesh(cast(Mesh, self.weights.target.mesh or sharding.NO_MESH)):
+                lowered = program.jitted.lower(*arrays)
+                outputs = (lowered.compile() if self._compiles else lowered).out_info
+            self.lowered.append((stage.__name__, lowered))
+            self._outputs[key] = jax.tree.map(_without_layout, outputs)
+        return self._outputs[key]
+
+    def _committed(self, kv_cache: KVCache) -> KVCache:
+        return kv_cache
 
 
-def _as_picks(picks: SamplerOutput, place: int) -> list[SampledToken]:
+def stack_sampling(sequences: abc.Sequence[Sequence | None]) -> SamplingTensors:
+    """On the host. A row with no sequence is greedy."""
+    idle = SamplingParams()
+    rows = [sequence.sampling if sequence else idle for sequence in sequences]
+    columns = (
+        np.array([row.temperature for row in rows], np.float32),
+        np.array([row.top_k for row in rows], np.int32),
+        np.array([row.top_p for row in rows], np.float32),
+        np.array([row.min_p for row in rows], np.float32),
+        np.array([sequence.key if sequence else (0, 0) for sequence in sequences], np.uint32),
+    )
+    return SamplingTensors._make(columns)
+
+
+def _fixed_loop(steps: int, sampler: SamplerInput) -> FixedLoop:
+    """Top-k and top-p share one program, so that fewer are compiled."""
+    flags = SamplingFlags.of(sampler.sampling)
+    filters = bool(flags.top_k or flags.top_p)
+    plain_flags = SamplingFlags(bool(flags.samples), filters, filters)
+    return FixedLoop(steps, plain_flags, bool(sampler.is_penalized.any()))
+
+
+def _on_host(arrays: Any, rows: int, length: int) -> Any:
+    """From [rows * length, ...] to NumPy arrays of [rows, length, ...]."""
+    return jax.tree.map(
+        lambda leaf: np.asarray(leaf).reshape(rows, length, *leaf.shape[1:]), arrays
+    )
+
+
+def _tokens_of(output: SamplerOutput, row: int) -> list[SampledToken]:
     """From NumPy arrays of [rows, steps]."""
-    tokens, logprobs = picks.token[place].tolist(), picks.logprob[place].tolist()
+    tokens, logprobs = output.token[row].tolist(), output.logprob[row].tolist()
     found = []
     for step, token in enumerate(tokens):
         if token == NO_TOKEN:
             break
         best = None
-        if picks.top_tokens is not None and picks.top_logprobs is not None:
-            ids, values = picks.top_tokens[place, step], picks.top_logprobs[place, step]
+        if output.top_tokens is not None and output.top_logprobs is not None:
+            ids, values = output.top_tokens[row, step], output.top_logprobs[row, step]
             best = dict(zip(ids.tolist(), values.tolist(), strict=True))
         found.append(SampledToken(token, logprobs[step], best))
     return found
+
+
+def _without_layout(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    """A real call leaves layouts to JAX, so naming them would make another program."""
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
 
 
 def _ints(values: int | list[int]) -> Array:

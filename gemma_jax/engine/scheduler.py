@@ -37,6 +37,7 @@ class Decode(NamedTuple):
     min_live: int  # It ends early once no more rows than this are live.
     shared: int  # So many first tokens are the same in all the rows.
     top_logprobs: int
+    in_scan: bool = False  # Whether the steps are one program, or each runs stage by stage.
 
 
 Result = Callable[
@@ -247,7 +248,19 @@ class Scheduler:
             min_live = len(rows) - max(1, len(rows) // 8)
         else:
             min_live = self._min_live_for(width, len(rows))
-        call = Decode(sequences, width, steps, min_live, _shared_prefix(rows), self._top_logprobs)
+        longest = max(len(sequence.tokens) for sequence in sequences.values())
+        by_stages = self.limits.steps_before_scan(width) - longest
+        if by_stages > 0:  # The two round differently, so the change comes at a fixed token.
+            steps = int(min(steps, by_stages))
+        call = Decode(
+            sequences,
+            width,
+            steps,
+            min_live,
+            _shared_prefix(rows),
+            self._top_logprobs,
+            by_stages <= 0,
+        )
 
         def record() -> None:
             found = result()

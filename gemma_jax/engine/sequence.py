@@ -121,7 +121,8 @@ class Sequence:
     def continued(self, tokens: list[int]) -> "Sequence":
         """A bare copy with more tokens, which draws as this one would from there."""
         so_far = self.tokens + tokens
-        return Sequence(self.prompt, self.max_new_tokens, self.sampling, self.key, tokens=so_far)
+        asked = self.prompt, self.max_new_tokens, self.sampling, self.key
+        return Sequence(*asked, adapter=self.adapter, tokens=so_far)
 
     def add(self, pick: SampledToken) -> None:
         if not math.isfinite(pick.logprob):

@@ -21,19 +21,22 @@ from gemma_jax.ops.weights import Weight
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """Where a chunk's tokens stand."""
+    """The positions of a chunk's tokens, for the masks and for RoPE."""
 
     positions: Int[Array, "batch time"]  # The real tokens before each, or NOWHERE for padding.
     rotations: dict[LayerKind, Rotation]
     rows: CacheRows | None
-    longest: int = field(metadata={"static": True})  # The most tokens that a row can have.
+    max_length: int = field(metadata={"static": True})  # The most tokens that a row can have.
+    max_window: int | None = field(metadata={"static": True})  # It keeps packed texts apart.
 
 
 class LayerKV(NamedTuple):
     """A layer's keys and values. One that shares keys is given what their own layer returned."""
 
     entry: KeyValues | None = None  # In the cache, if there is one.
-    seen: KeyValues | None = None  # What the chunk attends to, which a ring may have lost since.
+    seen: KeyValues | None = (
+        None  # What the chunk attends to, which the cache may have overwritten.
+    )
     rows: CacheRows | None = None  # The chunk's, in `seen`.
 
 
@@ -55,7 +58,7 @@ def attention(
         else:
             kv = LayerKV(*extend(kv.entry, own, spec.window, metadata.rows))
     if "attention.weights" in hook.sites:
-        gathered = _attend_in_the_open(queries, kv, metadata.longest, hook)
+        gathered = _attend_with_weights(queries, kv, metadata.max_length, hook)
     else:
         gathered = _attend(queries, kv)
     gathered = hook("attention.heads", gathered)
@@ -73,7 +76,8 @@ def _queries(
     queries = rotate(queries, metadata.rotations[spec.kind]) * config.query_scalar**-0.5
     both_ways = config.embedding_size is not None
     cap, dtype = config.attention_cap, params.query.dtype
-    return Queries(queries, metadata.positions, spec.window, cap, dtype, both_ways)
+    window = min(filter(None, (spec.window, metadata.max_window)), default=None)
+    return Queries(queries, metadata.positions, window, cap, dtype, both_ways)
 
 
 def _keys_and_values(
@@ -105,14 +109,14 @@ def _attend(queries: Queries, kv: LayerKV) -> Float[Array, "batch time heads hea
     return ops.current().attend(queries, kv.seen)
 
 
-def _attend_in_the_open(
-    queries: Queries, kv: LayerKV, longest: int, hook: LayerHooks
+def _attend_with_weights(
+    queries: Queries, kv: LayerKV, max_length: int, hook: LayerHooks
 ) -> Float[Array, "batch time heads head_dim"]:
     """With no kernel, since those never hold the weights."""
     assert kv.seen is not None
     seen = kv.seen.take(kv.rows.index) if kv.rows else kv.seen
     if kv.entry is not None:
-        seen = in_order(seen, longest)
+        seen = in_order(seen, max_length)
     weights = portable.attention_weights(queries, seen, jnp.float32)
     by_head = weights.reshape(len(weights), -1, queries.time, seen.slots)
     by_head = hook("attention.weights", by_head)

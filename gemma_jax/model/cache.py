@@ -1,4 +1,4 @@
-"""The key/value cache: a pytree of fixed shape, with a ring in each local layer.
+"""The KV cache: a pytree of fixed shape. A sliding-window layer's is a ring buffer.
 
 A token's position here is the number of real tokens before it in its row. It goes in slot
 `position % slots`, and each slot records the position that it holds, from which masks are made.
@@ -31,10 +31,24 @@ _ALIGNMENT = 128  # The kernels take whole blocks, and a GPU copies a ring of 4,
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Cache:
+    """The keys and values of a batch, as a pytree. `init_cache` and `sample` make one.
+
+    Attributes:
+        length: The number of real tokens that each row holds.
+        max_length: The number of tokens that a row has room for.
+
+    Example:
+        >>> cache = gj.init_cache(model.config, batch_size=1, max_length=16)
+        >>> _, cache = gj.forward(model.config, model.params, [model.encode("one")], cache=cache)
+        >>> cache.length.tolist()
+        [2]
+    """
+
     layers: tuple[KeyValues, ...]  # One for each of `config.cached_layers`.
     length: Int[Array, "batch"]  # The real tokens seen so far.
     offset: Int[Array, "batch"]  # How far explicit RoPE positions are ahead of `length`.
     max_length: int = field(metadata={"static": True})
+    grows: bool = field(default=False, metadata={"static": True})  # Whether `sample` made it.
 
     @property
     def nbytes(self) -> int:
@@ -52,30 +66,62 @@ def init_cache(
     *,
     mesh: Mesh | str | None = None,
 ) -> Cache:
-    """An empty cache for `max_length` real tokens a row, in float32, bfloat16 or int8.
+    """Make an empty KV cache of fixed shape, for `forward`, `trace` or `sample`.
 
-    `mesh` is the one that the model was loaded with.
+    Args:
+        config: The model's config.
+        batch_size: The number of rows.
+        max_length: The number of real tokens that a row can hold. Padding takes no room.
+        dtype: float32, bfloat16 or int8.
+        mesh: The mesh that the model was loaded with, if any.
+
+    Example:
+        >>> gj.init_cache(model.config, batch_size=2, max_length=64, dtype="bfloat16")
+        <Cache of 3 layers for 64 tokens a row>
     """
     config.check_generates("A cache")
     batch_size = whole_number("batch_size", batch_size, 1)
     max_length = whole_number("max_length", max_length, 1)
     if devices := sharding.resolve_mesh(mesh, config):
         make = functools.partial(init_cache, config, batch_size, max_length, dtype)
-        return jax.jit(make, out_shardings=sharding.cache_sharding(jax.eval_shape(make), devices))()
+        with jax.set_mesh(devices):  # The caller's own may have explicit axes.
+            shardings = sharding.cache_sharding(jax.eval_shape(make), devices)
+            return jax.jit(make, out_shardings=shardings)()
 
-    def store(shape: tuple[int, ...]) -> Array | Int8:
+    layers = tuple(
+        empty_entry(spec, batch_size, max_length, dtype) for spec in config.cached_layers
+    )
+    length, offset = (jnp.zeros(batch_size, jnp.int32) for _ in range(2))
+    return Cache(layers, length, offset, max_length)
+
+
+def empty_entry(spec: LayerSpec, batch_size: int, max_length: int, dtype: DTypeLike) -> KeyValues:
+    """One layer's part of a cache."""
+    shape = entry_shape(spec, batch_size, max_length)
+
+    def store() -> Array | Int8:
         if dtype not in ("int8", jnp.int8):
             return jnp.zeros(shape, float_dtype(dtype))
         scales = jnp.zeros((*shape[:-1], 1), jnp.float32)
         return Int8(jnp.zeros(shape, jnp.int8), scales, jnp.dtype(jnp.bfloat16))
 
-    def layer(spec: LayerSpec) -> KeyValues:
-        shape = entry_shape(spec, batch_size, max_length)
-        positions = jnp.full((batch_size, shape[2]), NOWHERE, jnp.int32)
-        return KeyValues(store(shape), store(shape), positions)
+    return KeyValues(store(), store(), jnp.full((batch_size, shape[2]), NOWHERE, jnp.int32))
 
-    length, offset = (jnp.zeros(batch_size, jnp.int32) for _ in range(2))
-    return Cache(tuple(map(layer, config.cached_layers)), length, offset, max_length)
+
+def lengthened(config: ModelConfig, cache: Cache, max_length: int) -> Cache:
+    """With room for more tokens. An entry that gains slots hasn't wrapped, so no key moves."""
+
+    def lengthen(spec: LayerSpec, entry: KeyValues) -> KeyValues:
+        added = entry_shape(spec, 1, max_length)[2] - entry.slots
+
+        def padded(leaf: Array) -> Array:
+            widths = [(0, added if axis == slot_axis(leaf) else 0) for axis in range(leaf.ndim)]
+            return jnp.pad(leaf, widths, constant_values=NOWHERE if leaf.ndim == 2 else 0)
+
+        return jax.tree.map(padded, entry)
+
+    layers = tuple(map(lengthen, config.cached_layers, cache.layers))
+    return dataclasses.replace(cache, layers=layers, max_length=max_length)
 
 
 def ring_slots(window: int) -> int:

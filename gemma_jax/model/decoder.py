@@ -17,14 +17,10 @@ from gemma_jax.model.gemma4 import gated_input, layer_inputs, with_experts
 from gemma_jax.model.hooks import NO_HOOKS, Hooks, LayerHooks, no_hook
 from gemma_jax.model.layers import feed_forward, rms_norm, rotation, scaled_rows
 from gemma_jax.model.params import LayerParams, Params
-from gemma_jax.ops.attention import NOWHERE, CacheRows, soft_cap
+from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, soft_cap
 from gemma_jax.sharding import by_rows
 
 Hidden: TypeAlias = Float[Array, "batch time width"]
-RunBlock: TypeAlias = Callable[
-    [ModelConfig, LayerSpec, LayerParams, Hidden, AttentionMetadata, LayerKV, Array | None],
-    tuple[Hidden, LayerKV],
-]
 
 
 class Inputs(NamedTuple):
@@ -32,6 +28,29 @@ class Inputs(NamedTuple):
     mask: Bool[Array, "batch time"]  # True for real tokens.
     positions: Int[Array, "batch time"] | None = None  # They move RoPE, never the masks.
     rows: CacheRows | None = None  # None: row i of the chunk continues row i of the cache.
+    # For packing: each run of equal ids is a text of its own. It can't go with a cache.
+    segment_ids: Int[Array, "batch time"] | None = None
+
+
+class Embedded(NamedTuple):
+    """All that the layers need to know of the tokens."""
+
+    x: Hidden
+    metadata: AttentionMetadata
+    layer_inputs: tuple[Float[Array, "batch time layer_input"], ...]  # Gemma 4's, one a layer.
+
+
+class BlockInputs(NamedTuple):
+    """The arrays that `block` takes."""
+
+    layer: LayerParams
+    x: Hidden
+    metadata: AttentionMetadata
+    kv: LayerKV
+    layer_input: Float[Array, "batch time layer_input"] | None
+
+
+RunBlock: TypeAlias = Callable[[int, LayerSpec, BlockInputs], tuple[Hidden, LayerKV]]
 
 
 def block(
@@ -63,6 +82,7 @@ def block(
 
 
 jitted_block = jax.jit(block, static_argnums=(0, 1))  # Traced once for each kind, not each layer.
+_recomputed_block = jax.checkpoint(jitted_block, static_argnums=(0, 1))
 
 
 def decoder(
@@ -71,32 +91,60 @@ def decoder(
     inputs: Inputs,
     cache: Cache | None = None,
     *,
-    run_block: RunBlock = jitted_block,
+    remat: int = 0,
     hooks: Hooks | None = None,
+    run_block: RunBlock | None = None,
 ) -> tuple[Hidden, Cache | None]:
-    """The last block's output, for `unembed`. `run_block` runs each layer that has no tap."""
-    metadata, cache = place_tokens(config, inputs, cache)
-    entries = iter(cache.layers if cache else ())
+    """The last block's output, for `unembed`, and the updated cache.
+
+    The first `remat` blocks are recomputed for the gradient. `run_block`, if given, runs each block
+    that has no hook.
+    """
+
+    def run(index: int, spec: LayerSpec, arrays: BlockInputs) -> tuple[Hidden, LayerKV]:
+        hook = hooks.of_layer(index) if hooks else NO_HOOKS
+        if hook.sites:
+            return block(config, spec, *arrays, hook)
+        if run_block:
+            return run_block(index, spec, arrays)
+        return (_recomputed_block if index < remat else jitted_block)(config, spec, *arrays)
+
+    embedded, cache = embed_inputs(config, params, inputs, cache, hooks)
+    x, entries = run_layers(config, params.layers, embedded, cache.layers if cache else (), run)
+    return x, dataclasses.replace(cache, layers=entries) if cache else None
+
+
+def run_layers(
+    config: ModelConfig,
+    layers: tuple[LayerParams, ...],
+    embedded: Embedded,
+    entries: tuple[KeyValues, ...],
+    run_block: RunBlock,
+) -> tuple[Hidden, tuple[KeyValues, ...]]:
+    """The one loop over layers. It computes nothing itself, so the engine runs it untraced."""
+    x, metadata, layer_inputs = embedded
     latest: dict[LayerKind, LayerKV] = {}
     written = []
-
-    x = (hooks or no_hook)("embedding", by_rows(embed(config, params, inputs.tokens)))
-    by_layer = None
-    if params.layer_inputs is not None:
-        by_layer = layer_inputs(config, params.layer_inputs, inputs.tokens, x)
-    for index, (spec, layer) in enumerate(zip(config.layers, params.layers, strict=True)):
-        kv = latest[spec.kind] if spec.shares_keys else LayerKV(next(entries, None))
-        layer_input = None if by_layer is None else by_layer[:, :, index]
-        hook = hooks.of_layer(index) if hooks else NO_HOOKS
-        run = functools.partial(block, hook=hook) if hook.sites else run_block
-        x, kv = run(config, spec, layer, x, metadata, kv, layer_input)
+    for index, (spec, layer) in enumerate(zip(config.layers, layers, strict=False)):
+        kv = latest[spec.kind] if spec.shares_keys else LayerKV(entries[index] if entries else None)
+        layer_input = layer_inputs[index] if layer_inputs else None
+        x, kv = run_block(index, spec, BlockInputs(layer, x, metadata, kv, layer_input))
         if not spec.shares_keys:
             latest[spec.kind] = kv
             written.append(kv.entry)
+    return x, tuple(filter(None, written))
 
-    if cache is None:
-        return x, None
-    return x, dataclasses.replace(cache, layers=tuple(filter(None, written)))
+
+def embed_inputs(
+    config: ModelConfig, params: Params, inputs: Inputs, cache: Cache | None, hooks: Hooks | None
+) -> tuple[Embedded, Cache | None]:
+    """What comes before the first layer, and the cache with its rows' new lengths."""
+    metadata, cache = _place_tokens(config, inputs, cache)
+    x = (hooks or no_hook)("embedding", by_rows(embed(config, params, inputs.tokens)))
+    if params.layer_inputs is None:
+        return Embedded(x, metadata, ()), cache
+    by_layer = layer_inputs(config, params.layer_inputs, inputs.tokens, x)
+    return Embedded(x, metadata, tuple(jnp.unstack(by_layer, axis=2))), cache
 
 
 def embed(config: ModelConfig, params: Params, tokens: Int[Array, "batch time"]) -> Hidden:
@@ -114,37 +162,66 @@ def unembed(
 
 
 def positions_of(inputs: Inputs, cache: Cache | None) -> Int[Array, "batch time"]:
-    """RoPE's positions. Padding has -1."""
+    """RoPE's positions. They start again in each segment, and padding has -1."""
     positions = inputs.positions
     if positions is None:
-        positions = jnp.cumsum(inputs.mask, axis=1, dtype=jnp.int32) - 1
-        positions += 0 if cache is None else (cache.length + cache.offset)[:, None]
+        positions = _tokens_before(inputs.mask)
+        if inputs.segment_ids is not None:
+            positions -= jax.lax.cummax(jnp.where(segment_starts(inputs), positions, 0), axis=1)
+        if cache is not None:
+            positions += (cache.length + cache.offset)[:, None]
     return jnp.where(inputs.mask, positions, -1)
 
 
-def place_tokens(
-    config: ModelConfig, inputs: Inputs, cache: Cache | None
-) -> tuple[AttentionMetadata, Cache | None]:
-    """Count the real tokens on from the cache."""
-    mask, positions = inputs.mask, inputs.positions
-    counted = jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
-    if cache is not None:
-        counted += cache.length[:, None]
-        cache = dataclasses.replace(cache, length=counted[:, -1] + 1)
-    if positions is None:
-        positions = counted if cache is None else counted + cache.offset[:, None]
-    elif cache is not None:
-        ahead = last_real(positions - counted, mask)[:, 0]
-        cache = dataclasses.replace(cache, offset=jnp.where(mask.any(1), ahead, cache.offset))
-    kinds = {spec.kind: spec for spec in config.layers}
-    rotations = {kind: rotation(spec, positions) for kind, spec in kinds.items()}
-    longest = cache.max_length if cache else mask.shape[1]
-    return AttentionMetadata(
-        jnp.where(mask, counted, NOWHERE), rotations, inputs.rows, longest
-    ), cache
+def segment_starts(inputs: Inputs) -> Bool[Array, "batch time"]:
+    """True at the first real token of each text."""
+    previous = previous_real(inputs.mask)
+    is_first = previous < 0
+    if inputs.segment_ids is not None:
+        is_first |= inputs.segment_ids != jnp.take_along_axis(inputs.segment_ids, previous, 1)
+    return inputs.mask & is_first
+
+
+def previous_real(mask: Bool[Array, "batch time"]) -> Int[Array, "batch time"]:
+    """The index of the last real token before each place, or -1."""
+    latest = jax.lax.cummax(jnp.where(mask, jnp.arange(mask.shape[1]), -1), axis=1)
+    return jnp.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
 
 
 def last_real(x: Array, mask: Bool[Array, "batch time"]) -> Array:
     """[batch, 1, ...] from [batch, time, ...], wherever the padding is."""
     last = jnp.where(mask, jnp.arange(mask.shape[1]), 0).max(1)
     return jax.vmap(lambda row, index: row[index])(x, last)[:, None]
+
+
+def _tokens_before(mask: Bool[Array, "batch time"]) -> Int[Array, "batch time"]:
+    return jnp.cumsum(mask, axis=1, dtype=jnp.int32) - 1
+
+
+def _place_tokens(
+    config: ModelConfig, inputs: Inputs, cache: Cache | None
+) -> tuple[AttentionMetadata, Cache | None]:
+    """Count the real tokens on from the cache."""
+    mask, time = inputs.mask, inputs.mask.shape[1]
+    rope_positions = positions_of(inputs, cache)
+    counted = _tokens_before(mask)
+    if cache is not None:
+        counted += cache.length[:, None]
+        cache = dataclasses.replace(cache, length=counted[:, -1] + 1)
+    if cache is not None and inputs.positions is not None:
+        ahead = last_real(rope_positions - counted, mask)[:, 0]
+        cache = dataclasses.replace(cache, offset=jnp.where(mask.any(1), ahead, cache.offset))
+    max_window = None
+    if inputs.segment_ids is not None:
+        # For the masks, texts stand so far apart that a window as long as the row separates them.
+        counted += time * (jnp.cumsum(segment_starts(inputs), axis=1, dtype=jnp.int32) - 1)
+        max_window = time
+    kinds = {spec.kind: spec for spec in config.layers}
+    metadata = AttentionMetadata(
+        positions=jnp.where(mask, counted, NOWHERE),
+        rotations={kind: rotation(spec, rope_positions) for kind, spec in kinds.items()},
+        rows=inputs.rows,
+        max_length=cache.max_length if cache else time,
+        max_window=max_window,
+    )
+    return metadata, cache

@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from gemma_jax import sharding
 from gemma_jax.config import LayerSpec, ModelConfig
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.ops.weights import Role, Weight, is_weight
@@ -86,6 +88,14 @@ class LayerParams:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Params:
+    """A model's weights, as a pytree. `load` and `init_params` make them. Its layout is private.
+
+    Example:
+        >>> halved = jax.tree.map(lambda leaf: leaf / 2, model.params)
+        >>> model.replace(params=halved).params
+        <Params of 3 layers>
+    """
+
     embedding: Weight
     layers: tuple[LayerParams, ...]
     final_norm: Float[Array, "width"]
@@ -219,12 +229,63 @@ def named_tensors(params: Params) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
 
 
+def param_shardings(config: ModelConfig, params: Params, mesh: Mesh) -> Params:
+    """Say how `load` would lay the weights over a mesh, as a tree of `NamedSharding` like `params`.
+
+    Heads, the MLP, the experts and the vocabulary are split over the axis "model". Everything is
+    replicated over any other axis, and so are an adapter's factors.
+
+    Args:
+        config: The model's config.
+        params: The weights, or their shapes from `jax.eval_shape`.
+        mesh: A mesh with automatic or explicit axes.
+
+    Example:
+        >>> mesh = jax.make_mesh((1, 1), ("data", "model"))
+        >>> params = jax.device_put(model.params, gj.param_shardings(model.config, model.params, mesh))
+    """
+    if not isinstance(mesh, Mesh) or "model" not in mesh.shape:
+        raise GemmaJaxError(
+            f'mesh must be a jax.sharding.Mesh with an axis named "model", not {mesh!r:.80}.'
+        )
+    check_params(config, params)
+    weights = named_tensors(params)
+    return build_params(
+        config, lambda spec: sharding.weight_sharding(config, mesh, spec.axes, weights[spec.name])
+    )
+
+
+def check_params(config: ModelConfig, params: Params) -> None:
+    if not isinstance(params, Params):
+        raise GemmaJaxError(
+            f"params must come from load or init_params, not be a {type(params).__name__}."
+        )
+    found = {name: tuple(tensor.shape) for name, tensor in named_tensors(params).items()}
+    wanted = {name: spec.shape for name, spec in tensor_specs(config).items()}
+    for name in wanted | found:
+        if found.get(name) != wanted.get(name):
+            raise GemmaJaxError(
+                f"The params don't fit the config: {name} is {found.get(name, 'absent')} but "
+                f"should be {wanted.get(name, 'absent')}. Use the config that they came with."
+            )
+
+
 def parameter_count(config: ModelConfig) -> int:
     return sum(math.prod(spec.shape) for spec in tensor_specs(config).values())
 
 
 def init_params(config: ModelConfig, key: Array, dtype: DTypeLike = jnp.float32) -> Params:
-    """Random weights to train from: normal matrices with deviation 0.02, and norms of gain 1."""
+    """Make random weights to train from: normal matrices of deviation 0.02, and norms of gain 1.
+
+    Args:
+        config: The model's config.
+        key: A random key.
+        dtype: float32 or bfloat16.
+
+    Example:
+        >>> gj.init_params(model.config, jax.random.key(0))
+        <Params of 3 layers>
+    """
     dtype = float_dtype(dtype)
     specs = tensor_specs(config)
     keys = dict(zip(specs, jax.random.split(key, len(specs)), strict=True))

@@ -1,6 +1,6 @@
 """Next-token loss and its gradient, with the logits of only a few tokens in memory at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from gemma_jax.config import ModelConfig
-from gemma_jax.model.decoder import Inputs, RunBlock, decoder, jitted_block, unembed
+from gemma_jax.model.decoder import Inputs, decoder, unembed
 from gemma_jax.model.params import Params
 from gemma_jax.ops import target
 from gemma_jax.sharding import constrain
@@ -63,10 +63,8 @@ def data_shards(mesh: target.AnyMesh | None) -> int:
 
 def _hidden(config: ModelConfig, params: Params, batch: Batch, remat: int) -> Array:
     """The decoder, with its first `remat` blocks recomputed for the gradient."""
-    recomputed = jax.checkpoint(jitted_block, static_argnums=(0, 1))
-    blocks: Iterator[RunBlock] = iter([recomputed] * remat + [jitted_block] * config.num_layers)
     inputs = Inputs(jnp.maximum(batch.tokens, 0), batch.tokens != PADDING)
-    return decoder(config, params, inputs, run_block=lambda *args: next(blocks)(*args))[0]
+    return decoder(config, params, inputs, remat=remat)[0]
 
 
 def _chunks(x: Array, labels: Array) -> tuple[Array, Array, Array]:

@@ -14,11 +14,11 @@ import numpy as np
 from gemma_jax.checkpoints.checkpoint import Checkpoint
 from gemma_jax.checkpoints.files import file_kind
 from gemma_jax.checkpoints.tensor import Tensor
-from gemma_jax.config import LayerSpec, ModelConfig
+from gemma_jax.config import LayerSpec
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.model.attention import AttentionMetadata, LayerKV
-from gemma_jax.model.decoder import Inputs, decoder, jitted_block, unembed
-from gemma_jax.model.params import LayerParams, Params, TensorSpec, build_params
+from gemma_jax.model.attention import LayerKV
+from gemma_jax.model.decoder import BlockInputs, Inputs, decoder, jitted_block, unembed
+from gemma_jax.model.params import Params, TensorSpec, build_params
 from gemma_jax.verification.report import Report
 
 _FLOAT32_NOISE = 1e-3
@@ -35,18 +35,10 @@ def trace(checkpoint: Checkpoint, ids: list[int]) -> Trace:
     config, tensors = checkpoint.config, checkpoint.tensors
     states = []
 
-    def read_and_run(
-        config: ModelConfig,
-        spec: LayerSpec,
-        unread: LayerParams,
-        x: jax.Array,
-        span: AttentionMetadata,
-        memory: LayerKV,
-        layer_input: jax.Array | None,
-    ) -> tuple[jax.Array, LayerKV]:
-        states.append(np.asarray(x)[0])
-        layer = jax.tree.map(lambda tensor: _whole(tensors[tensor.name]), unread)
-        return jitted_block(config, spec, layer, x, span, memory, layer_input)
+    def read_and_run(index: int, spec: LayerSpec, arrays: BlockInputs) -> tuple[jax.Array, LayerKV]:
+        states.append(np.asarray(arrays.x)[0])
+        layer = jax.tree.map(lambda tensor: _whole(tensors[tensor.name]), arrays.layer)
+        return jitted_block(config, spec, *arrays._replace(layer=layer))
 
     def read(spec: TensorSpec) -> jax.Array:
         """A table gets only the text's own rows, so token i is row i."""

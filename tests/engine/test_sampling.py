@@ -8,15 +8,10 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.engine.sampler import (
-    SamplingFlags,
-    choose,
-    filtered_weights,
-    log_softmax,
-    penalize,
-    stack_sampling,
-)
+from gemma_jax.engine.penalties import penalize
+from gemma_jax.engine.runner import stack_sampling
 from gemma_jax.engine.sequence import SamplingParams, Sequence
+from gemma_jax.model.sampler import SamplingFlags, choose, filtered_weights, log_softmax
 from gemma_jax.ops.target import Program, Target
 from tests import tiny
 from tests.spies import counted

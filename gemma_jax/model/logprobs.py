@@ -1,0 +1,135 @@
+"""`token_logprobs`: differentiable log-probabilities, with few tokens' logits in memory at a time."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+
+from gemma_jax import sharding
+from gemma_jax.config import ModelConfig
+from gemma_jax.model.checks import check_setting, checked_inputs
+from gemma_jax.model.decoder import Inputs, decoder, previous_real, segment_starts, unembed
+from gemma_jax.model.forward import valid_rows
+from gemma_jax.model.params import Params
+from gemma_jax.ops import mmap_limit, target
+
+# Tokens whose logits exist at once: 268 MB with Gemma's vocabulary. A CPU repacks the head for each
+# chunk, so 128 is half as slow again.
+LOGIT_TOKENS = 256
+
+
+def token_logprobs(
+    config: ModelConfig,
+    params: Params,
+    tokens: ArrayLike,
+    mask: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    temperature: ArrayLike = 1.0,
+) -> Float[Array, "batch time"]:
+    """Compute each token's log-probability, given the tokens before it. Build a loss on it.
+
+    It is pure, and works under `jit`, `grad`, `vmap` and a mesh. Logits exist for 256 tokens at a
+    time, and the gradient recomputes each layer, so it needs about as much memory as `finetune`.
+
+    Args:
+        config: The model's config.
+        params: The model's weights.
+        tokens: Token ids, of shape [batch, time].
+        mask: True for real tokens. Padding may be anywhere.
+        segment_ids: For packed rows. Each run of equal ids is a text that sees no other.
+        temperature: It divides the logits, after their soft cap.
+
+    Returns:
+        float32 of shape [batch, time]. Entry t is for `tokens[:, t]`. It is 0 for padding and for
+        a text's first token.
+
+    Example:
+        >>> tokens, mask = model.pad(["one two three", "one two"])
+        >>> def loss(params):
+        ...     return -gj.token_logprobs(model.config, params, tokens, mask).sum()
+        >>> gradient = jax.grad(loss)(model.params)
+    """
+    config.check_generates("token_logprobs")
+    inputs = checked_inputs(config, params, tokens, mask, segment_ids=segment_ids)
+    by_row = check_setting("temperature", temperature, len(inputs.tokens), np.float32, 1e-30, 1e30)
+    mmap_limit.make_room()
+    return _of_all_tokens(config, params, inputs, by_row)
+
+
+@functools.partial(jax.jit, static_argnames="config")
+@sharding.with_auto_axes
+def _of_all_tokens(
+    config: ModelConfig, params: Params, inputs: Inputs, temperature: Float[Array, "batch"]
+) -> Float[Array, "batch time"]:
+    inputs = inputs._replace(tokens=jnp.where(inputs.mask, inputs.tokens, 0).astype(jnp.int32))
+    found = selected_logprobs(config, params, inputs, inputs.mask, temperature[:, None])
+    return jnp.where(valid_rows(config, inputs, None)[:, None], found, jnp.nan)
+
+
+def selected_logprobs(
+    config: ModelConfig,
+    params: Params,
+    inputs: Inputs,
+    selected: Bool[Array, "batch time"],
+    temperature: ArrayLike = 1.0,
+    remat: int | None = None,
+) -> Float[Array, "batch time"]:
+    """`token_logprobs` with no checks, and 0 where not `selected`: the head never runs there."""
+
+    def of_chunk(x: Array, tokens: Int[Array, "*tokens"], temperature: Array) -> Array:
+        logits = unembed(config, params, x) / temperature[..., None]
+        # A comparison fuses with the softmax's gradient; a gather would fill an array of zeros.
+        own = jnp.where(jnp.arange(config.vocab_size) == tokens[..., None], logits, 0).sum(-1)
+        return own - jax.nn.logsumexp(logits, -1)
+
+    x = predicting_states(config, params, inputs, remat)
+    temperatures = jnp.broadcast_to(temperature, selected.shape)
+    return map_tokens(of_chunk, selected & ~segment_starts(inputs), x, inputs.tokens, temperatures)
+
+
+def predicting_states(
+    config: ModelConfig, params: Params, inputs: Inputs, remat: int | None = None
+) -> Float[Array, "batch time width"]:
+    """At each token, the hidden state that predicts it. `remat` layers, or all, are recomputed."""
+    x, _ = decoder(config, params, inputs, remat=config.num_layers if remat is None else remat)
+    previous = jnp.maximum(previous_real(inputs.mask), 0)
+    return jnp.take_along_axis(x, previous[..., None], 1)
+
+
+def map_tokens(
+    function: Callable[..., Array], selected: Bool[Array, "batch time"], *arrays: Array
+) -> Float[Array, "batch time"]:
+    """Apply `function` to chunks [shard, token, ...] of `arrays`, for one number a token.
+
+    Selected tokens go first, and a chunk that has none is skipped. The gradient recomputes each
+    chunk. No token leaves the device that holds its row.
+    """
+    mesh = target.current().mesh
+    shards = mesh.shape["data"] if mesh and len(selected) % mesh.shape["data"] == 0 else 1
+    by_shard = selected.reshape(shards, -1)
+    count = by_shard.shape[1]
+    size = min(LOGIT_TOKENS, count)
+    order = jnp.argsort(~by_shard, axis=1, stable=True)
+    padded_order = jnp.pad(order, ((0, 0), (0, -count % size)), mode="edge")
+
+    def chunked(array: Array) -> Array:
+        flat = array.reshape(shards, count, *array.shape[2:])
+        in_order = jax.vmap(lambda rows, indices: rows[indices])(flat, padded_order)
+        chunks = in_order.reshape(shards, -1, size, *array.shape[2:]).swapaxes(0, 1)
+        return sharding.constrain(chunks, mesh, None, "data")
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_chunk(chunk: list[Array]) -> Array:
+        wanted, *parts = chunk
+        zeros = jnp.zeros(wanted.shape, jnp.float32)
+        return lax.cond(wanted.any(), lambda: function(*parts), lambda: zeros)
+
+    found = lax.map(of_chunk, [chunked(array) for array in (selected, *arrays)])
+    in_order = found.swapaxes(0, 1).reshape(shards, -1)[:, :count]
+    restored = jnp.take_along_axis(in_order, jnp.argsort(order, axis=1), 1)
+    return jnp.where(selected, restored.reshape(selected.shape), 0)
