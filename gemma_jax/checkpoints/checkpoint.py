@@ -1,4 +1,4 @@
-"""What every reader gives, the checks that every format passes through, and its stop tokens."""
+"""`Checkpoint`, which every reader returns: a config, lazy tensors and their metadata."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
 
@@ -32,9 +32,42 @@ _WIDEST_WINDOW = 1 << 30
 _STOPS_BY_NAME = ("<end_of_turn>", "<turn|>", "<|tool_response>")
 
 
+# The fields that a checkpoint and a loaded model share, beside the config.
+_METADATA = ("tokenizer", "stop_ids", "name", "history", "origin", "sampling", "embedding_settings")
+
+
+@dataclass(frozen=True)
+class TowerSource:
+    """Where a multimodal model's towers are. A load leaves them on the disk, or on the hub."""
+
+    weights: Path  # The file of weights, or the index of its shards.
+    adapters: tuple["Adapter", ...] = ()  # Those that change the towers, in order.
+    versions: tuple[tuple[Path, tuple[int, int] | None], ...] = ()  # Of the files, at the load.
+
+    def watching(self, files: Iterable[Path]) -> Self:
+        """Remember these files as they are now, since they are read only by a later export."""
+        versions = tuple((file.absolute(), _version(file)) for file in files)
+        return dataclasses.replace(self, versions=self.versions + versions)
+
+    def check_unchanged(self) -> None:
+        for file, version in self.versions:
+            if version and version != _version(file):
+                raise GemmaJaxError(
+                    f"{file} has been changed or removed since the model was loaded, and the "
+                    "towers are read from there. Load the model again."
+                )
+
+
+def _version(file: Path) -> tuple[int, int] | None:
+    if not file.exists():
+        return None
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
 @dataclass(frozen=True)
 class Origin:
-    """Where a model's base came from, as an adapter for it must record."""
+    """Where a model's base came from, which an adapter records and an export goes back to."""
 
     name: str = ""  # A hub name without hf://, an absolute path, or "demo".
     revision: str | None = None
@@ -42,6 +75,9 @@ class Origin:
     history: tuple[dict[str, Any], ...] = ()  # What its own files record.
     # How far merged adapters have moved each tensor from it, as `stream.update_sizes` measures.
     update_sizes: dict[str, float] = dataclasses.field(default_factory=dict)
+    towers: TowerSource | None = None
+    skipped_towers: bool = False  # Whether it has towers in a layout that no export can keep.
+    legacy_int4: bool = False  # As in `Precision`.
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,6 +130,11 @@ class Checkpoint:
         """The narrowest that loses nothing, of bfloat16 and float32."""
         floats = [t for t in self.tensors.values() if not (self.quantize and t.codes)]
         return "bfloat16" if all(tensor.dtype == BFLOAT16 for tensor in floats) else "float32"
+
+
+def metadata_of(owner: object) -> dict[str, Any]:
+    """From a checkpoint or a loaded model, the keyword arguments that give either its metadata."""
+    return {name: getattr(owner, name) for name in _METADATA}
 
 
 def assemble(
@@ -154,7 +195,7 @@ def assemble(
     return Checkpoint(config, tensors)
 
 
-def config_differences(first: ModelConfig, second: ModelConfig) -> dict[str, tuple[Any, Any]]:
+def config_differences(first: ModelConfig, second: ModelConfig) -> dict[str, tuple[object, object]]:
     """The fields that differ, but for those that no layer uses."""
     unused = set()
     if "local" not in first.layer_kinds:

@@ -57,11 +57,24 @@ _GEMMA_PYTORCH = {
     r"\.query_norm\.": ".q_norm.",
     r"\.key_norm\.": ".k_norm.",
 }
-# Tensors that a text model has no use for: the towers, and RoPE tables that we compute.
-IGNORED = re.compile(
-    r"(^|\.)(vision_tower|multi_modal_projector|siglip_vision_model|mm_soft_embedding_norm"
-    r"|audio_tower|embed_vision|embed_audio|vision_embedder"
-    r"|mm_input_projection|rotary_emb|rotary_emb_local|(local_|global_)?freqs_cis)(\.|$)"
+# The vision and audio towers and their projectors, in transformers and in gemma_pytorch.
+_TOWERS = re.compile(
+    r"(^|\.)(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio"
+    r"|vision_embedder|siglip_vision_model|mm_soft_embedding_norm|mm_input_projection)(\.|$)"
+)
+_ROPE_TABLES = re.compile(r"(^|\.)(rotary_emb(_local)?|(local_|global_)?freqs_cis)(\.|$)")
+IGNORED = re.compile(f"{_TOWERS.pattern}|{_ROPE_TABLES.pattern}")
+# A tower's key in the releases' files, and the module that transformers 5 loads it into.
+_TOWER_RENAMES = {
+    "vision_tower.vision_model.": "vision_tower.",
+    "vision_embedder.": "embed_vision.",
+    "embed_vision.multimodal_embedder.": "embed_vision.",
+}
+# The settings for turning images, video and audio into a tower's input.
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
 )
 
 
@@ -117,4 +130,22 @@ def plain_key(key: str) -> str:
     key = _HOLDERS.sub("", unwrapped(key))
     for theirs, ours in _GEMMA_PYTORCH.items():
         key = re.sub(theirs, ours, key)
+    return key
+
+
+def is_tower(key: str) -> bool:
+    """Whether a PyTorch key is a weight of a vision or audio tower, or of its projector."""
+    return bool(_TOWERS.search(key)) and not _ROPE_TABLES.search(key)
+
+
+def is_text(key: str) -> bool:
+    """Whether a text model needs the tensor: it is no tower's, nor a RoPE table that we compute."""
+    return not _TOWERS.search(key) and not _ROPE_TABLES.search(key)
+
+
+def tower_key(key: str) -> str:
+    """One spelling for a tower's key, whichever transformers wrote the model or its adapter."""
+    key = plain_key(key)
+    for theirs, ours in _TOWER_RENAMES.items():
+        key = key.replace(theirs, ours)
     return key

@@ -127,6 +127,7 @@ class Precision:
 
     dtype: str = "float32"
     quantize: str | None = None
+    legacy_int4: bool = False  # Rounded as 0.1.0 and 0.2.0 did, with no search for a 4-bit grid.
 
     @property
     def rounds(self) -> bool:
