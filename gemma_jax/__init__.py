@@ -31,7 +31,7 @@ _MODULE_OF = {
     "Samples": "model.sample",
     "Score": "api.outputs",
     "Tokenizer": "text.tokenizer",
-    "convert": "checkpoints.save",
+    "convert": "conversion",
     "finetune": "train.finetune",
     "forward": "model.forward",
     "init_cache": "model.cache",
@@ -59,8 +59,8 @@ if TYPE_CHECKING:
     from gemma_jax.api.outputs import ReplyStream as ReplyStream
     from gemma_jax.api.outputs import Score as Score
     from gemma_jax.api.request import Request as Request
-    from gemma_jax.checkpoints.save import convert as convert
     from gemma_jax.config import ModelConfig as ModelConfig
+    from gemma_jax.conversion import convert as convert
     from gemma_jax.errors import CancelledError as CancelledError
     from gemma_jax.errors import ContextLengthError as ContextLengthError
     from gemma_jax.errors import EngineError as EngineError

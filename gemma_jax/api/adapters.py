@@ -11,8 +11,9 @@ import jax
 import numpy as np
 
 from gemma_jax import processes, sharding
+from gemma_jax.api.legacy_int4 import with_legacy_int4
 from gemma_jax.api.loaded import LoadedModel
-from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few
+from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few, metadata_of
 from gemma_jax.checkpoints.load import load_weight
 from gemma_jax.checkpoints.peft.config import Precision, check_quantize
 from gemma_jax.checkpoints.peft.factors import AdapterState, Update, low_rank_factors, other_updates
@@ -65,11 +66,11 @@ class Unmerged:
 
     def params(
         self,
-        base_weight: Callable[[TensorSpec], Any],
-        merged_weight: Callable[[TensorSpec, np.dtype], Any],
+        base_weight: Callable[[TensorSpec], Weight],
+        merged_weight: Callable[[TensorSpec, np.dtype], Weight],
     ) -> Params:
         """The functions give a tensor of `base`: as usual, or unquantised in that dtype."""
-        weights = {
+        weights: dict[str, Any] = {
             name: merged_weight(spec, self._dtype(name))
             if name in self._merged
             else base_weight(spec)
@@ -82,8 +83,8 @@ class Unmerged:
             weights[name] = LowRank(weights[name], a, b, scale)
         return build_params(self._checkpoint.config, lambda spec: weights[spec.name])
 
-    def remainder(self) -> AdapterState:
-        """For a checkpoint with one adapter."""
+    def adapter_state(self) -> AdapterState:
+        """What a model keeps to write its adapter again. The checkpoint must have only one."""
         (adapter,) = self._checkpoint.adapters
         others = other_updates(self._untied_config, adapter, self._factors)
         precision, rounded_to = self._precision, self._checkpoint.base_precision
@@ -92,7 +93,7 @@ class Unmerged:
         return AdapterState(adapter.settings, others, self._checkpoint.history[-1:], precision)
 
     def warn_if_larger(self) -> None:
-        """Than the options would lead one to expect."""
+        """Warn if the merged tensors take more memory than the options suggest."""
         wider = self._merged if self._precision.quantize else self._wide
         specs = self._checkpoint.specs
         if names := [name for name in wider if specs[name].role in ("matrix", "experts")]:
@@ -107,6 +108,11 @@ class Unmerged:
         return FLOAT32 if name in self._wide else np.dtype(self._precision.dtype)
 
 
+def model_checkpoint(model: LoadedModel) -> Checkpoint:
+    """A loaded model as a checkpoint, whose tensors are read from the devices on demand."""
+    return dataclasses.replace(as_checkpoint(model.config, model.params), **metadata_of(model))
+
+
 def with_adapter(model: AnyModel, source: str | os.PathLike[str]) -> AnyModel:
     if model.adapter or unmerged(model.params):
         raise GemmaJaxError(
@@ -116,17 +122,13 @@ def with_adapter(model: AnyModel, source: str | os.PathLike[str]) -> AnyModel:
         )
     adapter, precision = open_adapter(source), _precision_of(model.params)
     check_quantize(adapter.folder, adapter.base_precision, precision.quantize)
-    base = dataclasses.replace(
-        as_checkpoint(model.config, model.params),
-        tokenizer=model.tokenizer,
-        stop_ids=model.stop_ids,
-        sampling=model.sampling,
-        embedding_settings=model.embedding_settings,
-    )
-    merged = apply_adapter(base, adapter)  # It checks everything, and computes only what is read.
+    if adapter.base_precision and adapter.base_precision.legacy_int4:
+        model = with_legacy_int4(model)
+    # This checks everything, and computes only what is read.
+    merged = apply_adapter(model_checkpoint(model), adapter)
     parts = Unmerged(merged, precision)
     parts.warn_if_larger()
-    held: dict[str, Weight] = {"head": model.params.embedding} | named_tensors(model.params)
+    weights: dict[str, Weight] = {"head": model.params.embedding} | named_tensors(model.params)
 
     def place(spec: TensorSpec, weight: jax.ShapeDtypeStruct) -> jax.sharding.Sharding:
         if mesh := model.target.mesh:
@@ -134,21 +136,21 @@ def with_adapter(model: AnyModel, source: str | os.PathLike[str]) -> AnyModel:
         return model.params.final_norm.sharding
 
     params = parts.params(
-        lambda spec: held[spec.name],
+        lambda spec: weights[spec.name],
         lambda spec, dtype: load_weight(merged, spec, dtype, None, place),
     )
-    sizes = model.origin.update_sizes | parts.update_sizes
+    origin = dataclasses.replace(
+        merged.origin, update_sizes=model.origin.update_sizes | parts.update_sizes
+    )
+    # The adapter stays out of the history until an export merges it.
+    metadata = metadata_of(merged) | {"origin": origin, "history": model.history}
     return dataclasses.replace(
         model,
+        **metadata,
         config=merged.config,
         params=params,
-        tokenizer=merged.tokenizer,
-        stop_ids=merged.stop_ids,
-        origin=dataclasses.replace(model.origin, update_sizes=sizes),
-        sampling=merged.sampling,
         suppressed_ids=merged.suppressed_ids,
-        embedding_settings=merged.embedding_settings,
-        adapter=parts.remainder(),
+        adapter=parts.adapter_state(),
         own_tokenizer=model.own_tokenizer or merged.tokenizer is not model.tokenizer,
     )
 
@@ -174,15 +176,19 @@ def check_adapter_base(model: LoadedModel) -> None:
         )
 
 
-def save_adapter(model: LoadedModel, path: str | os.PathLike[str], overwrite: bool) -> None:
+def save_adapter(
+    model: LoadedModel, path: str | os.PathLike[str], overwrite: bool, text_only: bool
+) -> None:
     """Every process must call this, and the first one writes."""
-    rest = model.adapter or AdapterState()
-    updates = dict(rest.merged)
+    state = model.adapter or AdapterState()
+    updates = dict(state.merged)
     for name, weight in unmerged(model.params).items():
         a, b = np.asarray(weight.a), np.asarray(weight.b)
         parts = {"a": b.T, "b": a.T} if name == "embedding" else {"a": a, "b": b}
         updates[name] = Update(parts, float(weight.scale))
-    if not updates:
+    origin = dataclasses.replace(model.origin, towers=None) if text_only else model.origin
+    changes_towers = model.adapter and origin.towers and origin.towers.adapters
+    if not updates and not changes_towers:
         raise GemmaJaxError(
             f"{model.name} has no adapter of its own to write as ",
             Option("format", "peft"),
@@ -193,9 +199,10 @@ def save_adapter(model: LoadedModel, path: str | os.PathLike[str], overwrite: bo
     if model.tokenizer and model.own_tokenizer:
         generation = json.dumps(model.sampling | {"eos_token_id": model.stop_ids}, indent=2) + "\n"
         files = portable_files(model.tokenizer) | {"generation_config.json": generation.encode()}
-    precision = rest.base_precision or _precision_of(model.params)
-    contents = (updates, rest.settings, precision, model.embedding_settings, files)
+    precision = state.base_precision or _precision_of(model.params)
+    precision = dataclasses.replace(precision, legacy_int4=origin.legacy_int4)
+    contents = (updates, state.settings, precision, model.embedding_settings, files)
     processes.on_leader(
-        lambda: write_adapter(path, model.config, model.origin, *contents, overwrite),
+        lambda: write_adapter(path, model.config, origin, *contents, overwrite),
         f"write {path}",
     )

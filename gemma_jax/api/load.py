@@ -18,12 +18,14 @@ from gemma_jax.checkpoints.peft.config import Precision
 from gemma_jax.checkpoints.resolve import open_checkpoint
 from gemma_jax.checkpoints.stream import lost_updates, update_sizes
 from gemma_jax.config import ModelConfig
+from gemma_jax.devices import compile_cache
 from gemma_jax.devices.diagnostics import warn_if_unseen
 from gemma_jax.devices.placement import place
 from gemma_jax.devices.plan import Plan
 from gemma_jax.errors import warn
 from gemma_jax.model.params import TensorSpec, float_dtype
 from gemma_jax.ops.target import Target
+from gemma_jax.progress import Notice, announce_compiling
 from gemma_jax.text.tokenizer import FILE_NAMES
 
 
@@ -106,14 +108,17 @@ def load_in_steps(
     PlacementOptions(quantize=quantize, cache_dtype=cache_dtype, attention=attention)
     dtype = "auto" if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype).name
     warn_if_unseen()
-    checkpoint = open_checkpoint(source, quantize=quantize, **opening)
-    dtype, quantize = checkpoint.base_precision.or_given(dtype, quantize)
-    plan, target = place(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
-    must_merge = opening.get("requantize_base") == AS_STORED
-    checkpoint, parts = _choose_merging(checkpoint, plan, unmerged, must_merge)
-    if before_reading:
-        before_reading(placed_model(checkpoint, plan, target, abstract=True, parts=parts))
-    model = placed_model(checkpoint, plan, target, parts=parts)
+    compile_cache.enable()
+    announce_compiling()
+    with Notice(f"Loading {source}..."):
+        checkpoint = open_checkpoint(source, quantize=quantize, **opening)
+        dtype, quantize = checkpoint.base_precision.or_given(dtype, quantize)
+        plan, target = place(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
+        must_merge = opening.get("requantize_base") == AS_STORED
+        checkpoint, parts = _choose_merging(checkpoint, plan, unmerged, must_merge)
+        if before_reading:
+            before_reading(placed_model(checkpoint, plan, target, abstract=True, parts=parts))
+        model = placed_model(checkpoint, plan, target, parts=parts)
     in_adapters = (each.folder / name for each in checkpoint.adapters for name in FILE_NAMES)
     own = opening.get("tokenizer") is not None or any(path.exists() for path in in_adapters)
     return dataclasses.replace(model, own_tokenizer=own)
@@ -182,7 +187,7 @@ def placed_model(
             lambda spec, dtype: make_weight(base, spec, dtype, None, shardings),
         )
         if len(checkpoint.adapters) == 1:  # Several can't be written or trained as one adapter.
-            history, adapter = history[:-1], parts.remainder()
+            history, adapter = history[:-1], parts.adapter_state()
     return Model(
         plan.config,
         params,

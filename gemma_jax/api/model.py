@@ -20,17 +20,18 @@ from gemma_jax.api.loaded import (
     LoadedModel,
     Prompt,
     Prompts,
-    refuse_edits,
+    check_not_traced,
+    prompt_ids,
     split_prompts,
     tokenizer_of,
 )
 from gemma_jax.api.options import NOT_STREAMED, GenerationKeywords, GenerationOptions, ListOptions
 from gemma_jax.api.outputs import Completion, ReplyStream, Score
 from gemma_jax.api.request import check_streamable
-from gemma_jax.checkpoints.save import save_model
+from gemma_jax.api.save import save_model
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import with_more
-from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.model.hooks import Edit
 from gemma_jax.model.params import Params, check_params, parameter_count
 from gemma_jax.ops.weights import stored_mode
@@ -285,6 +286,7 @@ class Model(LoadedModel):
             (2, 768)
         """
         options = EmbeddingOptions(task=task, dimensions=dimensions, truncate=truncate)
+        check_not_traced(self)
         embedder = Embedder(self, self.embedding_settings, options)
         return embedder.embed(texts, ListOptions(progress=progress).progress)
 
@@ -317,6 +319,31 @@ class Model(LoadedModel):
         requests = make_requests(self, split_prompts(prompt)[0], checked)
         core_for(self, requests, running.batch_size)
 
+    def pad(self, prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
+        """Encode prompts as one batch, padded on the left, for `forward` and `sample`.
+
+        Args:
+            prompts: A list of prompts, each a string, a list of token ids or a list of messages.
+                A single prompt gives a batch of one.
+
+        Returns:
+            The int32 tokens and a bool mask that is true for real tokens, both [batch, time].
+            Padding has the id 0.
+
+        Example:
+            >>> tokens, mask = model.pad(["one two three", "six"])
+            >>> mask.astype(int).tolist()
+            [[1, 1, 1, 1], [0, 0, 1, 1]]
+        """
+        rows = [prompt_ids(self, prompt) for prompt in split_prompts(prompts)[0]]
+        if not rows:
+            raise GemmaJaxError("There is no prompt to pad. Give at least one.")
+        lengths = np.array([len(row) for row in rows])
+        time = lengths.max()
+        tokens = np.array([[0] * (time - len(row)) + row for row in rows], np.int32)
+        mask = np.arange(time) >= time - lengths[:, None]
+        return tokens, mask
+
     def with_adapter(self, path: PathLike) -> Self:
         """Return a model with a PEFT adapter applied. It shares this model's arrays.
 
@@ -341,6 +368,7 @@ class Model(LoadedModel):
         overwrite: bool = False,
         dtype: str | type | np.dtype = "auto",
         quantize: str | None = None,
+        text_only: bool = False,
     ) -> None:
         """Write the model with any adapter merged, or write its adapter alone.
 
@@ -351,34 +379,22 @@ class Model(LoadedModel):
             overwrite: Replace a checkpoint that is already at `path`.
             dtype: The dtype to store the weights in, such as "bfloat16".
             quantize: Store the matrices quantised, for example as "int8".
+            text_only: Leave out a multimodal source's vision and audio towers and its processor's
+                files, which an "hf" export otherwise keeps.
 
         Example:
             >>> model.save("exported", "hf")
             >>> gj.load("exported").config == model.config
             True
         """
-        refuse_edits(self, "saved")
-        if format == "peft":
-            if dtype not in ("auto", "float32") or quantize:
-                refused = Option("quantize" if quantize else "dtype")
-                raise GemmaJaxError("An adapter is written in float32. Leave out ", refused, ".")
-            adapters.save_adapter(self, path, overwrite)
-            return
-        history = self.history + (self.adapter.history if self.adapter else ())
         save_model(
-            self.config,
-            self.params,
-            self.tokenizer,
-            self.stop_ids,
+            self,
             path,
             format,
-            overwrite,
+            overwrite=overwrite,
             dtype=dtype,
             quantize=quantize,
-            history=history,
-            update_sizes=self.origin.update_sizes,
-            sampling=self.sampling,
-            embedding_settings=self.embedding_settings,
+            text_only=text_only,
         )
 
     def with_edits(self, edits: Mapping[str, Edit]) -> Self:

@@ -20,11 +20,12 @@ from gemma_jax.checkpoints.files import read_json
 from gemma_jax.checkpoints.hf import sentence_transformers
 from gemma_jax.checkpoints.orbax.native import MANIFEST
 from gemma_jax.checkpoints.sources import Source, refuse_url
+from gemma_jax.checkpoints.tensor_names import PROCESSOR_FILES
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.tokenizer import FILE_NAMES
 
 _INDEX, _WEIGHTS = "model.safetensors.index.json", "model.safetensors"
-_HF_CONFIGS = ("config.json", "generation_config.json")
+_HF_CONFIGS = ("config.json", "generation_config.json", *PROCESSOR_FILES)
 _BESIDE = (*FILE_NAMES, *sentence_transformers.ENTRIES)
 # All that a writer makes. A folder loads only once it has one of the first three.
 _WRITTEN = (

@@ -1,4 +1,4 @@
-"""Write a checkpoint or a loaded model in any format, then read it back before it takes its name."""
+"""Write a checkpoint in any format, and read it back before it takes its name."""
 
 import contextlib
 import dataclasses
@@ -7,17 +7,19 @@ import math
 import threading
 import warnings
 import zlib
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import DTypeLike
 
 from gemma_jax import processes
 from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, first_few
 from gemma_jax.checkpoints.destination import Destination, staged
-from gemma_jax.checkpoints.hf.sentence_transformers import EmbeddingSettings, write_settings
+from gemma_jax.checkpoints.hf.sentence_transformers import write_settings
+from gemma_jax.checkpoints.hf.towers import Towers, open_towers, read_towers
 from gemma_jax.checkpoints.hf.write import write_hf
 from gemma_jax.checkpoints.orbax.native import write_native
 from gemma_jax.checkpoints.resolve import open_checkpoint
@@ -36,13 +38,11 @@ from gemma_jax.checkpoints.stream import (
 )
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, WholeReads
 from gemma_jax.config import ModelConfig
-from gemma_jax.errors import GemmaJaxError, Option, counted
-from gemma_jax.model.forward import check_params
-from gemma_jax.model.params import Params, float_dtype, named_tensors, parameter_count
+from gemma_jax.errors import GemmaJaxError, Option, counted, warn
+from gemma_jax.model.params import Params, float_dtype, named_tensors
 from gemma_jax.ops.quantize import check_mode
 from gemma_jax.ops.weights import Int4, LowRank, stored_mode
 from gemma_jax.progress import progress_bar
-from gemma_jax.text.tokenizer import Tokenizer
 
 FORMATS = ("orbax", "hf", "gguf")
 _GGUF_MODES = {"q8_0": "int8", "q4_0": "int4", "int8": "int8", "int4": "int4"}
@@ -55,43 +55,70 @@ class SaveOptions:
     quantize: str | None
 
 
-def convert(
-    source: Source,
-    output: Source,
-    *,
-    format: str | None = None,
-    dtype: Any = "auto",
+def write_checkpoint(
+    checkpoint: Checkpoint,
+    path: Source,
+    format: str | None,
+    dtype: DTypeLike,
     quantize: str | None = None,
+    progress: bool = False,
     overwrite: bool = False,
-    progress: bool = True,
-    adapter: Any = None,
-    tokenizer: Any = None,
-    config: Any = None,
-    revision: str | None = None,
-    requantize_base: str | None = None,
+    text_only: bool = False,
 ) -> None:
-    """Write any checkpoint, with its adapters merged, as `format`, without loading the model.
+    """The options are `convert`'s."""
+    options = check_save_options(format, dtype, quantize, path)
+    destination = Destination.checked(path, overwrite, is_file=options.format == "gguf")
+    history = tuple(map(_without_paths, checkpoint.history))
+    checkpoint = dataclasses.replace(checkpoint, history=history)
+    towers = None if text_only else _towers_to_keep(checkpoint.origin, options.format)
+    if destination.is_file:
+        _write_gguf(checkpoint, destination, options, _Checksums(progress))
+    else:
+        _write_folder(checkpoint, towers, destination, options, _Checksums(progress))
 
-    With no `format`, a name that ends in .gguf gives a GGUF file, and any other an Orbax folder.
-    `dtype="auto"` loses nothing: it is bfloat16 only if every value already is. An adapter is
-    merged on the base as it was held in training, and a type that would lose it is refused.
-    """
-    is_file = check_save_options(format, dtype, quantize, output).format == "gguf"
-    destination = Destination.checked(output, overwrite, is_file)
-    checkpoint = open_checkpoint(
-        source,
-        adapter=adapter,
-        tokenizer=tokenizer,
-        config=config,
-        revision=revision,
-        requantize_base=requantize_base,
-    )
-    destination.check_apart_from(checkpoint.files)
-    write_checkpoint(checkpoint, output, format, dtype, quantize, progress, overwrite)
+
+def write_from_devices(
+    checkpoint: Checkpoint,
+    params: Params,
+    path: Source,
+    format: str | None,
+    dtype: DTypeLike,
+    quantize: str | None,
+    overwrite: bool,
+    text_only: bool,
+) -> None:
+    """Write a loaded model. Every process gathers one tensor at a time, and the first writes."""
+    options = check_save_options(format, dtype, quantize, path)
+    weights = _HostWeights(named_tensors(params))
+    tensors = as_checkpoint(checkpoint.config, params, weights.get).tensors
+    origin = checkpoint.origin
+    if processes.several():
+        # The writer's own check would gather tensors by itself, so all make it here together.
+        stored = FLOAT32 if options.dtype is None else options.dtype
+        if options.quantize or stored != FLOAT32:
+            rounded = rounding_to(checkpoint, stored, options.quantize)
+            label = options.quantize or stored.name
+            check_update_is_kept(checkpoint, options.format, label, rounded)
+        tensors = {name: dataclasses.replace(each, base=None) for name, each in tensors.items()}
+        origin = dataclasses.replace(origin, update_sizes={})
+    gathered = dataclasses.replace(checkpoint, tensors=tensors, origin=origin)
+    failed = True
+    try:
+        if processes.is_leader():
+            write_checkpoint(
+                gathered, path, format, dtype, quantize, overwrite=overwrite, text_only=text_only
+            )
+        failed = False
+    finally:
+        # Even after an error, or the other processes would wait for ever.
+        weights.finish()
+        failed = processes.from_leader(failed)
+    if failed:
+        raise GemmaJaxError(f"Process 0 could not write {path}. Its own error has the cause.")
 
 
 def check_save_options(
-    format: str | None, dtype: Any, quantize: str | None, output: Source = ""
+    format: str | None, dtype: DTypeLike, quantize: str | None, output: Source = ""
 ) -> SaveOptions:
     named_gguf = str(output).lower().rstrip("/").endswith(".gguf")
     if format is None:
@@ -116,7 +143,7 @@ def check_save_options(
     return SaveOptions(format, None if dtype == "auto" else float_dtype(dtype), quantize)
 
 
-def _gguf_dtype(dtype: Any) -> np.dtype | None:
+def _gguf_dtype(dtype: DTypeLike) -> np.dtype | None:
     if dtype == "auto":
         return None
     for allowed in map(np.dtype, (np.float32, np.float16, jax.numpy.bfloat16)):
@@ -143,21 +170,24 @@ def _gguf_mode(quantize: str | None) -> str | None:
     )
 
 
-def write_checkpoint(
-    checkpoint: Checkpoint,
-    path: Source,
-    format: str | None,
-    dtype: Any,
-    quantize: str | None = None,
-    progress: bool = False,
-    overwrite: bool = False,
-) -> None:
-    options = check_save_options(format, dtype, quantize, path)
-    destination = Destination.checked(path, overwrite, is_file=options.format == "gguf")
-    history = tuple(map(_without_paths, checkpoint.history))
-    checkpoint = dataclasses.replace(checkpoint, history=history)
-    write = _write_file if destination.is_file else _write_folder
-    write(checkpoint, destination, options, _Checksums(progress))
+def _towers_to_keep(origin: Origin, format: str) -> Towers | None:
+    if origin.towers and format == "hf":
+        try:
+            return open_towers(origin.towers, origin.name)
+        except GemmaJaxError as error:
+            hint = (" Or export the text model alone, with ", Option("text_only", True), ".")
+            raise GemmaJaxError(error, *hint) from error
+    if origin.towers:
+        warn(
+            f"The {format} format can't hold vision or audio towers, so this export is text only. "
+            "The hf format keeps them."
+        )
+    elif origin.skipped_towers:
+        warn(
+            "This export is text only: vision and audio towers are kept only from a multimodal "
+            "base in Hugging Face's format."
+        )
+    return None
 
 
 def _without_paths(record: dict[str, Any]) -> dict[str, Any]:
@@ -186,54 +216,73 @@ def check_update_is_kept(
     # From the smallest. Q8_0 has more scales than our int8, so it holds whatever that does.
     types: list[tuple[np.dtype, str | None]] = [] if format == "hf" else [(FLOAT32, "int8")]
     types += [(np.dtype(np.float16), None)] if format == "gguf" else [(BFLOAT16, None)]
-    holding = (each for each in types if not lost_by(rounding_to(checkpoint, *each)))
+    holding = (each for each in types if not lost_by(_rounding(checkpoint, *each)))
     dtype, quantize = next(holding, (FLOAT32, None))
+    hint: list[str | Option] = [Option("dtype", dtype.name), ", unquantised"]
     if quantize:
-        way: tuple[str | Option, ...] = (
-            Option("quantize", "q8_0" if format == "gguf" else "int8"),
-        )
-    else:
-        way = (Option("dtype", dtype.name), ", unquantised")
+        hint = [Option("quantize", "q8_0" if format == "gguf" else "int8")]
     raise GemmaJaxError(
         f"Rounding to {label} loses most of the adapter's update, in {len(lost)} of the "
         f"{counted(len(sizes), 'tensor')} that it changes ({first_few(lost)}), so the export "
         "wouldn't be the model that was trained. Use ",
-        *way,
+        *hint,
         ", which holds it.",
     )
 
 
+def _rounding(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -> Rounding:
+    """As `rounding_to`, but it also takes a tower's tensors, which are never quantised."""
+    if quantize:
+        return rounding_to(checkpoint, dtype, quantize)
+    return lambda _, values: values.astype(dtype).astype(np.float32)
+
+
 def _write_folder(
-    checkpoint: Checkpoint, destination: Destination, options: SaveOptions, checksums: "_Checksums"
+    checkpoint: Checkpoint,
+    towers: Towers | None,
+    destination: Destination,
+    options: SaveOptions,
+    checksums: "_Checksums",
 ) -> None:
-    is_hf, dtype = options.format == "hf", options.dtype
-    if dtype is None:
-        expanded = checkpoint.quantize and is_hf  # Codes times scales need float32.
-        dtype = float_dtype("float32" if expanded else checkpoint.stored_dtype)
+    is_hf = options.format == "hf"
     quantize = None if is_hf else options.quantize or checkpoint.quantize
+    dtype = _lossless_dtype(checkpoint, towers, is_hf) if options.dtype is None else options.dtype
+    tensors = checkpoint.tensors | (towers.tensors if towers else {})
     if quantize or dtype != FLOAT32:
-        rounded = rounding_to(checkpoint, dtype, quantize)
-        check_update_is_kept(checkpoint, options.format, quantize or dtype.name, rounded)
+        whole = dataclasses.replace(checkpoint, tensors=tensors)
+        rounded = _rounding(checkpoint, dtype, quantize)
+        check_update_is_kept(whole, options.format, quantize or dtype.name, rounded)
     value_bytes = {"int8": 1, "int4": 0.5, None: dtype.itemsize}[quantize]
+    size = int(value_bytes * sum(math.prod(tensor.shape) for tensor in tensors.values()))
 
-    def rows_of(source: Checkpoint, name: str, rows: slice) -> Any:
-        return convert_rows(source, name, rows, dtype, quantize)
+    def rows_of(text: Checkpoint, towers: Towers | None, name: str, rows: slice) -> object:
+        if towers and name in towers.tensors:
+            return towers.rows(name, rows, dtype)
+        return convert_rows(text, name, rows, dtype, quantize)
 
-    source_rows = functools.partial(rows_of, checkpoint)
-    with staged(destination, int(parameter_count(checkpoint.config) * value_bytes)) as staging:
+    with staged(destination, size) as staging:
         write_settings(staging, checkpoint.config, checkpoint.embedding_settings)
-        with checksums.writing(checkpoint.tensors, source_rows) as blocks:
+        with checksums.writing(tensors, functools.partial(rows_of, checkpoint, towers)) as blocks:
             if is_hf:
-                write_hf(staging, checkpoint, dtype, blocks)
+                write_hf(staging, checkpoint, towers, dtype, blocks)
             else:
                 write_native(staging, checkpoint, quantize, blocks)
         with warnings.catch_warnings(action="ignore"):  # The source has given them already.
             # A second copy of Gemma 3's tokenizer would take 0.3 GB.
             copy = open_checkpoint(staging, tokenizer=checkpoint.tokenizer)
-        checksums.read_back(copy.tensors, functools.partial(rows_of, copy))
+        copied_towers = read_towers(copy.files[0]) if towers else None
+        checksums.read_back(tensors, functools.partial(rows_of, copy, copied_towers))
 
 
-def _write_file(
+def _lossless_dtype(checkpoint: Checkpoint, towers: Towers | None, is_hf: bool) -> np.dtype:
+    if is_hf and checkpoint.quantize:  # Codes times scales need float32.
+        return FLOAT32
+    if towers and any(tensor.dtype != BFLOAT16 for tensor in towers.tensors.values()):
+        return FLOAT32
+    return float_dtype(checkpoint.stored_dtype)
+
+
+def _write_gguf(
     checkpoint: Checkpoint, destination: Destination, options: SaveOptions, checksums: "_Checksums"
 ) -> None:
     from gemma_jax.checkpoints.gguf.write import GgufWriter
@@ -249,7 +298,7 @@ def _write_file(
         checksums.read_back(writer.tensors, lambda name, rows: stored[name].read(rows))
 
 
-Rows = Callable[[str, slice], Any]  # Some rows of the tensor with that name, as they are stored.
+Rows = Callable[[str, slice], object]  # Some rows of the tensor with that name, as they are stored.
 
 
 class _Checksums:
@@ -297,61 +346,10 @@ class _Checksums:
                 yield block, checksum
 
 
-def save_model(
-    config: ModelConfig,
-    params: Params,
-    tokenizer: Tokenizer | None,
-    stop_ids: Sequence[int],
-    path: Source,
-    format: str | None = None,
-    overwrite: bool = False,
-    *,
-    dtype: Any = "auto",
-    quantize: str | None = None,
-    history: Sequence[dict[str, Any]] = (),
-    sampling: Mapping[str, Any] | None = None,
-    embedding_settings: EmbeddingSettings | None = None,
-    update_sizes: Mapping[str, float] | None = None,
-) -> None:
-    """Every process must call this. They gather one tensor at a time, and the first one writes."""
-    options = check_save_options(format, dtype, quantize, path)
-    check_params(config, params)
-    origin = Origin(update_sizes=dict(update_sizes or {}))
-    if processes.several():
-        # The writer's own check would gather tensors by itself, so all make it here together.
-        whole = dataclasses.replace(as_checkpoint(config, params), origin=origin)
-        stored = FLOAT32 if options.dtype is None else options.dtype
-        if options.quantize or stored != FLOAT32:
-            rounded = rounding_to(whole, stored, options.quantize)
-            check_update_is_kept(whole, options.format, options.quantize or stored.name, rounded)
-    weights = _Gathering(named_tensors(params))
-    checkpoint = dataclasses.replace(
-        as_checkpoint(config, params, weights.get),
-        tokenizer=tokenizer,
-        stop_ids=tuple(map(int, stop_ids)),
-        history=tuple(history),
-        sampling=dict(sampling or {}),
-        embedding_settings=embedding_settings or EmbeddingSettings(),
-        origin=origin,
-    )
-    if processes.several():
-        tensors = {n: dataclasses.replace(t, base=None) for n, t in checkpoint.tensors.items()}
-        checkpoint = dataclasses.replace(checkpoint, tensors=tensors, origin=Origin())
-    failed = True
-    try:
-        if processes.is_leader():
-            write_checkpoint(checkpoint, path, format, dtype, quantize, overwrite=overwrite)
-        failed = False
-    finally:
-        # Even after an error, or the other processes would wait for ever.
-        weights.finish()
-        failed = processes.from_leader(failed)
-    if failed:
-        raise GemmaJaxError(f"Process 0 could not write {path}. Its own error has the cause.")
-
-
-def as_checkpoint(config: ModelConfig, params: Params, fetch: Any = None) -> Checkpoint:
-    """`fetch(name)` gives that weight with NumPy leaves."""
+def as_checkpoint(
+    config: ModelConfig, params: Params, fetch: Callable[[str], Any] | None = None
+) -> Checkpoint:
+    """Loaded weights as lazy tensors. `fetch(name)` gives that weight with NumPy leaves."""
     weights = named_tensors(params)
     whole_reads = WholeReads(2)
 
@@ -368,7 +366,7 @@ def as_checkpoint(config: ModelConfig, params: Params, fetch: Any = None) -> Che
     return dataclasses.replace(checkpoint, quantize=quantize_that_keeps(checkpoint))
 
 
-def _tensor(name: str, weight: Any, host: Any) -> Tensor:
+def _tensor(name: str, weight: Any, host: Callable[[], Any]) -> Tensor:
     if isinstance(weight, LowRank):
         base = _tensor(name, weight.base, lambda: host().base)
 
@@ -401,7 +399,7 @@ def _to_host(weight: Any) -> Any:
     return jax.tree.map(gather, weight)
 
 
-class _Gathering:
+class _HostWeights:
     """Weights on the host, a few at a time. Across processes, in an order that they all share."""
 
     def __init__(self, weights: dict[str, Any]) -> None:

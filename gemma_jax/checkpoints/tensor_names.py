@@ -63,7 +63,6 @@ _TOWERS = re.compile(
     r"|vision_embedder|siglip_vision_model|mm_soft_embedding_norm|mm_input_projection)(\.|$)"
 )
 _ROPE_TABLES = re.compile(r"(^|\.)(rotary_emb(_local)?|(local_|global_)?freqs_cis)(\.|$)")
-IGNORED = re.compile(f"{_TOWERS.pattern}|{_ROPE_TABLES.pattern}")
 # A tower's key in the releases' files, and the module that transformers 5 loads it into.
 _TOWER_RENAMES = {
     "vision_tower.vision_model.": "vision_tower.",

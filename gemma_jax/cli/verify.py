@@ -9,7 +9,7 @@ import json
 from gemma_jax.api.options import PlacementOptions, SourceOptions
 from gemma_jax.cli import flags
 from gemma_jax.devices.diagnostics import warn_if_unseen
-from gemma_jax.verification import verify
+from gemma_jax.verification.run import verify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

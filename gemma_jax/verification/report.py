@@ -13,7 +13,24 @@ _SHOWN_FINDINGS = 24
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`problems` make a model unsound; `warnings` don't. docs/verify.md describes the rest."""
+    """What `verify` found. It prints as a summary, and is true if the model is sound.
+
+    Attributes:
+        models: The names of the one or two models.
+        problems: What makes the model unsound, or the two models different.
+        warnings: What is worth knowing, but leaves the model sound.
+        tensors: Statistics of each tensor by name and, for two models, its differences.
+        adapter: For each tensor that an adapter changes, the relative size of the update
+            ("change") and the share of it that rounding loses ("lost").
+        generations: For one model, each sample's "prompt" and "output".
+        comparison: For two models, "tokens", "activations", "first_parting" (the first layer that
+            diverges), "kl_divergence" and "top1_agreement".
+
+    Example:
+        >>> report = gj.verify("demo", model)
+        >>> report.problems, report.comparison["top1_agreement"]
+        ([], 1.0)
+    """
 
     models: list[str]
     problems: list[str] = field(default_factory=list)
@@ -25,13 +42,19 @@ class Report:
 
     @property
     def sound(self) -> bool:
+        """Whether there are no problems."""
         return not self.problems
 
     def __bool__(self) -> bool:
         return self.sound
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain JSON values, with None for a number that isn't finite."""
+        """Plain JSON values, with None for a number that isn't finite.
+
+        Example:
+            >>> gj.verify("demo", model).to_dict()["sound"]
+            True
+        """
         text = json.dumps({"sound": self.sound, **dataclasses.asdict(self)})
         return json.loads(text, parse_constant=lambda _: None)
 
@@ -58,12 +81,12 @@ class Report:
         return "\n".join([*lines, "Sound." if self.sound else "NOT sound."])
 
 
-def _table(title: str, rows: dict[str, dict[str, float]], key: str, form: str) -> list[str]:
+def _table(title: str, rows: dict[str, dict[str, float]], key: str, template: str) -> list[str]:
     names = sorted((name for name in rows if rows[name].get(key)), key=lambda n: -rows[n][key])
     if not names:
         return []
     count = f", the top {_SHOWN_TENSORS} of {len(names)}" if len(names) > _SHOWN_TENSORS else ""
     return [
         f"{title}{count}:",
-        *(f"  {n:32} {form.format(**rows[n])}" for n in names[:_SHOWN_TENSORS]),
+        *(f"  {n:32} {template.format(**rows[n])}" for n in names[:_SHOWN_TENSORS]),
     ]

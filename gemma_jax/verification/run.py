@@ -1,22 +1,29 @@
 """`verify`: which checks run on one model, and which on two."""
 
-import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jax.typing import DTypeLike
 
+from gemma_jax.api.adapters import model_checkpoint
 from gemma_jax.api.load import from_checkpoint
 from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints.checkpoint import Checkpoint
 from gemma_jax.checkpoints.fake_quant import AS_STORED
+from gemma_jax.checkpoints.peft.config import SETTINGS
 from gemma_jax.checkpoints.resolve import lacks_config, open_checkpoint
-from gemma_jax.checkpoints.save import as_checkpoint, check_save_options
+from gemma_jax.checkpoints.save import check_save_options
+from gemma_jax.checkpoints.sources import Source
+from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.params import float_dtype
+from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.verification.activations import compare_traces, trace, transformers_trace
 from gemma_jax.verification.report import Report
+from gemma_jax.verification.towers import check_towers, compare_towers
 from gemma_jax.verification.weights import (
     check_tokenizer,
     check_weights,
@@ -38,23 +45,43 @@ _NEW_TOKENS = 16
 
 
 def verify(
-    a: Any,
-    b: Any = None,
+    a: Source | Model,
+    b: Source | Model | None = None,
     *,
     reference: str | None = None,
     text: str | None = None,
-    dtype: Any = "auto",
+    dtype: DTypeLike = "auto",
     quantize: str | None = None,
-    adapter: Any = None,
-    tokenizer: Any = None,
-    config: Any = None,
+    adapter: Source | Sequence[Source] | None = None,
+    tokenizer: Source | Tokenizer | None = None,
+    config: Source | ModelConfig | None = None,
     revision: str | None = None,
     requantize_base: str | None = None,
 ) -> Report:
-    """Check the model `a`, or compare it with `b`. Each is a `Model` or a source for `load`.
+    """Check that one model is sound, or that two are the same model.
 
-    The options that `load` has apply to `a`; `config` also to a `b` that has none of its own.
-    With `reference="transformers"`, that library runs `b`, or `a` if there is no `b`.
+    Two models are compared tensor by tensor and layer by layer, so neither has to fit in memory.
+
+    Args:
+        a: A loaded model, or any source that `load` takes.
+        b: A second model or source, in any format, to compare with `a`.
+        reference: "transformers" has that library run `b`, or `a` if there is no `b`.
+        text: A text of up to 512 tokens to run, in place of the built-in samples.
+        dtype: For one source, the dtype to generate in and to judge an adapter's rounding by.
+        quantize: For one source, "int8" or "int4", to the same end.
+        adapter: As for `load`. This and the next options apply to `a`.
+        tokenizer: As for `load`.
+        config: As for `load`. It also applies to a `b` that has no config of its own.
+        revision: As for `load`.
+        requantize_base: As for `load`.
+
+    Returns:
+        The findings. `report.sound` is true if there are no problems.
+
+    Example:
+        >>> gj.convert("demo", "demo-bf16", dtype="bfloat16", progress=False)
+        >>> gj.verify("demo", "demo-bf16").sound
+        True
     """
     alone = b is None and reference is None
     opening = {
@@ -95,6 +122,11 @@ def verify(
             f"transformers can't hold the base of {second.name} in {mode}, as it was in training. "
             "Convert it to the hf format, and name that as b."
         )
+    if reference and any(not (each.folder / SETTINGS).exists() for each in second.adapters):
+        raise GemmaJaxError(
+            f"peft can't read the adapter of {second.name}. Convert it to the hf format, and name "
+            "that as b."
+        )
     names = [first.name]
     if not alone:
         names.append(f"{second.name} in transformers" if reference else second.name)
@@ -105,6 +137,10 @@ def verify(
     finite = [check_weights(report, checkpoint) for checkpoint in distinct]
     if not all(finite):
         return report
+    if b is None:
+        check_towers(report, first)
+    else:
+        compare_towers(report, first, second)
     if alone:
         _check_running(report, a, first, text, dtype, quantize)
         return report
@@ -122,12 +158,11 @@ def verify(
     return report
 
 
-def _open(source: Any, options: dict[str, Any]) -> Checkpoint:
+def _open(source: Source | Model, options: dict[str, Any]) -> Checkpoint:
     if not isinstance(source, Model):
         return open_checkpoint(source, **options)
     refuse_edits(source, "verified")
-    known = {name: getattr(source, name) for name in ("tokenizer", "stop_ids", "name")}
-    return dataclasses.replace(as_checkpoint(source.config, source.params), **known)
+    return model_checkpoint(source)
 
 
 def _storage(checkpoint: Checkpoint) -> tuple[np.dtype, str | None]:
@@ -138,12 +173,17 @@ def _storage(checkpoint: Checkpoint) -> tuple[np.dtype, str | None]:
 
 
 def _check_running(
-    report: Report, source: Any, checkpoint: Checkpoint, text: str | None, dtype: Any, quantize: Any
+    report: Report,
+    source: Source | Model,
+    checkpoint: Checkpoint,
+    text: str | None,
+    dtype: DTypeLike,
+    quantize: str | None,
 ) -> None:
     if isinstance(source, Model):
         model = source
     else:
-        name = dtype if dtype == "auto" else float_dtype(dtype).name
+        name = "auto" if dtype == "auto" else float_dtype(dtype).name
         model = from_checkpoint(checkpoint, name, quantize)
     output = np.dtype(model.params.final_norm.dtype)
     measure_adapter(report, checkpoint, output, quantize)

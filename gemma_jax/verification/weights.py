@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -33,6 +34,12 @@ OUTLIER = 20  # Times the RMS of the block of rows that it lies in.
 _FLOAT_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-10}
 _FLOAT32_ROUNDING = 1e-5
 _SWAP_LIMIT = 16  # Tensors that may be searched for in other places.
+
+
+class TensorPair(NamedTuple):
+    first: Tensor
+    second: Tensor
+    role: Role
 
 
 def check_weights(report: Report, checkpoint: Checkpoint) -> bool:
@@ -102,7 +109,8 @@ def measure_adapter(
         )
 
 
-def rounding(tensor: Tensor) -> float:
+def _tolerance(tensor: Tensor) -> float:
+    """The relative difference that the way in which it is stored can explain."""
     if tensor.bits:
         return min(0.7, max(0.03, 3.2 / 2**tensor.bits))
     return _FLOAT_ROUNDING.get(tensor.dtype.name, _FLOAT32_ROUNDING)
@@ -150,29 +158,38 @@ def compare_tensors(report: Report, a: Checkpoint, b: Checkpoint) -> float:
     """Returns the largest difference that rounding explains."""
     if not (a.config.tied_head and b.config.tied_head):
         a, b = a.untied(), b.untied()
-    first, second = a.tensors, b.tensors
+    pairs = {
+        name: TensorPair(a.tensors[name], b.tensors[name], spec.role)
+        for name, spec in a.specs.items()
+        # Where they aren't comparable the configs differ, which is reported.
+        if name in b.tensors and _comparable(spec.role, a.tensors[name], b.tensors[name])
+    }
+    return compare_pairs(report, pairs, b.name, a.config.norm_offset)
+
+
+def compare_pairs(
+    report: Report, pairs: dict[str, TensorPair], second_name: str, norm_offset: float
+) -> float:
+    """Returns the largest difference that rounding explains."""
     explained = 0.0
     dropped, unexplained = [], []
-    for name, spec in a.specs.items():
-        if name not in second or not _comparable(spec.role, first[name], second[name]):
-            continue  # The configs differ, which is reported.
-        offset = a.config.norm_offset if spec.role == "norm" else 0.0
-        figures = _difference(first[name], second[name], offset)
+    for name, (first, second, role) in pairs.items():
+        figures = _difference(first, second, norm_offset if role == "norm" else 0.0)
         report.tensors.setdefault(name, {}).update(figures)
         if figures.get("update_held", 1) < 0.5:
             dropped.append(name)
-        elif figures["difference"] > max(rounding(first[name]), rounding(second[name])):
+        elif figures["difference"] > max(_tolerance(first), _tolerance(second)):
             unexplained.append(name)
         else:
             explained = max(explained, figures["difference"])
     if dropped:
         report.problems.append(
-            f"The adapter's update is missing from {b.name} in {first_few(dropped)}: it was "
+            f"The adapter's update is missing from {second_name} in {first_few(dropped)}: it was "
             "dropped, or rounded away."
         )
     for name in unexplained:
-        others = {other: first[other] for other in unexplained[:_SWAP_LIMIT] if other != name}
-        cause = _cause(a.specs[name].role, first[name], second[name], others)
+        others = {other: pairs[other].first for other in unexplained[:_SWAP_LIMIT] if other != name}
+        cause = _cause(pairs[name], others)
         report.problems.append(
             f"{name} differs by {report.tensors[name]['difference']:.2%} of its size, more than "
             f"rounding explains{cause}."
@@ -215,7 +232,7 @@ def _dot(x: np.ndarray, y: np.ndarray) -> float:
     return float(np.multiply(x, y, dtype=np.float64).sum())
 
 
-def _cause(role: Role, first: Tensor, second: Tensor, others: dict[str, Tensor]) -> str:
+def _cause(pair: TensorPair, others: dict[str, Tensor]) -> str:
     """The usual faults of converters, looked for in the top left corner."""
 
     def corner(tensor: Tensor) -> np.ndarray:
@@ -225,8 +242,9 @@ def _cause(role: Role, first: Tensor, second: Tensor, others: dict[str, Tensor])
     def close(x: np.ndarray, y: np.ndarray) -> bool:
         return x.shape == y.shape and np.linalg.norm(x - y) <= tolerance * np.linalg.norm(y)
 
+    first, second, role = pair
     side = min(64, *first.shape)
-    tolerance = max(rounding(first), rounding(second))
+    tolerance = max(_tolerance(first), _tolerance(second))
     x, y = corner(first), corner(second)
     if close(x, y):
         return ""

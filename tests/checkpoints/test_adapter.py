@@ -10,8 +10,9 @@ import torch
 import transformers
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints.resolve import open_checkpoint
-from gemma_jax.checkpoints.save import as_checkpoint, convert
+from gemma_jax.checkpoints.save import as_checkpoint
 from tests import producers, tiny
 from tests.producers import IDS, adapted, assert_matches, edit_json, edit_tensors, peft, values
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints.resolve import open_checkpoint
-from gemma_jax.checkpoints.save import convert
 from tests import producers, tiny
 from tests.producers import IDS, adapted, assert_matches, peft, saved, values
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints import tensor
 from gemma_jax.checkpoints.resolve import open_checkpoint
-from gemma_jax.checkpoints.save import convert
 from gemma_jax.checkpoints.stream import convert_rows
 from tests import producers, tiny
 

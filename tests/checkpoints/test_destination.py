@@ -3,9 +3,9 @@ import threading
 import pytest
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints import save
 from gemma_jax.checkpoints.resolve import open_checkpoint
-from gemma_jax.checkpoints.save import convert
 from tests.checkpoints.test_save import contents
 
 

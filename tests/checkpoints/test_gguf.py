@@ -4,9 +4,9 @@ import pytest
 import sentencepiece
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints.gguf.file import read_gguf_file
 from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
-from gemma_jax.checkpoints.save import convert
 from tests import producers, real, tiny
 from tests.producers import assert_matches, values, write_gguf
 

@@ -13,11 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints import tensor
 from gemma_jax.checkpoints.checkpoint import config_differences
 from gemma_jax.checkpoints.gguf.file import read_gguf_file
 from gemma_jax.checkpoints.resolve import open_checkpoint
-from gemma_jax.checkpoints.save import convert, write_checkpoint
+from gemma_jax.checkpoints.save import write_checkpoint
 from gemma_jax.text.gguf_read import tokenizer_from_gguf
 from gemma_jax.text.tokenizer import load_tokenizer
 from tests import gemma4_text, producers, tiny

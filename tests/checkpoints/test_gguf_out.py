@@ -11,9 +11,10 @@ import torch
 import transformers
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints.gguf.write import GgufWriter
 from gemma_jax.checkpoints.resolve import open_checkpoint
-from gemma_jax.checkpoints.save import convert, write_checkpoint
+from gemma_jax.checkpoints.save import write_checkpoint
 from gemma_jax.config import Rope
 from tests import producers, tiny
 from tests.producers import edit_json, edit_tensors

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import gemma_jax as gj
-from gemma_jax.checkpoints.save import convert
+from gemma_jax import convert
 from tests import tiny
 from tests.producers import assert_matches, gptq_folder, gptq_state, values
 

@@ -276,7 +276,7 @@ def test_a_weight_that_is_not_finite_is_named(value, options, folder):
 @pytest.mark.parametrize(
     ("source", "options", "named"),
     [
-        ("gs://bucket/gemma", {}, "gs:// paths"),
+        ("s3://bucket/gemma", {}, "s3:// paths"),
         ("gemma2-2b", {}, "preset"),
         (None, {}, "Expected a folder"),
         ("demo", {"revision": "main"}, "revision"),

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints.peft.merge import open_adapter
 from gemma_jax.checkpoints.resolve import open_checkpoint
-from gemma_jax.checkpoints.save import convert
 from gemma_jax.train.checkpoint import RunFolder
 from tests import producers
 from tests.checkpoints.test_save import contents

@@ -17,10 +17,10 @@ import pytest
 import transformers
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints import save
 from gemma_jax.checkpoints.hf import write
 from gemma_jax.checkpoints.resolve import open_checkpoint
-from gemma_jax.checkpoints.save import convert
 from gemma_jax.config import Rope
 from gemma_jax.model.params import named_tensors
 from gemma_jax.ops.weights import LowRank
@@ -235,7 +235,7 @@ def test_a_log_gets_only_the_first_and_last_draw_of_each_bar(base, tmp_path, mon
 KILLED = """
 import os, signal, sys
 from gemma_jax.checkpoints import save
-from gemma_jax.checkpoints.save import convert
+from gemma_jax import convert
 convert_rows = save.convert_rows
 def die_at_the_end(checkpoint, name, *rest):
     if name == "final_norm":

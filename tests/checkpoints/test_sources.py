@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import gemma_jax as gj
+from gemma_jax import convert
 from gemma_jax.checkpoints.checkpoint import Origin
 from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
-from gemma_jax.checkpoints.save import convert
 from tests import producers
 
 SETTINGS = "adapter_config.json"

@@ -45,7 +45,7 @@ def test_an_adapter_merges_and_is_written_again(recipe, reference, folder, tmp_p
 
 
 @pytest.mark.parametrize("targets", [None, "all-linear"])
-def test_a_multimodal_bases_adapter_leaves_its_tower_behind(multimodal, targets, tmp_path):
+def test_a_multimodal_bases_adapter_is_read_and_written_again(multimodal, targets, tmp_path):
     base, folder = multimodal
     theirs = adapted(base, tmp_path / "theirs", target_modules=targets)
     assert any("vision_tower" in key for key in peft.get_peft_model_state_dict(theirs)) == bool(

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gemma_jax as gj
-from gemma_jax.checkpoints.save import convert
+from gemma_jax import convert
 from gemma_jax.model import decoder
 from gemma_jax.verification import activations
 from tests import producers, tiny

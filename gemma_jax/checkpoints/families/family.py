@@ -31,7 +31,7 @@ class Family:
         "use_bidirectional_attention",
         "per_layer_config",
     )
-    # Modules that it names otherwise than `formats/names.py` does, by our name in that table.
+    # Modules that it names otherwise than `tensor_names.py` does, by our name in that table.
     hf_modules: ClassVar[dict[str, str]] = {}
 
     # PEFT before 0.18 left the factor sqrt(width) out of an adapter on the embedding.
@@ -46,7 +46,7 @@ class Family:
         """The part of config.json that describes the text model."""
         return config
 
-    def mend_hf(self, fields: Fields, model_type: str) -> Fields:
+    def correct_hf(self, fields: Fields, model_type: str) -> Fields:
         """The fields in `hf_defaults`, as read, changed to what transformers acts on."""
         return fields
 
@@ -80,7 +80,7 @@ class Family:
         """What its config.json must have beyond the fields of every family."""
         return {}
 
-    def mend_gguf(self, metadata: Mapping[str, Any], release: ModelConfig | None) -> Fields:
+    def correct_gguf(self, metadata: Mapping[str, Any], release: ModelConfig | None) -> Fields:
         """Values to replace those that converters get wrong. `release` has the file's shapes."""
         return {}
 

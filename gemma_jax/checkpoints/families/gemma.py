@@ -64,7 +64,7 @@ class Gemma2(Family):
     gguf_defaults: ClassVar[Fields] = {"attention.sliding_window": 4096}
     depth_of_27b = 46
 
-    def mend_hf(self, fields: Fields, model_type: str) -> Fields:
+    def correct_hf(self, fields: Fields, model_type: str) -> Fields:
         if fields["hidden_size"] == _WIDTH_OF_9B and fields["query_pre_attn_scalar"] == 224:
             warn(
                 "query_pre_attn_scalar is 224, as in early configs of Gemma 2 9B. It is honoured, "
@@ -72,13 +72,13 @@ class Gemma2(Family):
             )
         return fields
 
-    def mend_gguf(self, metadata: Mapping[str, Any], release: ModelConfig | None) -> Fields:
-        mended = {}
+    def correct_gguf(self, metadata: Mapping[str, Any], release: ModelConfig | None) -> Fields:
+        corrected = {}
         for cap in ("attn_logit_softcapping", "final_logit_softcapping"):
             if cap not in metadata:
-                mended[cap] = self.hf_defaults[cap]
-                warn_of_gguf(f"has no {cap} (soft cap). Using Gemma 2's, {mended[cap]:g}")
-        return mended
+                corrected[cap] = self.hf_defaults[cap]
+                warn_of_gguf(f"has no {cap} (soft cap). Using Gemma 2's, {corrected[cap]:g}")
+        return corrected
 
 
 class Gemma3(Family):
@@ -114,7 +114,7 @@ class Gemma3(Family):
             return config.get("text_config") or {}
         return config
 
-    def mend_hf(self, fields: Fields, model_type: str) -> Fields:
+    def correct_hf(self, fields: Fields, model_type: str) -> Fields:
         ignored = [_ATTENTION_CAP, _LOGIT_CAP] if model_type == _MULTIMODAL else [_ATTENTION_CAP]
         for cap in ignored:
             if fields[cap] is not None:
@@ -142,20 +142,20 @@ class Gemma3(Family):
     def hf_extra_fields(self, config: ModelConfig) -> Fields:
         return {"rope_local_base_freq": config.local_rope.base}
 
-    def mend_gguf(self, metadata: Mapping[str, Any], release: ModelConfig | None) -> Fields:
+    def correct_gguf(self, metadata: Mapping[str, Any], release: ModelConfig | None) -> Fields:
         if release is None:
             return {}
-        mended: Fields = {}
+        corrected: Fields = {}
         for cap in (_ATTENTION_CAP, _LOGIT_CAP):
             if metadata.get(cap):
-                mended[cap] = None
+                corrected[cap] = None
                 warn_of_gguf(f"sets {cap}, which no Gemma 3 was trained with. Leaving it out")
         factor = release.global_rope.factor
         has_factor = "rope.scaling.factor" in metadata or "rope.scale_linear" in metadata
         if factor != 1 and not has_factor:
-            mended["rope.scaling.type"] = "linear"
-            mended["rope.scaling.factor"] = factor
+            corrected["rope.scaling.type"] = "linear"
+            corrected["rope.scaling.factor"] = factor
             warn_of_gguf(
                 f"has no rope.scaling.factor. Using {factor:g}, as this size of Gemma 3 does"
             )
-        return mended
+        return corrected

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gemma_jax.checkpoints.checkpoint import Checkpoint, assemble, first_few
+from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, assemble, first_few
 from gemma_jax.checkpoints.families import FAMILIES, Family
 from gemma_jax.checkpoints.files import (
     COUNT,
@@ -47,6 +47,7 @@ GGUF_SAMPLING = {
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
 OTHER_SAMPLING = "gemma-jax.generation_config"  # As JSON, the defaults that GGUF has no key for.
+_TOWERS = ("v.", "mm.")  # Ollama keeps the vision tower in the model's own file.
 _STOPS = tuple(f"tokenizer.ggml.{end}_token_id" for end in ("eos", "eot", "eom"))
 _ALL_STOPS = "tokenizer.ggml.eos_token_ids"
 # GGUF's key, after the architecture, for each name that an error of `ModelConfig` may have.
@@ -112,7 +113,8 @@ def read_gguf(path: Path, given: ModelConfig | None, with_tokenizer: bool) -> Ch
             Option("tokenizer"),
             ".",
         )
-    found = {name: tensor for name, tensor in found.items() if not name.startswith(("v.", "mm."))}
+    has_towers = any(name.startswith(_TOWERS) for name in found)
+    found = {name: tensor for name, tensor in found.items() if not name.startswith(_TOWERS)}
     divisors = found.pop(DIVISORS, None)
     with parsing(path):
         config = given or _config(metadata, found, divisors)
@@ -135,6 +137,7 @@ def read_gguf(path: Path, given: ModelConfig | None, with_tokenizer: bool) -> Ch
         tokenizer=tokenizer,
         stop_ids=stop_ids,
         sampling=sampling,
+        origin=Origin(skipped_towers=has_towers),
     )
 
 
@@ -245,7 +248,7 @@ def _config_of(
             fields["query_scalar"] = release.query_scalar
         elif fields["num_layers"] == family.depth_of_27b:
             fields["query_scalar"] = width // heads
-        stored |= family.mend_gguf(stored, release)
+        stored |= family.correct_gguf(stored, release)
     fields["attention_cap"] = stored.get("attn_logit_softcapping") or None
     fields["logit_cap"] = stored.get("final_logit_softcapping") or None
     config = ModelConfig.from_dict(fields | _windows(family, stored) | _ropes(family, stored))

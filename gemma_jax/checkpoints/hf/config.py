@@ -1,6 +1,7 @@
 """`config.json` and `generation_config.json`, as transformers 4 and 5 write them."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from gemma_jax.checkpoints.families import FAMILIES, Family
@@ -44,7 +45,7 @@ _FIELDS = {
     "attn_logit_softcapping": "attention_cap",
     "final_logit_softcapping": "logit_cap",
 }
-# Their key for each name that a refusal of `ModelConfig` may have.
+# Their key for each name that an error of `ModelConfig` may mention.
 _KEYS = {ours: theirs for theirs, ours in _FIELDS.items()} | {
     "global_kv_heads": "num_global_key_value_heads",
     "shared_layers": "num_kv_shared_layers",
@@ -75,6 +76,10 @@ _EXPECTED = {
     "enable_moe_block": FLAG,
 }
 _MODEL_CLASSES = {"AutoConfig", "AutoModel", "AutoModelForCausalLM", "AutoModelForImageTextToText"}
+# Keys that describe a source's files, not its model.
+_NOT_EXPORTED = ("quantization_config", "dtype", "torch_dtype", "_name_or_path", "auto_map")
+# Keys whose meaning `config_to_hf` may put under another key, or leave to the default.
+_RESPELLED = ("rope_parameters", "rope_scaling", "per_layer_config")
 _KINDS = {"sliding_attention": "local", "full_attention": "global"}
 _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -146,7 +151,7 @@ SAMPLING = {
 
 
 def config_from_json(fields: dict[str, Any]) -> ModelConfig:
-    """Ours or Hugging Face's. Under `parsing`, a refusal names the file."""
+    """Ours or Hugging Face's. Under `parsing`, an error names the file."""
     if "family" not in fields:
         return config_from_hf(fields)
     with named_by({}):
@@ -185,7 +190,7 @@ def _config(family: Family, outer: dict[str, Any]) -> ModelConfig:
             ".",
         )
     fields = {key: theirs.get(key, default) for key, default in family.hf_defaults.items()}
-    fields = family.mend_hf(fields, outer["model_type"])
+    fields = family.correct_hf(fields, outer["model_type"])
     ours = {_FIELDS[key]: value for key, value in fields.items()}
     ours["tied_head"] = bool(outer.get("tie_word_embeddings", ours["tied_head"]))
     heads = whole_number("num_attention_heads", ours["num_heads"], 1)
@@ -236,6 +241,31 @@ def config_to_hf(config: ModelConfig) -> dict[str, Any]:
         names = {kind: key for key, kind in _KINDS.items()}
         fields["layer_types"] = [names[kind] for kind in config.layer_kinds]
     return fields | family.hf_extra_fields(config) | family.hf_rope_fields(config)
+
+
+def multimodal_config(source: Mapping[str, Any], text: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal source's config.json, with its text model described by `config_to_hf`'s fields.
+
+    The rest of its text_config stays, such as how an image's tokens attend to one another.
+    """
+    outer = {key: value for key, value in source.items() if key not in _NOT_EXPORTED}
+    theirs = source["text_config"] or {}
+    if theirs.get("hidden_size", text["hidden_size"]) != text["hidden_size"]:
+        raise GemmaJaxError(
+            "This model's width is no longer the one that its towers project to. Export it with ",
+            Option("text_only", True),
+            ".",
+        )
+    kept = {key: value for key, value in theirs.items() if key not in _RESPELLED}
+    ours = {key: value for key, value in text.items() if key not in ("model_type", "architectures")}
+    outer["text_config"] = kept | ours
+    outer["tie_word_embeddings"] = text["tie_word_embeddings"]
+    if "vocab_size" in outer:
+        outer["vocab_size"] = text["vocab_size"]
+    for key, part in outer.items():
+        if key.endswith("_config") and isinstance(part, dict):
+            outer[key] = {name: value for name, value in part.items() if name not in _NOT_EXPORTED}
+    return outer
 
 
 def _activation(family: Family, theirs: dict[str, Any]) -> str:

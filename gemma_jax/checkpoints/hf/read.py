@@ -3,9 +3,11 @@
 import dataclasses
 import re
 from pathlib import Path
+from typing import Any, Literal
 
-from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, assemble, first_few
-from gemma_jax.checkpoints.files import file_kind, first_bytes, optional_json, parsing
+from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, TowerSource, assemble, first_few
+from gemma_jax.checkpoints.files import file_kind, first_bytes, optional_json, parsing, read_json
+from gemma_jax.checkpoints.hf.compressed_tensors import decode_compressed_tensors
 from gemma_jax.checkpoints.hf.config import config_from_json, hf_sampling, hf_stop_ids
 from gemma_jax.checkpoints.hf.quantized import (
     decode_bitsandbytes,
@@ -18,7 +20,7 @@ from gemma_jax.checkpoints.hf.torch_file import read_torch
 from gemma_jax.checkpoints.shapes import Shapes, config_for
 from gemma_jax.checkpoints.sources import shard_names
 from gemma_jax.checkpoints.tensor import Tensor, same_values
-from gemma_jax.checkpoints.tensor_names import IGNORED, hf_key, is_unused, plain_key
+from gemma_jax.checkpoints.tensor_names import hf_key, is_text, is_tower, is_unused, plain_key
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
@@ -26,11 +28,49 @@ from gemma_jax.errors import GemmaJaxError
 _MATRIX = re.compile(r"(_proj|embed_tokens|lm_head|lora_[AB](\.default)?)\.weight$")
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors in one file, or in the shards that an index lists."""
+def read_state_dict(path: Path, given: ModelConfig | None) -> Checkpoint:
+    folder = path.parent
+    fields = optional_json(folder / "config.json")
+    generation_file = folder / "generation_config.json"
+    generation = optional_json(generation_file)
+    if generation_file.exists():
+        sampling = hf_sampling(generation, generation_file)
+    else:  # As transformers does.
+        sampling = hf_sampling(fields, folder / "config.json")
+    refuse_known(folder, "field", [key for key, value in fields.items() if type(value) is dict])
+    with parsing(folder / "config.json"):
+        config = config_from_json(fields) if fields and not given else None
+        quantization = read_quantization(folder, fields)
+        stop_ids = tuple(hf_stop_ids(fields, generation))
+        history = tuple(fields.get("gemma_jax_history", ()))
+    stored = read_tensors(path)
+    keys = stored_keys(path) if file_kind(path) == "json" else list(stored)
+    found = _by_plain_key(stored)
+    if any(".lora_" in key for key in found):
+        raise GemmaJaxError(
+            f"{path} holds LoRA tensors that were never merged. Save the adapter with PEFT's "
+            "save_pretrained and pass its folder, or call merge_and_unload() before saving."
+        )
+    with parsing(path):
+        dequantize(found, quantization)
+        _decode_gemma_pytorch(found)
+        config = config or _config_from_shapes(path, found, given)
+    used = {key: tensor for key, tensor in found.items() if not is_unused(config, key)}
+    checkpoint = assemble(config, used, lambda name: plain_key(hf_key(config, name)))
+    return dataclasses.replace(
+        checkpoint,
+        stop_ids=stop_ids,
+        history=history,
+        origin=_origin(path, keys, multimodal="text_config" in fields),
+        sampling=sampling,
+    )
+
+
+def read_tensors(path: Path, part: Literal["all", "text", "towers"] = "text") -> dict[str, Tensor]:
+    """The tensors in one file, or in the shards of an index that hold that part of the model."""
     files = [path]
     if file_kind(path) == "json":
-        files = [path.parent / name for name in shard_names(path)]
+        files = [path.parent / name for name in shard_names(path, part)]
     tensors: dict[str, Tensor] = {}
     for file in files:
         reader = {"safetensors": read_safetensors, "torch": read_torch}.get(file_kind(file))
@@ -54,51 +94,37 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def _is_hollow(key: str, tensor: Tensor) -> bool:
-    if not key.endswith(".weight") or IGNORED.search(key):
+    if not key.endswith(".weight") or not is_text(key):
         return False
     return 0 in tensor.shape or (len(tensor.shape) == 1 and bool(_MATRIX.search(key)))
 
 
-def read_state_dict(path: Path, given: ModelConfig | None) -> Checkpoint:
-    folder = path.parent
-    fields = optional_json(folder / "config.json")
-    generation_file = folder / "generation_config.json"
-    generation = optional_json(generation_file)
-    if generation_file.exists():
-        sampling = hf_sampling(generation, generation_file)
-    else:  # As transformers does.
-        sampling = hf_sampling(fields, folder / "config.json")
-    refuse_known(folder, "field", [key for key, value in fields.items() if type(value) is dict])
-    with parsing(folder / "config.json"):
-        config = config_from_json(fields) if fields and not given else None
-        quantization = read_quantization(folder, fields)
-        stop_ids = tuple(hf_stop_ids(fields, generation))
-        history = tuple(fields.get("gemma_jax_history", ()))
-    stored = read_tensors(path)
-    found = _by_plain_key(stored)
-    if any(".lora_" in key for key in found):
-        raise GemmaJaxError(
-            f"{path} holds LoRA tensors that were never merged. Save the adapter with PEFT's "
-            "save_pretrained and pass its folder, or call merge_and_unload() before saving."
-        )
+def stored_keys(path: Path) -> list[str]:
+    """The keys in one file, or all that an index lists, even of shards that aren't downloaded."""
+    if file_kind(path) != "json":
+        return list(read_tensors(path))
     with parsing(path):
-        decode_bitsandbytes(found)
-        decode_gptq(found, quantization)
-        _decode_gemma_pytorch(found)
-        config = config or _config_from_shapes(path, found, given)
-    used = {key: tensor for key, tensor in found.items() if not is_unused(config, key)}
-    checkpoint = assemble(config, used, lambda name: plain_key(hf_key(config, name)))
-    return dataclasses.replace(
-        checkpoint,
-        stop_ids=stop_ids,
-        history=history,
-        origin=Origin(multimodal="text_config" in fields),
-        sampling=sampling,
-    )
+        return list(read_json(path)["weight_map"])
+
+
+def dequantize(found: dict[str, Tensor], quantization: dict[str, Any]) -> None:
+    """Replace each quantised weight's codes and scales by the one tensor that they stand for."""
+    decode_bitsandbytes(found)
+    decode_gptq(found, quantization)
+    decode_compressed_tensors(found, quantization)
+
+
+def _origin(path: Path, keys: list[str], multimodal: bool) -> Origin:
+    has_towers = any(map(is_tower, keys))
+    if not has_towers or not multimodal:  # Without their config, transformers couldn't load them.
+        return Origin(multimodal=multimodal, skipped_towers=has_towers)
+    shards = shard_names(path, "towers") if file_kind(path) == "json" else []
+    files = [path, *(path.parent / name for name in ("config.json", *shards))]
+    return Origin(multimodal=True, towers=TowerSource(path.absolute()).watching(files))
 
 
 def _by_plain_key(stored: dict[str, Tensor]) -> dict[str, Tensor]:
-    stored = {key: tensor for key, tensor in stored.items() if not IGNORED.search(key)}
+    stored = {key: tensor for key, tensor in stored.items() if is_text(key)}
     # A Lightning module keeps the model under a name of its author's choice.
     holders = {key.partition(".")[0] for key in stored}
     holder = f"{holders.pop()}." if len(holders) == 1 else ""

@@ -24,7 +24,7 @@ ENTRIES = (_MODULES, _PROMPTS, _ENCODER, _POOLING)  # That we write in a folder.
 PATTERNS = (_MODULES, _PROMPTS, _ENCODER, "[0-9]_Pooling/config.json")  # That we read.
 
 _KINDS = ["Transformer", "Pooling", "Normalize"]
-_WAY = "Run this model with sentence-transformers."
+_HINT = "Run this model with sentence-transformers."
 _ENCODER_NOTES = ("transformer_task", "modality_config", "module_output_name", "unpad_inputs")
 
 
@@ -40,7 +40,7 @@ def read_settings(folder: Path) -> EmbeddingSettings:
     """A folder without these files pools by the mean, as sentence-transformers then does."""
     _check_modules(folder)
     encoder, prompts = optional_json(folder / _ENCODER), optional_json(folder / _PROMPTS)
-    check_settings(folder / _ENCODER, encoder, {"max_seq_length": int}, _ENCODER_NOTES, _WAY)
+    check_settings(folder / _ENCODER, encoder, {"max_seq_length": int}, _ENCODER_NOTES, _HINT)
     prefixes, task = prompts.get("prompts") or {}, prompts.get("default_prompt_name")
     check_type(folder / _PROMPTS, "prompts", prefixes, dict)
     for name, prefix in prefixes.items():
@@ -48,7 +48,7 @@ def read_settings(folder: Path) -> EmbeddingSettings:
     if task not in (None, *prefixes):
         raise GemmaJaxError(
             f"default_prompt_name in {folder / _PROMPTS} is {task!r:.60}, which isn't one of its "
-            "prompts. Mend it."
+            "prompts. Fix it."
         )
     # Newer releases keep the limit with the tokenizer, where 1e30 stands for none.
     limit = optional_json(folder / "tokenizer_config.json").get("model_max_length")
@@ -98,7 +98,7 @@ def _check_modules(folder: Path) -> None:
         kinds = [module["type"].rpartition(".")[2] for module in modules]
         if kinds not in (_KINDS, _KINDS[:2]):
             raise GemmaJaxError(
-                f"{path} lists {kinds!r:.200}, but gemma-jax implements only {_KINDS}. {_WAY}"
+                f"{path} lists {kinds!r:.200}, but gemma-jax implements only {_KINDS}. {_HINT}"
             )
         pooling = folder / Path(modules[1]["path"]).name / "config.json"
     first_bytes(pooling, 1)  # Without it, the kind of pooling is unknown.
@@ -108,7 +108,7 @@ def _check_modules(folder: Path) -> None:
         if fields.get(key) not in (None, wanted, [wanted]):
             raise GemmaJaxError(
                 f"{pooling} sets {key} to {fields[key]!r:.100}, but gemma-jax takes only the mean "
-                f"of all tokens. {_WAY}"
+                f"of all tokens. {_HINT}"
             )
     sizes = ("embedding_dimension", "word_embedding_dimension")
-    check_settings(pooling, fields, {}, (*usual, *sizes), _WAY)
+    check_settings(pooling, fields, {}, (*usual, *sizes), _HINT)

@@ -3,9 +3,8 @@
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,9 @@ from gemma_jax.checkpoints.checkpoint import (
     exported_stop_ids,
     first_few,
 )
-from gemma_jax.checkpoints.hf.config import config_from_hf, config_to_hf
+from gemma_jax.checkpoints.hf.config import config_from_hf, config_to_hf, multimodal_config
 from gemma_jax.checkpoints.hf.safetensors_file import write_safetensors
+from gemma_jax.checkpoints.hf.towers import Towers
 from gemma_jax.checkpoints.stream import Block
 from gemma_jax.checkpoints.tensor_names import hf_key, stored_shape
 from gemma_jax.errors import GemmaJaxError, warn
@@ -28,24 +28,61 @@ SHARD_BYTES = 20 * 10**9
 
 
 def write_hf(
-    folder: Path, checkpoint: Checkpoint, dtype: np.dtype, blocks: Iterator[Block]
+    folder: Path,
+    checkpoint: Checkpoint,
+    towers: Towers | None,
+    dtype: np.dtype,
+    blocks: Iterator[Block],
+) -> None:
+    """`blocks` are those of the checkpoint's tensors, and then of the towers'."""
+    config = checkpoint.config
+    _write_configs(folder, checkpoint, towers, dtype)
+    files = exported_files(checkpoint.tokenizer) if checkpoint.tokenizer else {}
+    for name, data in (files | (towers.processor_files if towers else {})).items():
+        (folder / name).write_bytes(data)
+
+    tensors, shapes = {}, {}
+    for name, tensor in checkpoint.tensors.items():
+        key = towers.text_key(hf_key(config, name)) if towers else hf_key(config, name)
+        tensors[key], shapes[key] = tensor, stored_shape(config, checkpoint.specs[name])
+    if towers:
+        tensors |= towers.tensors
+        shapes |= towers.shapes
+    sizes = {key: math.prod(shape) * dtype.itemsize for key, shape in shapes.items()}
+    shards = _shards(sizes)
+    weight_map: dict[str, str] = {}
+    for number, keys in enumerate(shards, 1):
+        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
+        file = f"model{part}.safetensors"
+        count = sum(1 for key in keys for _ in tensors[key].blocks())
+        values = (block.values for block in itertools.islice(blocks, count))
+        write_safetensors(folder / file, {key: shapes[key] for key in keys}, dtype, values)
+        weight_map |= dict.fromkeys(keys, file)
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        _write_json(folder / "model.safetensors.index.json", index)
+
+
+def _write_configs(
+    folder: Path, checkpoint: Checkpoint, towers: Towers | None, dtype: np.dtype
 ) -> None:
     config, tokenizer = checkpoint.config, checkpoint.tokenizer
-    fields = config_to_hf(config)
+    ids: dict[str, int | None] = {}
+    if tokenizer is not None:
+        ids["bos_token_id"] = tokenizer.token_id(tokenizer.special_tokens.get("bos_token", ""))
+        pad = tokenizer.token_id(tokenizer.special_tokens.get("pad_token", ""))
+        ids["pad_token_id"] = pad if pad is not None and pad < config.vocab_size else None
+    stop_ids = list(exported_stop_ids(checkpoint))
+    eos = {"eos_token_id": _single_eos(tokenizer, stop_ids)}
+    if towers:  # Its pad_token_id stays: Gemma 4 gives an image's tokens that id's per-layer input.
+        fields = multimodal_config(towers.config, config_to_hf(config) | eos) | eos
+    else:
+        fields = config_to_hf(config) | ids | eos
     if lost := config_differences(config, config_from_hf(fields)):
         raise GemmaJaxError(
             f"transformers' {config.family} can't express this model's {', '.join(lost)}. "
             "Save it in the orbax format."
         )
-    ids: dict[str, Any] = {}
-    if tokenizer is not None:
-        for file, data in exported_files(tokenizer).items():
-            (folder / file).write_bytes(data)
-        ids["bos_token_id"] = tokenizer.token_id(tokenizer.special_tokens.get("bos_token", ""))
-        pad = tokenizer.token_id(tokenizer.special_tokens.get("pad_token", ""))
-        ids["pad_token_id"] = pad if pad is not None and pad < config.vocab_size else None
-    stop_ids = list(exported_stop_ids(checkpoint))
-    fields |= ids | {"eos_token_id": _single_eos(tokenizer, stop_ids)}
     fields |= {"dtype": dtype.name, "torch_dtype": dtype.name}
     if checkpoint.history:
         fields["gemma_jax_history"] = checkpoint.history
@@ -53,24 +90,18 @@ def write_hf(
     generation = ids | {"eos_token_id": stop_ids or None} | checkpoint.sampling
     _write_json(folder / "generation_config.json", generation)
 
-    shards: list[dict[str, str]] = [{}]  # Each maps our names to theirs.
-    sizes = {name: math.prod(t.shape) * dtype.itemsize for name, t in checkpoint.tensors.items()}
-    for name, size in sizes.items():
-        if shards[-1] and size + sum(sizes[held] for held in shards[-1]) > SHARD_BYTES:
-            shards.append({})
-        shards[-1][name] = hf_key(config, name)
-    files: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        part = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        tensors = {key: checkpoint.tensors[name] for name, key in shard.items()}
-        count = sum(1 for tensor in tensors.values() for _ in tensor.blocks())
-        values = (block.values for block in itertools.islice(blocks, count))
-        shapes = {key: stored_shape(config, checkpoint.specs[name]) for name, key in shard.items()}
-        write_safetensors(folder / f"model{part}.safetensors", shapes, dtype, values)
-        files |= dict.fromkeys(tensors, f"model{part}.safetensors")
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
-        _write_json(folder / "model.safetensors.index.json", index)
+
+def _shards(sizes: dict[str, int]) -> list[list[str]]:
+    """The keys in order, in runs of at most `SHARD_BYTES`."""
+    shards: list[list[str]] = [[]]
+    filled = 0
+    for key, size in sizes.items():
+        if shards[-1] and filled + size > SHARD_BYTES:
+            shards.append([])
+            filled = 0
+        shards[-1].append(key)
+        filled += size
+    return shards
 
 
 def _single_eos(tokenizer: Tokenizer | None, stop_ids: list[int]) -> int | None:
@@ -88,5 +119,5 @@ def _single_eos(tokenizer: Tokenizer | None, stop_ids: list[int]) -> int | None:
     return eos
 
 
-def _write_json(path: Path, fields: dict[str, Any]) -> None:
+def _write_json(path: Path, fields: Mapping[str, object]) -> None:
     path.write_text(json.dumps(fields, indent=2) + "\n")

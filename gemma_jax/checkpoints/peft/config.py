@@ -1,7 +1,7 @@
-"""adapter_config.json, PEFT's names for modules, and how an adapter's base was held in training.
+"""An adapter's settings: adapter_config.json, the modules it selects, and the base's precision.
 
-The record is in the metadata of the adapter's safetensors file. PEFT warns of an unknown key in its
-config, and there the record would also outlive the tensors that it describes.
+The precision that the base had in training is in the metadata of the adapter's safetensors file.
+PEFT warns of an unknown key in its config, where it would also outlive the tensors it describes.
 """
 
 import re
@@ -57,10 +57,13 @@ _ENDINGS = {
     rf"{_INNER}original_module\.weight": "original",
     rf"{_INNER}(modules_to_save\.(default\.)?)?weight": "replacement",
 }
+_PEFT_WRAPPERS = re.compile(r"\b(base_layer|original_module|modules_to_save(\.default)?)\.")
 # Parameters that are no module's weight. `modules_to_save` copies them with their module.
 _BARE = re.compile(r".+\.(router\.(per_expert_)?scale|experts\.(gate_up|down)_proj)")
 
 TRAINING_RECORD = "training.json"  # Where 0.1.0 and 0.2.0 have it.
+
+NARROWING = ("exclude_modules", "layers_to_transform", "layers_pattern")  # Of `target_modules`.
 
 _METADATA_PREFIX = "gemma_jax_base_"
 
@@ -98,7 +101,7 @@ _HARMLESS = {
     "switched off by PEFT for these layers": "fan_in_fan_out",
 }
 _TYPES = ("LORA", "TRAINABLE_TOKENS")
-_STARTS_THAT_KEEP_THE_BASE = (
+_INITS_THAT_KEEP_THE_BASE = (
     "true",
     "false",
     "none",
@@ -108,8 +111,8 @@ _STARTS_THAT_KEEP_THE_BASE = (
     "mica",
     "nora",
 )
-_STARTS_THAT_CHANGE_IT = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
-_WAY = "Merge it with PEFT's merge_and_unload(), and load the result."
+_INITS_THAT_CHANGE_IT = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
+_HINT = "Merge it with PEFT's merge_and_unload(), and load the result."
 
 
 def split_key(key: str) -> tuple[str, str | None]:
@@ -119,6 +122,16 @@ def split_key(key: str) -> tuple[str, str | None]:
         if match := re.fullmatch(rf"(.+?)\.{ending}", key):
             return match[1], part
     return key, "replacement" if _BARE.fullmatch(key) else None
+
+
+def split_tower_key(key: str) -> tuple[str, str]:
+    """As `split_key`, but a whole tensor may be any parameter, so its path is its own key."""
+    path, part = split_key(key)
+    if part in ("a", "b", "magnitude"):
+        return path, part
+    key = unwrapped(key).removeprefix(_PREFIX)
+    part = "original" if ".original_module." in key else "replacement"
+    return _PEFT_WRAPPERS.sub("", key), part
 
 
 @dataclass(frozen=True)
@@ -134,7 +147,10 @@ class Precision:
         return self != Precision()
 
     def metadata(self) -> dict[str, str]:
-        return {f"{_PREFIX}dtype": self.dtype, f"{_PREFIX}quantize": self.quantize or "none"}
+        fields = {"dtype": self.dtype, "quantize": self.quantize or "none"}
+        if self.legacy_int4:
+            fields["legacy_int4"] = "true"
+        return {_METADATA_PREFIX + key: value for key, value in fields.items()}
 
     def or_given(self, dtype: str, quantize: str | None) -> tuple[str, str | None]:
         """The options, with these in place of any that the user left open."""
@@ -152,26 +168,26 @@ def read_precision(weights: Path) -> Precision | None:
         return None
     with safetensors.safe_open(weights, "numpy") as file:
         metadata = file.metadata() or {}
-    if f"{_PREFIX}dtype" in metadata:
+    if f"{_METADATA_PREFIX}dtype" in metadata:
         fields = {key.removeprefix(_METADATA_PREFIX): value for key, value in metadata.items()}
-        return _checked(weights, fields)
+        return _checked(weights, fields, legacy=fields.get("legacy_int4") == "true")
     record = weights.with_name(TRAINING_RECORD)
     # A user's own data may have that name too.
     if record.is_file() and b'"quantize"' in first_bytes(record, MAX_JSON_BYTES):
         with parsing(record):
             settings = read_json(record).get("settings")
-            return _checked(record, settings) if settings else None
+            return _checked(record, settings, legacy=True) if settings else None
     return None
 
 
-def _checked(path: Path, fields: Mapping[str, Any]) -> Precision:
+def _checked(path: Path, fields: Mapping[str, Any], legacy: bool) -> Precision:
     dtype, quantize = fields.get("dtype"), fields.get("quantize")
     if dtype not in ("float32", "bfloat16") or quantize not in (None, "none", *MODES):
         raise GemmaJaxError(
             f"{path} says that the adapter's base had dtype {dtype!r:.40} and quantize "
             f"{quantize!r:.40}, which this gemma-jax doesn't know. Upgrade it."
         )
-    return Precision(dtype, None if quantize == "none" else quantize)
+    return Precision(dtype, None if quantize == "none" else quantize, legacy and quantize == "int4")
 
 
 def check_quantize(folder: Path, trained: Precision | None, quantize: str | None) -> None:
@@ -192,27 +208,27 @@ def read_settings(folder: Path) -> dict[str, Any]:
     if kind.upper() not in _TYPES:
         raise GemmaJaxError(
             f"The adapter {folder} sets peft_type to {kind!r:.100}. Only LoRA, rsLoRA, DoRA and "
-            f"trainable tokens can be merged here. {_WAY}"
+            f"trainable tokens can be merged here. {_HINT}"
         )
     harmless = " ".join(_HARMLESS.values()).split()
-    check_settings(folder / SETTINGS, settings, _READ, harmless, _WAY)
+    check_settings(folder / SETTINGS, settings, _READ, harmless, _HINT)
     for target in settings.get("target_parameters") or []:
         if not str(target).endswith(PARAMETERS):
             raise GemmaJaxError(
                 f"The adapter {folder} sets target_parameters to {target!r:.100}. Of those, only "
-                f"the experts' {' and '.join(PARAMETERS)} can be merged here. {_WAY}"
+                f"the experts' {' and '.join(PARAMETERS)} can be merged here. {_HINT}"
             )
-    start = str(settings.get("init_lora_weights")).lower()
-    if start.startswith(_STARTS_THAT_CHANGE_IT):
+    init = str(settings.get("init_lora_weights")).lower()
+    if init.startswith(_INITS_THAT_CHANGE_IT):
         raise GemmaJaxError(
-            f"The adapter {folder} was initialised with {start}, which changes the base's weights, "
+            f"The adapter {folder} was initialised with {init}, which changes the base's weights, "
             "so merging it into the stock base would be wrong. Save it as a plain LoRA (PEFT's "
             "path_initial_model_for_weight_conversion), or merge it in PEFT."
         )
-    if start not in _STARTS_THAT_KEEP_THE_BASE:
+    if init not in _INITS_THAT_KEEP_THE_BASE:
         raise GemmaJaxError(
-            f"The adapter {folder} sets init_lora_weights to {start!r:.100}. We don't know whether "
-            f"that leaves the base's weights as they were. {_WAY}"
+            f"The adapter {folder} sets init_lora_weights to {init!r:.100}. We don't know whether "
+            f"that leaves the base's weights as they were. {_HINT}"
         )
     return settings
 
@@ -244,6 +260,11 @@ def is_targeted(settings: dict[str, Any], path: str) -> bool:
         return _matches(targets, path)
     layers = layers if isinstance(layers, list) else [layers]
     return _matches(targets, path) and any(f"layers.{index}." in path for index in layers)
+
+
+def narrows_targets(settings: dict[str, Any]) -> bool:
+    """Whether some of the modules that `target_modules` names are left out."""
+    return any(settings.get(name) not in (None, [], "") for name in NARROWING)
 
 
 def is_targeted_parameter(settings: dict[str, Any], path: str) -> bool:

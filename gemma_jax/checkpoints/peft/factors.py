@@ -1,6 +1,6 @@
 """An adapter in memory: low-rank factors for each matrix that allows it, and the rest."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +10,7 @@ from gemma_jax.checkpoints.peft.config import Precision
 from gemma_jax.checkpoints.peft.read import Adapter, Module
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.model.params import TensorSpec, tensor_specs
-
-_PARTS = ("a", "b", "magnitude", "tokens", "replacement", "original")
+from gemma_jax.model.params import tensor_specs
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ def low_rank_factors(config: ModelConfig, adapters: Sequence[Adapter]) -> dict[s
     factors = {}
     for name, spec in tensor_specs(config).items():
         found = [(each, module) for each in adapters if (module := each.module_for(config, name))]
-        only_products = all(_present(module) == ["a", "b"] for _, module in found)
+        only_products = all(module.parts.keys() == {"a", "b"} for _, module in found)
         if found and only_products and spec.role == "matrix":
             factors[name] = _joined([_read(adapter, module) for adapter, module in found])
     return factors
@@ -60,25 +58,13 @@ def other_updates(
     config: ModelConfig, adapter: Adapter, unmerged: Container[str]
 ) -> dict[str, Update]:
     """They are read now, since a trainer may delete or rewrite its checkpoints."""
-    return {
-        spec.name: _read(adapter, module)
-        for spec, module in _modules(config, adapter)
-        if spec.name not in unmerged
-    }
-
-
-def _modules(config: ModelConfig, adapter: Adapter) -> Iterator[tuple[TensorSpec, Module]]:
-    for spec in tensor_specs(config).values():
-        if module := adapter.module_for(config, spec.name):
-            yield spec, module
-
-
-def _present(module: Module) -> list[str]:
-    return [part for part in _PARTS if getattr(module, part)]
+    names = [name for name in tensor_specs(config) if name not in unmerged]
+    modules = {name: adapter.module_for(config, name) for name in names}
+    return {name: _read(adapter, module) for name, module in modules.items() if module}
 
 
 def _read(adapter: Adapter, module: Module) -> Update:
-    parts = {part: getattr(module, part).whole() for part in _present(module)}
+    parts = {part: tensor.whole() for part, tensor in module.parts.items()}
     if not all(np.isfinite(values).all() for values in parts.values()):
         raise GemmaJaxError(
             f"The adapter {adapter.folder} holds NaN or infinity in {module.path}. The file is "

@@ -8,13 +8,20 @@ from pathlib import Path
 import numpy as np
 
 from gemma_jax.checkpoints.atomic import finish_killed_save
-from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few, pieces_without_rows, stop_ids_of
+from gemma_jax.checkpoints.checkpoint import (
+    Checkpoint,
+    Origin,
+    first_few,
+    pieces_without_rows,
+    stop_ids_of,
+)
 from gemma_jax.checkpoints.families import FAMILIES
 from gemma_jax.checkpoints.files import optional_json, parsing
 from gemma_jax.checkpoints.hf import sentence_transformers
 from gemma_jax.checkpoints.hf.config import hf_sampling, hf_stop_ids
+from gemma_jax.checkpoints.orbax.google_lora import check_same_base, find_google_lora
 from gemma_jax.checkpoints.peft import experts
-from gemma_jax.checkpoints.peft.config import is_copied, token_ids
+from gemma_jax.checkpoints.peft.config import WEIGHT_FILES, is_copied, token_ids
 from gemma_jax.checkpoints.peft.read import (
     Adapter,
     Module,
@@ -38,7 +45,82 @@ _OTHER_TABLES = {  # What each is called, and what makes PEFT save it.
 }
 
 
-def merge_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
+def open_adapter(source: Source) -> Adapter:
+    path = local_path(source, need="adapter")
+    finish_killed_save(path)
+    return find_google_lora(path) or read_adapter(path)
+
+
+def apply_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
+    """For a checkpoint that is already open. A tensor that doesn't change stays the same object."""
+    merged = adapted(checkpoint, adapter, with_tokenizer=True)
+    return dataclasses.replace(merged, stop_ids=stop_ids_of(merged, merged.tokenizer))
+
+
+def adapted(checkpoint: Checkpoint, adapter: Adapter, with_tokenizer: bool) -> Checkpoint:
+    """The checkpoint with the adapter's weights, and the tokenizer and settings saved with them."""
+    bits = checkpoint.usual_bits
+    name = public_name(os.path.abspath(adapter.folder))  # noqa: PTH100 (It follows no link.)
+    record = {"adapter": name, "base": f"{bits}-bit" if bits else "unquantised"}
+    check_same_base(checkpoint, adapter)
+    merged = _merge_weights(checkpoint, adapter)
+    if with_tokenizer and (tokenizer := load_tokenizer(adapter.folder)):
+        if beyond := pieces_without_rows(tokenizer, merged.config.vocab_size):
+            raise GemmaJaxError(
+                f"The tokenizer of the adapter {adapter.folder} has {tokenizer.vocab_size:,} "
+                f"pieces, but the embedding has {merged.config.vocab_size:,} rows: none for "
+                f"{first_few(beyond)}. Save the adapter again with save_embedding_layers=True."
+            )
+        ends = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
+        merged = dataclasses.replace(merged, tokenizer=tokenizer, stop_ids=merged.stop_ids + ends)
+    generation = optional_json(adapter.folder / "generation_config.json")
+    embedding_settings = merged.embedding_settings
+    if merged.config.embedding_size:
+        embedding_settings = _embedding_settings(embedding_settings, adapter.folder)
+    return dataclasses.replace(
+        merged,
+        stop_ids=(*merged.stop_ids, *hf_stop_ids({}, generation)),
+        sampling=merged.sampling | hf_sampling(generation),
+        embedding_settings=embedding_settings,
+        origin=_with_tower_updates(merged.origin, adapter),
+        history=(*merged.history, record),
+        files=(*merged.files, adapter.folder),
+        adapters=(*merged.adapters, adapter),
+    )
+
+
+def _with_tower_updates(origin: Origin, adapter: Adapter) -> Origin:
+    """Keep what the adapter has for the towers, for an export to merge."""
+    if not adapter.towers:
+        return origin
+    if origin.towers is None:
+        if not adapter.modules:
+            raise GemmaJaxError(
+                f"The adapter {adapter.folder} has no tensors for a text model, and this model has "
+                "no towers, so it matches nothing. Use the base that it was trained on"
+                f"{adapter.base_hint}."
+            )
+        return dataclasses.replace(origin, skipped_towers=True)
+    # A trainer may delete its checkpoints, so factors are read now. Whole tensors can be too large.
+    modules = {key: _with_factors_read(module) for key, module in adapter.towers.items()}
+    source = origin.towers
+    if any(module.replacement for module in modules.values()):
+        source = source.watching(adapter.folder / name for name in WEIGHT_FILES)
+    kept = dataclasses.replace(adapter, modules={}, towers=modules)
+    source = dataclasses.replace(source, adapters=(*source.adapters, kept))
+    return dataclasses.replace(origin, towers=source)
+
+
+def _with_factors_read(module: Module) -> Module:
+    factors = {
+        part: dataclasses.replace(tensor, read=tensor.whole().__getitem__)
+        for part, tensor in module.parts.items()
+        if part in ("a", "b", "magnitude")
+    }
+    return dataclasses.replace(module, **factors)
+
+
+def _merge_weights(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
     config = checkpoint.config
     untied = checkpoint.untied()
     before = untied.tensors
@@ -57,15 +139,15 @@ def merge_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
             twin = ours[_TWIN[name]] if config.tied_head and name in _TWIN else None
             spec, own = untied.specs[name], ours[name]
             if spec.role == "experts":
-                changed = _changed_experts(config, spec, tensor, adapter, own, whole_reads)
+                after[name] = _changed_experts(config, spec, tensor, adapter, own, whole_reads)
             else:
-                changed = _changed(spec.role, tensor, adapter, own, twin, whole_reads)
-            after[name] = tensor if changed is tensor else _marked(changed, tensor, adapter)
+                after[name] = changed_tensor(spec.role, tensor, adapter, own, twin, whole_reads)
 
     rows = _vocabulary_size(adapter, untied, after)
     with parsing(adapter.folder):
         check_coverage(adapter, untied)
-    if all(same_values(before[name], after[name], 1e-6) for name in before):
+    same_text = all(same_values(before[name], after[name], 1e-6) for name in before)
+    if same_text and not any(map(_is_trained, adapter.towers.values())):
         warn(f"The adapter {adapter.folder} changes nothing. Was it saved before training?")
     old_peft = "peft_version" not in adapter.settings
     if old_peft and FAMILIES[config.family].old_peft_misses_embedding_scale:
@@ -78,7 +160,14 @@ def merge_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
     return dataclasses.replace(checkpoint, config=config, tensors=after, quantize=None)
 
 
-def _changed(
+def _is_trained(module: Module) -> bool:
+    """PEFT starts one of the two factors at zero."""
+    if module.replacement:
+        return True
+    return all(factor and factor.whole().any() for factor in (module.a, module.b))
+
+
+def changed_tensor(
     role: Role,
     base: Tensor,
     adapter: Adapter,
@@ -87,7 +176,7 @@ def _changed(
     whole_reads: WholeReads,
 ) -> Tensor:
     """`twin` is the module that shares this one's matrix. Some of its changes reach both."""
-    tensor = _start(adapter, own, twin) or base
+    tensor = _replacement(adapter, own, twin) or base
     rows = tensor.shape[0] if role == "table" else base.shape[0]  # A vocabulary may be resized.
     _check_fit(adapter, tensor, (rows, *base.shape[1:]))
     if own and own.tokens:
@@ -96,7 +185,7 @@ def _changed(
         tensor = _with_tokens(tensor, adapter, twin)
     if own and (own.a or own.b or own.magnitude):
         tensor = _with_lora(tensor, adapter, own, whole_reads)
-    return tensor
+    return base if tensor is base else _marked(tensor, base, adapter)
 
 
 def _changed_experts(
@@ -111,10 +200,11 @@ def _changed_experts(
         return base
     shape = stored_shape(config, spec)
     if own.replacement:
-        return _check_fit(adapter, own.replacement, shape).as_matrix()
+        return _marked(_check_fit(adapter, own.replacement, shape).as_matrix(), base, adapter)
     count, outputs, inputs = shape
     a, b = _factors(adapter, own, count * adapter.rank(own), outputs, inputs)
-    return experts.with_factors(base, a, b, adapter.scale(own), count, whole_reads)
+    merged = experts.with_factors(base, a, b, adapter.scale(own), count, whole_reads)
+    return _marked(merged, base, adapter)
 
 
 def _marked(changed: Tensor, base: Tensor, adapter: Adapter) -> Tensor:
@@ -136,7 +226,7 @@ def _vocabulary_size(adapter: Adapter, untied: Checkpoint, after: dict[str, Tens
     return rows
 
 
-def _start(adapter: Adapter, own: Module | None, twin: Module | None) -> Tensor | None:
+def _replacement(adapter: Adapter, own: Module | None, twin: Module | None) -> Tensor | None:
     """The whole matrix, if the adapter has one to put in the base's place."""
     if own and (own.replacement or own.original):
         return own.replacement or own.original
@@ -232,47 +322,6 @@ def _refuse_old_embedding_scale(folder: Path, embedding: Module | None) -> None:
             "training. Train it again with a newer PEFT. To apply it as today's PEFT does, add "
             '"peft_version": "0.18.0" to its adapter_config.json.'
         )
-
-
-def open_adapter(source: Source) -> Adapter:
-    path = local_path(source, need="adapter")
-    finish_killed_save(path)
-    return read_adapter(path)
-
-
-def apply_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """For a checkpoint that is already open. A tensor that doesn't change stays the same object."""
-    merged = adapted(checkpoint, adapter, with_tokenizer=True)
-    return dataclasses.replace(merged, stop_ids=stop_ids_of(merged, merged.tokenizer))
-
-
-def adapted(checkpoint: Checkpoint, adapter: Adapter, with_tokenizer: bool) -> Checkpoint:
-    bits = checkpoint.usual_bits
-    name = public_name(os.path.abspath(adapter.folder))  # noqa: PTH100 (It follows no link.)
-    record = {"adapter": name, "base": f"{bits}-bit" if bits else "unquantised"}
-    merged = merge_adapter(checkpoint, adapter)
-    if with_tokenizer and (tokenizer := load_tokenizer(adapter.folder)):
-        if beyond := pieces_without_rows(tokenizer, merged.config.vocab_size):
-            raise GemmaJaxError(
-                f"The tokenizer of the adapter {adapter.folder} has {tokenizer.vocab_size:,} "
-                f"pieces, but the embedding has {merged.config.vocab_size:,} rows: none for "
-                f"{first_few(beyond)}. Save the adapter again with save_embedding_layers=True."
-            )
-        ends = () if tokenizer.eos_id is None else (tokenizer.eos_id,)
-        merged = dataclasses.replace(merged, tokenizer=tokenizer, stop_ids=merged.stop_ids + ends)
-    generation = optional_json(adapter.folder / "generation_config.json")
-    merged = dataclasses.replace(
-        merged,
-        stop_ids=(*merged.stop_ids, *hf_stop_ids({}, generation)),
-        sampling=merged.sampling | hf_sampling(generation),
-    )
-    if merged.config.embedding_size:
-        settings = _embedding_settings(merged.embedding_settings, adapter.folder)
-        merged = dataclasses.replace(merged, embedding_settings=settings)
-    history = (*merged.history, record)
-    files = (*merged.files, adapter.folder)
-    adapters = (*merged.adapters, adapter)
-    return dataclasses.replace(merged, history=history, files=files, adapters=adapters)
 
 
 def _embedding_settings(

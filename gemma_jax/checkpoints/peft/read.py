@@ -1,5 +1,6 @@
-"""A PEFT adapter's folder: its tensors by module, checked against what its config says was trained."""
+"""Reading a PEFT adapter: its tensors by module, checked against what its config targets."""
 
+import dataclasses
 import math
 import re
 from dataclasses import dataclass
@@ -22,10 +23,18 @@ from gemma_jax.checkpoints.peft.config import (
     read_precision,
     read_settings,
     split_key,
+    split_tower_key,
 )
 from gemma_jax.checkpoints.peft.experts import parameter_path
 from gemma_jax.checkpoints.tensor import Tensor, same_values
-from gemma_jax.checkpoints.tensor_names import IGNORED, hf_module, is_unused, plain_key
+from gemma_jax.checkpoints.tensor_names import (
+    hf_module,
+    is_text,
+    is_tower,
+    is_unused,
+    plain_key,
+    tower_key,
+)
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, real_number, whole_number
@@ -37,6 +46,8 @@ _MULTIMODAL_ROOTS = ("language_model.model.", "model.language_model.")
 
 @dataclass
 class Module:
+    """The tensors that an adapter has for one weight of the base."""
+
     path: str  # As in the adapter's own keys, which its patterns are matched against.
     a: Tensor | None = None
     b: Tensor | None = None
@@ -46,17 +57,23 @@ class Module:
     original: Tensor | None = None  # What `replacement` was copied from, before training.
 
     @property
+    def parts(self) -> dict[str, Tensor]:
+        """The tensors that it has, by field."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    @property
     def transposed(self) -> bool:
         """PEFT sees an embedding as a matrix from the vocabulary to the width."""
-        return self.path.endswith(("embed_tokens", "embed_tokens_per_layer"))
+        return self.path.endswith(("embed_tokens", "embed_tokens_per_layer", "position_embedding"))
 
 
 @dataclass(frozen=True)
 class Adapter:
     folder: Path
     settings: dict[str, Any]
-    modules: dict[str, Module]  # By `names.plain_key` of the path.
+    modules: dict[str, Module]  # The text model's, by `plain_key` of the path.
     base_precision: Precision | None = None
+    towers: dict[str, Module] = dataclasses.field(default_factory=dict)  # By `tower_key`.
 
     @property
     def base_hint(self) -> str:
@@ -89,13 +106,23 @@ def read_adapter(path: Path) -> Adapter:
         raise _not_an_adapter(path, folder)
     settings = read_settings(folder)
     modules: dict[str, Module] = {}
+    towers: dict[str, Module] = {}
     weights = _weight_file(path, folder)
-    for key, tensor in read_tensors(weights).items():
-        if IGNORED.search(key):
+    for key, tensor in read_tensors(weights, "all").items():
+        field: str | None
+        if is_text(key):
+            name, field = split_key(key)
+            name = parameter_path(name, settings.get("target_parameters") or [])
+            module = modules.setdefault(plain_key(name), Module(name))
+        elif is_tower(key):
+            name, field = split_tower_key(key)
+            is_whole = field in ("replacement", "original")
+            weight = tower_key(name if is_whole else f"{name}.weight")
+            module = towers.setdefault(weight, Module(name))
+            if not is_whole:
+                module.path = name  # Patterns are matched against the module, not its weight.
+        else:
             continue
-        name, field = split_key(key)
-        name = parameter_path(name, settings.get("target_parameters") or [])
-        module = modules.setdefault(plain_key(name), Module(name))
         # With save_embedding_layers, PEFT writes a trained copy twice, under two names.
         earlier = getattr(module, field) if field else None
         clashes = earlier is not None and not same_values(earlier, tensor)
@@ -105,13 +132,13 @@ def read_adapter(path: Path) -> Adapter:
                 "with PEFT's merge_and_unload(), and load the result."
             )
         setattr(module, field, tensor)
-    if not modules:
+    if not modules and not towers:
         raise GemmaJaxError(
-            f"The adapter {folder} has no tensors for a text model, so it matches nothing. It may "
+            f"The adapter {folder} has no tensors for a model, so it matches nothing. It may "
             "have been saved from a model that was sharded (DeepSpeed ZeRO-3, FSDP) or already "
             "merged. Save it again."
         )
-    return Adapter(folder, settings, modules, read_precision(weights))
+    return Adapter(folder, settings, modules, read_precision(weights), towers)
 
 
 def _weight_file(path: Path, folder: Path) -> Path:

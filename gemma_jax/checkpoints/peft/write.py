@@ -15,7 +15,13 @@ from gemma_jax.checkpoints.checkpoint import Origin, first_few
 from gemma_jax.checkpoints.destination import writing
 from gemma_jax.checkpoints.hf import sentence_transformers
 from gemma_jax.checkpoints.hf.safetensors_file import write_safetensors
-from gemma_jax.checkpoints.peft.config import SAFETENSORS, SETTINGS, WEIGHT_FILES, Precision
+from gemma_jax.checkpoints.peft.config import (
+    NARROWING,
+    SAFETENSORS,
+    SETTINGS,
+    WEIGHT_FILES,
+    Precision,
+)
 from gemma_jax.checkpoints.peft.experts import wrapper_path
 from gemma_jax.checkpoints.peft.factors import Update
 from gemma_jax.checkpoints.sources import CONFIG_FILES, Source, refuse_url
@@ -27,7 +33,6 @@ from gemma_jax.model.params import tensor_specs
 from gemma_jax.text.tokenizer import FILE_NAMES
 
 _DEFAULTS = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "lora_dropout": 0.0, "bias": "none"}
-_NARROWING = ("exclude_modules", "layers_to_transform", "layers_pattern")  # Of `target_modules`.
 
 # Nothing loads without the first.
 _WRITTEN = (
@@ -37,6 +42,39 @@ _WRITTEN = (
     "generation_config.json",
     *sentence_transformers.ENTRIES,
 )
+
+
+def write_adapter(
+    path: Source,
+    config: ModelConfig,
+    origin: Origin,
+    updates: Mapping[str, Update],
+    settings: Mapping[str, Any],
+    base_precision: Precision,
+    embedding_settings: sentence_transformers.EmbeddingSettings,
+    other_files: Mapping[str, bytes],
+    overwrite: bool = False,
+) -> None:
+    """`updates` are by tensor name. The folder is either whole or as it was."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise GemmaJaxError(f"Expected the path of a folder to write, not {path!r}.")
+    refuse_url(os.fspath(path))
+    folder = Path(path).expanduser().resolve()
+    towers = _tower_updates(origin)
+    tensors = _by_key(config, origin, updates) | _towers_by_key(towers)
+    text = json.dumps(_settings(config, origin, updates, towers, settings), indent=2) + "\n"
+    files = {**other_files, SETTINGS: text.encode()}
+
+    with writing(path), sole_writer(folder) as staging:
+        old = _replaced(folder, overwrite)
+        shapes = {key: array.shape for key, array in tensors.items()}
+        values = (np.asarray(array, FLOAT32) for array in tensors.values())
+        write_safetensors(staging / SAFETENSORS, shapes, FLOAT32, values, base_precision.metadata())
+        sentence_transformers.write_settings(staging, config, embedding_settings)
+        sentence_entries = sentence_transformers.ENTRIES if config.embedding_size else ()
+        for name, data in files.items():
+            (staging / name).write_bytes(data)
+        replace_entries(folder, staging, old, [SAFETENSORS, *sentence_entries, *files])
 
 
 def module_path(config: ModelConfig, origin: Origin, name: str) -> str:
@@ -50,42 +88,59 @@ def alpha_of(scale: float, divisor: float) -> float:
     return float(f"{scale * divisor:.7g}")
 
 
-def adapter_settings(
-    config: ModelConfig, origin: Origin, updates: Mapping[str, Update], given: Mapping[str, Any]
+def _settings(
+    config: ModelConfig,
+    origin: Origin,
+    updates: Mapping[str, Update],
+    towers: Mapping[str, Update],
+    given: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`given` are those that it was read with. What depends on the base's layout is made anew."""
-    settings = _DEFAULTS | {name: value for name, value in given.items() if name not in _NARROWING}
+    settings = _DEFAULTS | {name: value for name, value in given.items() if name not in NARROWING}
     settings |= {
         "base_model_name_or_path": origin.name,
         "revision": origin.revision,
         "inference_mode": True,
     }
-    if saved := given.get("modules_to_save"):  # Those of a vision tower were never read.
-        paths = [module_path(config, origin, name) for name in updates]
-        settings["modules_to_save"] = [
-            ending for ending in saved if any(ending in path for path in paths)
-        ]
+    paths = {name: module_path(config, origin, name) for name in updates}
+    if saved := given.get("modules_to_save"):
+        written = [*paths.values(), *towers]
+        settings["modules_to_save"] = [end for end in saved if any(end in p for p in written)]
 
     specs = tensor_specs(config)
-    experts = [name for name, spec in specs.items() if spec.role == "experts"]
-    ranks, alphas, targets, parameters = {}, {}, [], []
-    for name, update in updates.items():
-        if update.scale is not None:
-            key, rank = plain_key(hf_module(config, name)), len(update.parts["a"])
-            if name in experts:
-                rank //= config.num_experts
-                parameters.append(module_path(config, origin, name))
-            else:
-                targets.append(name)
-            alpha = alpha_of(update.scale, math.sqrt(rank) if given.get("use_rslora") else rank)
-            ranks[key], alphas[key] = rank, int(alpha) if alpha.is_integer() else alpha
-    if parameters:
-        settings["target_parameters"] = parameters
+    factors = {name: update for name, update in updates.items() if update.scale is not None}
+    experts = [name for name in factors if name in specs and specs[name].role == "experts"]
+    # These endings match with or without the "vision_model." that transformers 5 dropped.
+    tower_factors = {
+        path.rpartition("vision_model.")[2]: update
+        for path, update in towers.items()
+        if update.scale is not None
+    }
+    ranks = {ending: len(update.parts["a"]) for ending, update in tower_factors.items()}
+    scales = {ending: update.scale for ending, update in tower_factors.items()}
+    for name, update in factors.items():
+        # A tower has layers of the same names, which a short pattern would match too.
+        pattern = paths[name] if tower_factors else plain_key(hf_module(config, name))
+        ranks[pattern] = len(update.parts["a"]) // (config.num_experts if name in experts else 1)
+        scales[pattern] = update.scale
+    if experts:
+        settings["target_parameters"] = [paths[name] for name in experts]
     if ranks:
-        settings["target_modules"] = _target_modules(config, origin, targets)
+        modules = [name for name in factors if name not in experts]
+        if tower_factors:
+            settings["target_modules"] = [*(paths[name] for name in modules), *tower_factors]
+        else:
+            settings["target_modules"] = _target_modules(config, origin, modules)
+        rslora = bool(given.get("use_rslora"))
+        alphas = {key: _alpha(scales[key] or 0.0, rank, rslora) for key, rank in ranks.items()}
         settings["r"], settings["rank_pattern"] = _usual_and_others(ranks)
         settings["lora_alpha"], settings["alpha_pattern"] = _usual_and_others(alphas)
     return settings
+
+
+def _alpha(scale: float, rank: int, rslora: bool) -> float:
+    alpha = alpha_of(scale, math.sqrt(rank) if rslora else rank)
+    return int(alpha) if alpha.is_integer() else alpha
 
 
 def _target_modules(config: ModelConfig, origin: Origin, names: list[str]) -> list[str] | str:
@@ -109,38 +164,6 @@ def _usual_and_others(values: Mapping[str, float]) -> tuple[float, dict[str, flo
     return usual, {key: value for key, value in values.items() if value != usual}
 
 
-def write_adapter(
-    path: Source,
-    config: ModelConfig,
-    origin: Origin,
-    updates: Mapping[str, Update],
-    settings: Mapping[str, Any],
-    base_precision: Precision,
-    embedding_settings: sentence_transformers.EmbeddingSettings,
-    other_files: Mapping[str, bytes],
-    overwrite: bool = False,
-) -> None:
-    """`updates` are by tensor name. The folder is either whole or as it was."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise GemmaJaxError(f"Expected the path of a folder to write, not {path!r}.")
-    refuse_url(os.fspath(path))
-    folder = Path(path).expanduser().resolve()
-    tensors = _by_key(config, origin, updates)
-    text = json.dumps(adapter_settings(config, origin, updates, settings), indent=2) + "\n"
-    files = {**other_files, SETTINGS: text.encode()}
-
-    with writing(path), sole_writer(folder) as staging:
-        old = _replaced(folder, overwrite)
-        shapes = {key: array.shape for key, array in tensors.items()}
-        values = (np.asarray(array, FLOAT32) for array in tensors.values())
-        write_safetensors(staging / SAFETENSORS, shapes, FLOAT32, values, base_precision.metadata())
-        sentence_transformers.write_settings(staging, config, embedding_settings)
-        sentence_entries = sentence_transformers.ENTRIES if config.embedding_size else ()
-        for name, data in files.items():
-            (staging / name).write_bytes(data)
-        replace_entries(folder, staging, old, [SAFETENSORS, *sentence_entries, *files])
-
-
 def _by_key(
     config: ModelConfig, origin: Origin, updates: Mapping[str, Update]
 ) -> dict[str, np.ndarray]:
@@ -159,11 +182,43 @@ def _by_key(
     return tensors
 
 
+def _tower_updates(origin: Origin) -> dict[str, Update]:
+    """What the model's adapter has for the towers, by path. Nothing here ever changes it."""
+    if origin.towers is None or not origin.towers.adapters:
+        return {}
+    (adapter,) = origin.towers.adapters
+    if any(module.replacement for module in adapter.towers.values()):
+        origin.towers.check_unchanged()
+    return {
+        f"model.{plain_key(module.path)}": Update(
+            {part: tensor.whole() for part, tensor in module.parts.items() if part != "original"},
+            adapter.scale(module) if module.a else None,
+        )
+        for module in adapter.towers.values()
+    }
+
+
+def _towers_by_key(updates: Mapping[str, Update]) -> dict[str, np.ndarray]:
+    adapted = {path for path, update in updates.items() if "a" in update.parts}
+    tensors = {}
+    for path, update in updates.items():
+        module, _, parameter = path.rpartition(".")
+        for part, array in update.parts.items():
+            if path in adapted:
+                key = f"{path}.{_ending(path, part, update)}"
+            else:  # A whole parameter. The bias of a module with LoRA lies inside PEFT's wrapper.
+                key = f"{module}.base_layer.{parameter}" if module in adapted else path
+            tensors[f"base_model.model.{key}"] = array
+    return tensors
+
+
 def _ending(name: str, part: str, update: Update) -> str:
     """What follows the module's path in a key."""
     if part in ("a", "b"):
         letter = part.upper()
-        is_lookup = name in ("embedding", "layer_inputs.table")
+        is_lookup = name in ("embedding", "layer_inputs.table") or name.endswith(
+            "position_embedding"
+        )
         return f"lora_embedding_{letter}" if is_lookup else f"lora_{letter}.weight"
     if part == "magnitude":
         return "lora_magnitude_vector"
