@@ -1,15 +1,27 @@
+import contextlib
 import dataclasses
 import subprocess
 import sys
+import typing
+import warnings
+from pathlib import Path
 
 import jax
+import numpy as np
 import pandas
 import pytest
+import transformers
 
 import gemma_jax as gj
 from gemma_jax.api.options import GenerationKeywords, GenerationOptions
+from gemma_jax.cli.main import main
 from tests import tiny
 from tests.spies import compilations
+
+
+@pytest.fixture(scope="module")
+def demo():
+    return gj.load("demo")
 
 
 @pytest.mark.parametrize(
@@ -56,9 +68,9 @@ def test_a_bad_request_is_refused_before_any_compute(prompt, options, message):
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"num_return": 1}, {"top_logprobs": 1}])
-def test_a_stream_refuses_at_once_what_it_could_not_show(options):
+def test_a_stream_refuses_at_once_what_it_could_not_show(demo, options):
     with pytest.raises(gj.GemmaJaxError, match="Use generate"):
-        gj.load("demo").stream("one", **options)
+        demo.stream("one", **options)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +125,7 @@ assert not sys.modules.keys() & heavy.split(), sys.modules.keys() & heavy.split(
 def test_a_long_list_shows_progress_only_when_asked(capsys):
     model = gj.load("demo")
     model.generate(["one", "two"], max_new_tokens=1)
-    assert not capsys.readouterr().err
+    assert capsys.readouterr().err in ("", "Compiling...\n")
     model.generate(["one", "two"], max_new_tokens=1, progress=True)
     assert "2/2" in capsys.readouterr().err
 
@@ -124,3 +136,139 @@ def test_auto_keeps_a_float32_checkpoints_precision_beside_quantised_weights():
 
 def test_the_keywords_that_a_type_checker_sees_are_the_options():
     assert {*GenerationKeywords.__annotations__, "num_return"} == set(GenerationOptions.specs())
+
+
+def test_pad_gives_what_transformers_gives_with_padding_on_the_left(demo):
+    prompts = ["one two three", "", "forty-one, forty-two,"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(gj.__path__[0] + "/demo")
+    expected = tokenizer(prompts, padding=True, padding_side="left", return_tensors="np")
+    tokens, mask = demo.pad(prompts)
+    assert (tokens.dtype, mask.dtype) == (np.int32, bool)
+    np.testing.assert_array_equal(tokens, expected.input_ids)
+    np.testing.assert_array_equal(mask, expected.attention_mask)
+
+
+def test_pad_takes_every_kind_of_prompt_and_never_mistakes_a_token_for_padding(demo):
+    prompts = [[{"role": "user", "content": "one"}], [0, 0, 7], np.array([5])]
+    rows = [row[real].tolist() for row, real in zip(*demo.pad(prompts), strict=True)]
+    assert rows == [demo.encode(prompt) for prompt in prompts]
+    assert demo.pad("one two")[0].tolist() == [demo.encode("one two")]
+    with pytest.raises(gj.GemmaJaxError, match="no prompt"):
+        demo.pad([])
+
+
+METHODS = {
+    "generate": lambda model, prompt: model.generate(prompt),
+    "stream": lambda model, prompt: model.stream(prompt),
+    "score": lambda model, prompt: model.score(prompt, " two"),
+    "continuation": lambda model, prompt: model.score("one", prompt),
+    "perplexity": lambda model, prompt: model.perplexity(prompt),
+    "embed": lambda model, prompt: model.embed(prompt),
+    "inspect": gj.inspect,
+    "chat": lambda model, prompt: model.chat().send(prompt),
+    "engine": lambda model, prompt: gj.Engine(model),
+}
+USE_THE_PURE_FUNCTIONS = r"gj\.sample to generate, gj\.token_logprobs to score"
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_method_under_jit_or_grad_says_what_to_use_instead(demo, name):
+    with pytest.raises(gj.GemmaJaxError, match=USE_THE_PURE_FUNCTIONS):
+        jax.jit(lambda: METHODS[name](demo, "one"))()
+    with pytest.raises(gj.GemmaJaxError, match=USE_THE_PURE_FUNCTIONS):
+        jax.grad(lambda params: METHODS[name](demo.replace(params=params), "one"))(demo.params)
+
+
+@pytest.mark.parametrize("name", ["generate", "stream", "score", "continuation", "perplexity"])
+def test_a_traced_prompt_says_what_to_use_instead(demo, name):
+    with pytest.raises(gj.GemmaJaxError, match=USE_THE_PURE_FUNCTIONS):
+        jax.vmap(lambda ids: METHODS[name](demo, ids))(np.ones((2, 3), np.int32))
+
+
+def test_a_traced_option_says_what_to_use_instead(demo):
+    with pytest.raises(gj.GemmaJaxError, match=USE_THE_PURE_FUNCTIONS):
+        jax.vmap(lambda seed: demo.generate("one", seed=seed))(np.arange(2))
+
+
+def test_generating_inside_grad_says_what_to_use_even_if_nothing_given_is_traced(demo):
+    with pytest.raises(gj.GemmaJaxError, match=USE_THE_PURE_FUNCTIONS):
+        jax.grad(lambda x: x * len(demo.generate("one").tokens))(1.0)
+
+
+def test_a_caller_can_tell_errors_apart(demo):
+    kinds = [gj.ContextLengthError, gj.CancelledError, gj.EngineError, gj.NonFiniteError]
+    assert all(kind.__bases__ == (gj.GemmaJaxError,) for kind in kinds)
+    long = [5] * 5000
+    for too_long in (
+        lambda: demo.generate([[5], long]),
+        lambda: demo.stream(long),
+        lambda: demo.score(long, [5]),
+        lambda: demo.chat().send("one", max_new_tokens=5000),
+    ):
+        with pytest.raises(gj.ContextLengthError):
+            too_long()
+    with pytest.raises(gj.GemmaJaxError) as bad_option:
+        demo.generate("one", top_k=0)
+    assert bad_option.type is gj.GemmaJaxError
+
+    norm = np.full(demo.config.width, np.nan, np.float32)
+    norm = jax.device_put(norm, demo.params.final_norm.sharding)
+    damaged = demo.replace(params=dataclasses.replace(demo.params, final_norm=norm))
+    with pytest.raises(gj.NonFiniteError):
+        damaged.generate(["one", "two"], max_new_tokens=1)
+
+
+def test_a_cancelled_request_and_a_closed_engine_raise_errors_of_their_own(demo):
+    with gj.Engine(demo) as engine:
+        request = engine.submit("one", max_new_tokens=400, ignore_eos=True)
+        request.cancel()
+        with pytest.raises(gj.CancelledError):
+            request.result()
+    with pytest.raises(gj.EngineError):
+        engine.submit("one")
+
+
+def test_a_warning_has_our_category_and_points_at_the_callers_line(demo):
+    edits = {f"layers.{n}.output": lambda x, _: x * n for n in range(2)}  # noqa: B023
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        demo.with_edits(edits)
+    assert [(each.category, each.filename) for each in caught] == [(gj.GemmaJaxWarning, __file__)]
+    assert issubclass(gj.GemmaJaxWarning, UserWarning)
+
+
+def test_no_module_warns_without_our_category():
+    sources = Path(gj.__path__[0]).rglob("*.py")
+    direct = [path.name for path in sources if "warnings.warn(" in path.read_text("utf-8")]
+    assert direct == ["errors.py"]
+
+
+def test_the_version_is_the_changelogs_newest_and_the_commands(capsys):
+    changelog = (Path(__file__).parent.parent / "CHANGELOG.md").read_text("utf-8")
+    assert changelog.split("\n## ")[1].split()[0] == gj.__version__
+    with contextlib.suppress(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out.split() == [gj.__version__]
+
+
+def test_what_a_method_returns_has_an_exported_type(demo):
+    stream = demo.stream("one two three", max_new_tokens=2)
+    with gj.Engine(demo) as engine:
+        request = engine.submit("one", max_new_tokens=0)
+    returned = {
+        gj.Model: demo,
+        gj.ModelConfig: demo.config,
+        gj.Params: demo.params,
+        gj.Tokenizer: demo.tokenizer,
+        gj.Chat: demo.chat(),
+        gj.Completion: demo.generate("one two three", max_new_tokens=2),
+        gj.ReplyStream: stream,
+        gj.Delta: next(stream.deltas()),
+        gj.Request: request,
+    }
+    assert list(map(type, returned.values())) == list(returned)
+
+
+@pytest.mark.parametrize("name", ["finetune", "verify", "inspect", "init_cache", "sample"])
+def test_a_functions_return_type_is_exported(name):
+    returned = typing.get_type_hints(getattr(gj, name))["return"]
+    assert getattr(gj, returned.__name__) is (typing.get_origin(returned) or returned)

@@ -71,7 +71,9 @@ def in_a_later_release(settings, **values):
     cls = type(settings)
     later = dataclasses.make_dataclass(cls.__name__, [("added", int, 0)], bases=(cls,), frozen=True)
     later.specs = lambda self: cls.specs()
-    return later(**vars(settings) | values)
+    given = (field.name for field in dataclasses.fields(settings) if field.init)
+    fields = {name: getattr(settings, name) for name in given}
+    return later(**fields | values)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping
 from typing import Unpack
 
 from gemma_jax.api.generation_config import options_for
-from gemma_jax.api.loaded import LoadedModel, tokenizer_of, weights_of
+from gemma_jax.api.loaded import LoadedModel, check_engine_can_run, tokenizer_of, weights_of
 from gemma_jax.api.options import NOT_STREAMED, GenerationKeywords, GenerationOptions
 from gemma_jax.api.outputs import Completion, Delta, ReplyStream
 from gemma_jax.api.request import Request, assign_seeds, check_streamable, fresh_seeds
@@ -125,6 +125,7 @@ class Chat:
             yield delta
 
     def _begin(self, new: list[Json], options: GenerationOptions, streamed: bool) -> Request:
+        check_engine_can_run(self._model)
         request: Request = Request(
             self._model,
             self._render(new, options.tools, options.thinking),

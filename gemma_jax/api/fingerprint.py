@@ -1,5 +1,6 @@
 """A checksum of a model's weights, so that a stopped run resumes only with the same model."""
 
+import functools
 import hashlib
 import math
 
@@ -7,13 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from gemma_jax.api.model import Model
-from gemma_jax.ops.target import Program
+from gemma_jax.ops.target import Program, Target
 
 
 def weights_digest(model: Model) -> str:
-    checksum = Program(_checksum, model.target)
+    checksum = _checksum_program(model.target)
     sums = [checksum(leaf) for leaf in jax.tree.leaves(model.params)]
     return hashlib.sha256(str([int(each) for each in sums]).encode()).hexdigest()
+
+
+@functools.cache
+def _checksum_program(target: Target) -> Program:
+    return Program(_checksum, target)
 
 
 def _checksum(leaf: jax.Array) -> jax.Array:

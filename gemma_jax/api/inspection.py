@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from gemma_jax import sharding
-from gemma_jax.api.loaded import Prompt
+from gemma_jax.api.loaded import Prompt, check_not_traced
 from gemma_jax.api.model import Model
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import check_edits, for_call
@@ -63,6 +63,7 @@ def inspect(model: Model, prompt: Prompt) -> Inspection:
     """
     if not isinstance(model, Model):
         raise GemmaJaxError(f"inspect takes a model from load, not a {type(model).__name__}.")
+    check_not_traced(model)
     ids, config = model.encode(prompt), model.config
     time, pair_bytes = len(ids), 4 * config.num_layers * config.num_heads
     limit = min(config.context_length, int((MAX_BYTES / pair_bytes) ** 0.5))

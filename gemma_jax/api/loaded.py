@@ -23,6 +23,7 @@ from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.checks import check_ids
 from gemma_jax.model.params import Params
 from gemma_jax.ops.target import Target
+from gemma_jax.sharding import NO_MESH
 from gemma_jax.text.chat_template import ChatIds, render_prompt
 from gemma_jax.text.messages import Json, Message
 from gemma_jax.text.tokenizer import Tokenizer
@@ -30,6 +31,12 @@ from gemma_jax.text.tools import tools_text
 
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, object] | Message]
 Prompts: TypeAlias = Prompt | Sequence[Prompt] | np.ndarray | jax.Array  # One or several.
+
+_NOT_TRACEABLE = (
+    "A model's methods run Python between their compiled steps, so they can't run under jit, grad "
+    "or vmap. Call model.pad(prompts) outside the transformation. Inside it, use gj.sample to "
+    "generate, gj.token_logprobs to score, or gj.forward and gj.trace for logits and activations."
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,9 +126,30 @@ def refuse_edits(model: LoadedModel, action: str) -> None:
         )
 
 
+def refuse_tracers(*values: object) -> None:
+    if any(isinstance(value, jax.core.Tracer) for value in values):
+        raise GemmaJaxError(_NOT_TRACEABLE)
+
+
+def check_not_traced(model: LoadedModel) -> None:
+    # Under `jit` every new array is a tracer, even if the model and the prompt are constants.
+    refuse_tracers(jax.device_put(0), *jax.tree.leaves(model.params))
+
+
+def check_engine_can_run(model: LoadedModel) -> None:
+    """The engine sets a mesh, which JAX forbids inside `grad` and `vmap` even with no tracer."""
+    check_not_traced(model)
+    try:
+        with jax.set_mesh(NO_MESH):
+            pass
+    except ValueError:
+        raise GemmaJaxError(_NOT_TRACEABLE) from None
+
+
 def weights_of(model: LoadedModel) -> Weights:
     """What the engine needs of a model, with the device memory that is free at this moment."""
     model.config.check_generates("Generating or scoring")
+    check_engine_can_run(model)
     check_edits(model.config, model.edits)
     memory = spare_memory(model.params)
     return Weights(
@@ -169,6 +197,7 @@ def _advice(given: object) -> str:
 
 def _as_python(given: object) -> object:
     if isinstance(given, np.ndarray | jax.Array):
+        refuse_tracers(given)
         return given.tolist()
     return list(given) if isinstance(given, range) else given
 
