@@ -42,6 +42,7 @@ def changed(tmp_path):
     return copy
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_the_real_model_equals_transformers_as_loaded_by_default():
     ours = gj.load(real.EMBEDDING_GEMMA)

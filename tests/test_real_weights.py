@@ -19,6 +19,7 @@ PROMPTS = [
 @pytest.mark.parametrize(
     "source", [lambda: real.SMOLLM, real.gemma3_folder], ids=["smol", "gemma3"]
 )
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_64_greedy_tokens_equal_transformers(source):
     ours = gj.load(source(), dtype="float32")

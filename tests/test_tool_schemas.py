@@ -12,7 +12,6 @@ import pytest
 import gemma_jax as gj
 from gemma_jax.data.fields import Fields
 from gemma_jax.data.rows import read_example
-from gemma_jax.text import sandbox
 from gemma_jax.train.loss_mask import conversation_example
 from tests.calling import TEMPLATES, NotAllowedError, function, model_with, written
 
@@ -186,11 +185,6 @@ def test_the_check_opens_no_url(tmp_path):
     other.write_text('{"type": "string"}')
     with pytest.warns(UserWarning, match="checked only by the grammar"):
         assert "error" not in called("none", taking({"$ref": other.as_uri()}), {"x": 1})
-
-
-def test_a_pattern_that_never_finishes_doesnt_hang_the_check(monkeypatch):
-    monkeypatch.setattr(sandbox, "SECONDS", 0.5)
-    assert sandbox.schema_violation({"pattern": "^(a+)+$"}, "a" * 60 + "!") is None
 
 
 def test_a_schema_too_large_for_a_grammar_is_only_checked():

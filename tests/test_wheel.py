@@ -4,6 +4,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 CHECK = """
@@ -15,6 +16,7 @@ sys.exit(main(["generate", "one two three", "--max-new-tokens", "3"]))
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_outside_the_checkout_without_torch(tmp_path):
     builder = WheelBuilder(str(Path(__file__).parent.parent))
     (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
