@@ -11,7 +11,8 @@ import time
 from abc import ABC, abstractmethod
 from collections import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -30,6 +31,12 @@ from gemma_jax.server.protocol import (
 )
 from gemma_jax.server.requests import CompletionParams
 from gemma_jax.text.messages import Json
+
+Result = TypeVar("Result")
+
+# Reading a tool call checks it against its schema, which can take seconds. That must hold up
+# neither the event loop nor the threads that read other replies.
+_TOOL_THREADS = ThreadPoolExecutor(32, "gemma-jax tool calls")
 
 _MIN_LOGPROB = -9999.0  # As OpenAI's. JSON has no infinity.
 
@@ -77,7 +84,7 @@ class CompletionResponse(Response):
         while not all(request.ended for request in self._requests):
             await self._next_change()
         self._raise_any_error()
-        return await asyncio.to_thread(self._whole_response)
+        return await self._in_thread(self._whole_response)
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -93,13 +100,20 @@ class CompletionResponse(Response):
 
     async def _send_new_events(self, choice: "Choice", send: Send) -> None:
         try:
-            events = self._new_events(choice)
+            if self._params.options.tools:
+                events = await self._in_thread(lambda: self._new_events(choice))
+            else:  # It takes less time than going to a thread.
+                events = self._new_events(choice)
         except GemmaJaxError:
             self._raise_any_error()  # It has failed just now, and this says how.
             raise
         if events:
             await send({"type": "http.response.body", "body": events, "more_body": True})
             await asyncio.sleep(0)  # Sending needn't pause, and other clients want their turn.
+
+    async def _in_thread(self, read: Callable[[], Result]) -> Result:
+        threads = _TOOL_THREADS if self._params.options.tools else None
+        return await asyncio.get_running_loop().run_in_executor(threads, read)
 
     def _listen_to_engine(self) -> None:
         loop, changed = asyncio.get_running_loop(), self._changed

@@ -10,6 +10,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import warnings
 
 import jax
 import pytest
@@ -24,11 +26,13 @@ from gemma_jax.api.engine import Engine
 from gemma_jax.checkpoints.sources import DEMO
 from gemma_jax.cli.main import main
 from gemma_jax.engine.scheduler import Scheduler
+from gemma_jax.errors import warn
 from gemma_jax.server import lifecycle
 from gemma_jax.server.lifecycle import Listener
 from gemma_jax.server.middleware import AuthMiddleware
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.service import room_after
+from gemma_jax.text.tool_parser import ToolCallParser
 
 SHORT = {"prompt": "one, two, three,", "max_tokens": 4, "temperature": 0}
 TOKENS = 60 * 500  # Of the next, on one row.
@@ -162,6 +166,37 @@ def test_a_client_that_waits_for_the_server_is_not_dropped(one_row, impatient, m
     monkeypatch.setattr(lifecycle.Connection, "count_second", counted)
     monkeypatch.setattr(Scheduler, "step", held_up)
     assert text(one_row) == " four, five,"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_slow_check_of_a_tool_call_delays_no_other_request(serving, monkeypatch, stream):
+    checking, answered, waits = threading.Event(), threading.Event(), []
+
+    def slow_check(self, call):
+        checking.set()
+        waits.append(answered.wait(60))
+        warn("It quotes a secret.")
+        return call
+
+    monkeypatch.setattr(ToolCallParser, "checked", slow_check)
+    tool = {"name": "f", "parameters": {"type": "object", "additionalProperties": False}}
+    body = {
+        "messages": [{"role": "user", "content": "one"}],
+        "tools": [{"type": "function", "function": tool}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "temperature": 0,
+        "max_tokens": 200,
+        "stream": stream,
+    }
+    with warnings.catch_warnings(record=True) as logged, serving(*ONE_ROW) as server:
+        calling = server.send(CHAT, body)
+        assert checking.wait(120)
+        assert text(server) == " four, five,"
+        answered.set()
+        assert answer(calling)[0] == 200
+    assert waits == [True]
+    assert not any("secret" in str(each.message) for each in logged)
 
 
 def test_with_no_key_it_is_local_and_closed_to_web_pages(one_row):
