@@ -28,7 +28,6 @@ from benchmarks.many_prompts import MODEL
 from benchmarks.server_process import Server, started, until
 from benchmarks.workloads import WORKLOADS
 from gemma_jax.checkpoints.resolve import open_checkpoint
-from gemma_jax.cli import compile_cache
 
 PARTS = ("server", "engine", "costs", "batching", "plain")
 REQUESTS = {1: 4, 8: 16, 32: 48}  # By the count of clients.
@@ -154,15 +153,14 @@ def served(server: Server, load: Load) -> dict[int, Run]:
 def generated(load: Load) -> dict[int, Run]:
     """With all the prompts at once, and as many rows as there would be clients."""
     runs = {}
-    with compile_cache.enabled():
-        model = gj.load(load.model, dtype="float32")
-        for rows, count in load.requests.items():
-            for _ in ("compiling", "timed"):  # Nothing is cached from one call to the next.
-                start = time.perf_counter()
-                prompts = load.prompts(count, rows)
-                outs = model.generate(prompts, max_new_tokens=load.new_tokens, batch_size=rows)
-            tokens = sum(len(out.tokens) for out in outs)
-            runs[rows] = noted(Run(tokens, time.perf_counter() - start))
+    model = gj.load(load.model, dtype="float32")
+    for rows, count in load.requests.items():
+        for _ in ("compiling", "timed"):  # Nothing is cached from one call to the next.
+            start = time.perf_counter()
+            prompts = load.prompts(count, rows)
+            outs = model.generate(prompts, max_new_tokens=load.new_tokens, batch_size=rows)
+        tokens = sum(len(out.tokens) for out in outs)
+        runs[rows] = noted(Run(tokens, time.perf_counter() - start))
     return runs
 
 

@@ -9,9 +9,11 @@ from typing import NoReturn
 import jax
 
 from gemma_jax import __version__
-from gemma_jax.cli import compile_cache, console, flags, waiting
+from gemma_jax.cli import console, flags
 from gemma_jax.cli.loading import join_cluster
+from gemma_jax.devices import compile_cache
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.progress import announce_compiling
 
 VERBS = (
     "generate",
@@ -67,8 +69,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
 def run(args: argparse.Namespace) -> int:
     """Run the verb and return its exit status."""
     try:
+        announce_compiling()
         prints = join_cluster(args)
-        with console.guarded(silent=not prints), compile_cache.enabled(), waiting.compiling():
+        with console.guarded(silent=not prints), compile_cache.for_command():
             status = args.run(args)
             sys.stdout.flush()
         return status or 0

@@ -3,7 +3,6 @@
 import contextlib
 import io
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,12 +11,7 @@ from typing import Any, TextIO
 
 import jax
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, in a form that keeps JSON valid."""
-    return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
+from gemma_jax.progress import printable
 
 
 def note(message: str) -> None:

@@ -12,10 +12,11 @@ import jax
 from gemma_jax import __version__
 from gemma_jax.api.options import SourceOptions
 from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
-from gemma_jax.cli import compile_cache, flags
+from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 from gemma_jax.cli.loading import DEMO_NOTICE
 from gemma_jax.config import ModelConfig, preset_names
+from gemma_jax.devices import compile_cache
 from gemma_jax.devices.diagnostics import unseen_accelerator
 from gemma_jax.devices.placement import kernels_in_use
 from gemma_jax.model.params import parameter_count

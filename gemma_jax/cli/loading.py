@@ -14,7 +14,7 @@ from gemma_jax.api.options import PlacementOptions, SourceOptions
 from gemma_jax.api.precompile import FirstCall, precompiling
 from gemma_jax.checkpoints.peft.config import Precision
 from gemma_jax.checkpoints.peft.merge import open_adapter
-from gemma_jax.cli import flags, waiting
+from gemma_jax.cli import flags
 from gemma_jax.cli.console import note
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.option_table import OptionTable, option
@@ -62,7 +62,7 @@ def load_model(
         if first_call and not processes.several():
             compiling.enter_context(precompiling(abstract, first_call(abstract)))
 
-    with compiling, waiting.loading(source):
+    with compiling:
         opening = flags.given(args, SourceOptions)
         before_reading = compile_ahead if first_call else None
         return load_in_steps(source, before_reading, unmerged=unmerged, **placement, **opening)
@@ -81,8 +81,7 @@ def with_draft(options: Json, args: argparse.Namespace) -> Json:
     """`options` with a model in place of a draft's name. It is placed as the main model is."""
     if args.draft in (None, "prompt"):
         return options
-    with waiting.loading(args.draft):
-        return options | {"draft": load(args.draft, **flags.given(args, PlacementOptions))}
+    return options | {"draft": load(args.draft, **flags.given(args, PlacementOptions))}
 
 
 @dataclass(frozen=True, kw_only=True)

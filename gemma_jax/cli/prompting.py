@@ -9,9 +9,10 @@ from gemma_jax.api.outputs import Completion, Delta, ReplyStream
 from gemma_jax.batch.prompts import unescaped
 from gemma_jax.batch.results import cut_error, json_line
 from gemma_jax.cli import flags
-from gemma_jax.cli.console import note, printable
+from gemma_jax.cli.console import note
 from gemma_jax.data.readers import open_text
 from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.progress import printable
 from gemma_jax.text.messages import Json
 from gemma_jax.text.schemas import MAX_GRAMMAR_CHARACTERS
 

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import gemma_jax as gj
-from gemma_jax.cli import waiting
+from gemma_jax import progress
 from gemma_jax.cli.main import main
 
 
@@ -17,7 +17,7 @@ from gemma_jax.cli.main import main
 def cli(capsys, monkeypatch, tmp_path):
     """Runs a command line in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(waiting, "_PATIENCE_SECONDS", 3600)  # A busy machine says no more.
+    monkeypatch.setattr(progress, "NOTICE_SECONDS", 3600)  # A busy machine says no more.
 
     def run(*argv, stdin=b""):
         (tmp_path / "stdin").write_bytes(stdin)
