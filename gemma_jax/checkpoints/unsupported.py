@@ -126,9 +126,9 @@ UNSUPPORTED = (
     ),
     Format("an early MLX model (NumPy archive)", _ORIGINAL, file=r"^weights(\.\d+)?\.npz$"),
     Format(
-        "quantised by compressed-tensors, FP8 or ModelOpt",
+        "quantised by FP8 or ModelOpt",
         _UNQUANTISED,
-        tensor=r"\.(weight_packed|weight_scale(_inv)?|input_scale)$",
+        tensor=r"\.(weight_scale_inv|weight_scale_2|input_scale)$",
         pickle=r"float8_e",
     ),
     Format("quantised by ExLlama (EXL2 or EXL3)", _UNQUANTISED, tensor=r"\.(q_weight|trellis)$"),

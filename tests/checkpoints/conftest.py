@@ -1,9 +1,11 @@
 import shutil
 
+import fsspec
 import pytest
 
 from gemma_jax.checkpoints import tensor
 from tests import producers, tiny
+from tests.fake_storage import FakeStorage
 
 
 @pytest.fixture(autouse=True)
@@ -28,3 +30,11 @@ def base(reference, tmp_path_factory):
 def folder(base, tmp_path):
     """A copy of `base` to alter."""
     return shutil.copytree(base, tmp_path / "model")
+
+
+@pytest.fixture(autouse=True)
+def storage(monkeypatch):
+    """gs:// names lead here in every test, so that none can reach the real service."""
+    fake = FakeStorage()
+    monkeypatch.setattr(fsspec, "filesystem", fake.in_place_of(fsspec.filesystem))
+    return fake

@@ -73,9 +73,9 @@ def test_stacked_layers_in_large_chunks_are_put_in_order(tmp_path, monkeypatch):
 
 def test_unknown_and_missing_arrays_are_refused(reference, base, tmp_path):
     tree = google_tree(reference)
-    lora = {"transformer/layer_0/attn/q_einsum/lora": {"a": np.ones(3)}}
-    with pytest.raises(gj.GemmaJaxError, match=r"no place for.*lora"):
-        gj.load(save(tree | lora, tmp_path / "lora"), config=base)
+    unknown = {"transformer/layer_0/attn/q_einsum/quantized": {"a": np.ones(3)}}
+    with pytest.raises(gj.GemmaJaxError, match=r"no place for.*quantized"):
+        gj.load(save(tree | unknown, tmp_path / "unknown"), config=base)
     save(tree, tmp_path / "cut")
     max((tmp_path / "cut").glob("*/d/*"), key=lambda file: file.stat().st_size).unlink()
     with pytest.raises(gj.GemmaJaxError, match="incomplete or damaged"):

@@ -150,7 +150,7 @@ def test_a_keras_archive_is_not_taken_for_pytorchs(tmp_path):
     ("key", "named"),
     [
         (f"{UP}.biases", "MLX"),
-        (f"{UP}.weight_packed", "compressed-tensors"),
+        (f"{UP}.weight_scale_inv", "FP8"),
         (f"{UP}.q_weight", "EXL2"),
         (f"{UP}.W_q", "HQQ"),
         (f"{UP}._weight_qdata", "torchao"),

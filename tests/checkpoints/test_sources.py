@@ -1,5 +1,6 @@
 """Hub names, through the real client, against a small hub on loopback."""
 
+import contextlib
 import hashlib
 import http.server
 import json
@@ -14,11 +15,16 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax import convert
+from gemma_jax.checkpoints import tensor
 from gemma_jax.checkpoints.checkpoint import Origin
 from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
 from tests import producers
 
 SETTINGS = "adapter_config.json"
+
+
+def digest(file):
+    return hashlib.sha1(file.read_bytes()).hexdigest()
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -29,14 +35,15 @@ class Hub(http.server.BaseHTTPRequestHandler):
         root = self.server.root / name
         commit = hashlib.sha1(name.encode()).hexdigest()
         files = {p.relative_to(root).as_posix(): p for p in root.rglob("*") if p.is_file()}
-        digest = {n: hashlib.sha1(p.read_bytes()).hexdigest() for n, p in files.items()}
         if not root.exists():
             return self.reply(404, {"X-Error-Code": "RepoNotFound"})
         if revision not in ("", "main", commit):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if verb == "tree":
-            sizes = {n: p.stat().st_size for n, p in files.items()}
-            tree = [{"type": "file", "path": n, "size": sizes[n], "oid": digest[n]} for n in files]
+            tree = [
+                {"type": "file", "path": n, "size": p.stat().st_size, "oid": digest(p)}
+                for n, p in files.items()
+            ]
             return self.reply(200, {}, json.dumps(tree).encode())
         if api:
             info = {"id": name, "sha": commit, "siblings": [{"rfilename": n} for n in files]}
@@ -45,7 +52,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
         file = "/".join(rest)
         self.server.sent.add(file)
-        self.reply(200, {"X-Repo-Commit": commit, "ETag": digest[file]}, files[file].read_bytes())
+        headers = {"X-Repo-Commit": commit, "ETag": digest(files[file])}
+        self.reply(200, headers, files[file].read_bytes())
 
     do_HEAD = do_GET
 
@@ -60,19 +68,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def hub(reference, tmp_path, monkeypatch):
-    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.sent = tmp_path / "hub", set()
-    producers.saved(reference, server.root / "model", max_shard_size="200KB")
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    url, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
-    template = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+@contextlib.contextmanager
+def local_server(handler, root, monkeypatch):
+    """While it runs, a connection to any other address fails the test."""
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    server.root, server.sent, server.url = root, set(), f"http://127.0.0.1:{server.server_port}"
     resolve = socket.getaddrinfo
 
     def only_this_server(host, port, *args, **options):
@@ -82,11 +82,26 @@ def hub(reference, tmp_path, monkeypatch):
 
     monkeypatch.setattr(socket, "getaddrinfo", only_this_server)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    huggingface_hub.close_session()  # Drop the connections that other tests left open.
-    yield server
-    huggingface_hub.close_session()
-    server.shutdown()
-    server.server_close()
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with server:
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def hub(reference, tmp_path, monkeypatch):
+    with local_server(Hub, tmp_path / "hub", monkeypatch) as server:
+        producers.saved(reference, server.root / "model", max_shard_size="200KB")
+        constants = huggingface_hub.constants
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        huggingface_hub.close_session()  # Drop the connections that other tests left open.
+        yield server
+        huggingface_hub.close_session()
 
 
 def test_only_the_files_needed_are_downloaded_and_they_serve_offline(
@@ -127,11 +142,19 @@ def test_one_of_several_models_in_a_repository_must_be_named(hub):
     assert hub.sent == {"q8.gguf"}
 
 
+@pytest.fixture
+def few_files(monkeypatch):
+    """Our format then has one chunk for each tensor, and each file takes two requests."""
+    monkeypatch.setattr(tensor, "BLOCK_VALUES", 1 << 20)
+
+
+@pytest.mark.usefixtures("few_files")
 def test_our_own_format_loads_from_the_hub(hub, reference, base):
     convert(base, hub.root / "ours")
     producers.assert_matches(reference, "owner/ours")
 
 
+@pytest.mark.usefixtures("few_files")
 @pytest.mark.parametrize("name", ["gguf", "gguf/m.gguf", "deep/a/b", "deep/parts", "ours", "lora"])
 def test_any_kind_of_repository_serves_offline(name, hub, reference, base, monkeypatch):
     (hub.root / "gguf").mkdir()
@@ -176,6 +199,7 @@ def test_a_repository_without_a_model_of_ours_is_described_before_any_download(h
         ("absent", {}, "no such model.*private or gated"),
         ("model", {"revision": "v9"}, "no revision 'v9'"),
         ("model/absent", {}, "has no absent"),
+        ("absent/flax/2b", {}, "write kaggle://owner/absent/flax/2b"),
     ],
 )
 def test_a_model_that_cannot_be_fetched_says_what_to_do(name, options, named, hub):

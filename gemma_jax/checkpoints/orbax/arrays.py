@@ -13,9 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from gemma_jax.checkpoints.files import optional_json
+from gemma_jax.checkpoints.files import optional_json, parsing
 from gemma_jax.checkpoints.tensor import BLOCK_VALUES, Tensor, WholeReads
 from gemma_jax.errors import GemmaJaxError
+
+METADATA = "_METADATA"
+MARKERS = (METADATA, "manifest.ocdbt")
 
 _HEADERS = {".zarray": "zarr", "zarr.json": "zarr3"}
 _CODECS = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
@@ -23,8 +26,21 @@ _WRITES_AT_ONCE = 4
 
 
 def is_orbax(folder: Path) -> bool:
-    markers = ("_METADATA", "manifest.ocdbt", "*/.zarray", "*/zarr.json")
+    markers = (*MARKERS, "*/.zarray", "*/zarr.json")
     return any(any(folder.glob(marker)) for marker in markers)
+
+
+def find_orbax(path: Path) -> Path | None:
+    """The checkpoint that is `path`, the only one in it, or a Kauldron run's latest."""
+    if is_orbax(path):
+        return path
+    inner = [child for child in path.glob("[!.]*/") if is_orbax(child)]
+    if inner:
+        return inner[0] if len(inner) == 1 else None
+    saved = [*path.glob("ckpt_*/default"), *path.glob("checkpoints/ckpt_*/default")]
+    by_step = {folder.parent.name.removeprefix("ckpt_"): folder for folder in saved}
+    finished = [step for step in by_step if step.isdecimal()]  # An unfinished one has a suffix.
+    return by_step[max(finished, key=int)] if finished else None
 
 
 class Arrays:
@@ -33,24 +49,31 @@ class Arrays:
     def __init__(self, folder: Path) -> None:
         import tensorstore
 
-        self._folder = folder
+        self.folder = folder
         self._whole_reads = WholeReads()
         self._store: dict[str, Any] = {"driver": "file", "path": f"{folder.resolve()}/"}
         if (folder / "manifest.ocdbt").exists():
             self._store = {"driver": "ocdbt", "base": self._store}
         # Older versions of Orbax leave out a chunk of zeros; otherwise a missing one is damage.
-        metadata = optional_json(folder / "_METADATA")
-        self._sparse = not metadata.get("store_array_data_equal_to_fill_value")
+        self._metadata = optional_json(folder / METADATA)
+        self._sparse = not self._metadata.get("store_array_data_equal_to_fill_value")
         with self._reading():
             keys = tensorstore.KvStore.open(self._store).result().list().result()
             parts = [key.decode().rpartition("/") for key in keys]
         self.drivers = {name: _HEADERS[last] for name, _, last in parts if last in _HEADERS}
 
+    def listed_names(self) -> list[str]:
+        """The leaves that the tree's metadata lists, whether or not their arrays are there."""
+        with parsing(self.folder / METADATA):
+            leaves = self._metadata.get("tree_metadata", {}).values()
+            keys = [[str(part["key"]) for part in leaf["key_metadata"]] for leaf in leaves]
+        return [".".join(parts) for parts in keys]
+
     def open(self, name: str) -> Any:
         import tensorstore
 
         if name not in self.drivers:
-            raise GemmaJaxError(f"{self._folder} lacks the array {name}. Copy it again.")
+            raise GemmaJaxError(f"{self.folder} lacks the array {name}. Copy it again.")
         spec = {"driver": self.drivers[name], "kvstore": self._store, "path": name}
         with self._reading():
             return tensorstore.open(spec | {"fill_missing_data_reads": self._sparse}).result()
@@ -69,7 +92,7 @@ class Arrays:
                 parts.append(chunk[max(0, rows.start - at) : rows.stop - at].copy())
             return np.concatenate(parts)
 
-        return Tensor(f"{name} in {self._folder.name}", shape, array.dtype.numpy_dtype, read)
+        return Tensor(f"{name} in {self.folder.name}", shape, array.dtype.numpy_dtype, read)
 
     def read_once(self, key: Any, view: Any) -> np.ndarray:
         return self._whole_reads.get(key, lambda: self.read(view))
@@ -84,7 +107,7 @@ class Arrays:
             yield
         except ValueError as error:
             raise GemmaJaxError(
-                f"{self._folder} is incomplete or damaged ({_cause(error)}). Copy it again."
+                f"{self.folder} is incomplete or damaged ({_cause(error)}). Copy it again."
             ) from error
 
 
@@ -122,7 +145,7 @@ def write_arrays(
         for name in arrays
     }
     flags = {"use_ocdbt": False, "use_zarr3": True, "store_array_data_equal_to_fill_value": True}
-    (folder / "_METADATA").write_text(json.dumps({"tree_metadata": tree, **flags}))
+    (folder / METADATA).write_text(json.dumps({"tree_metadata": tree, **flags}))
 
 
 def _new_array(path: Path, shape: tuple[int, ...], chunk: np.ndarray) -> dict[str, Any]:

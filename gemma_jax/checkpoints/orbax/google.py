@@ -1,57 +1,63 @@
 """Google's Orbax checkpoints: flat, nested, stacked, or inside a training run's state."""
 
+import dataclasses
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gemma_jax.checkpoints.checkpoint import Checkpoint, assemble
+from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, assemble
 from gemma_jax.checkpoints.files import parsing
 from gemma_jax.checkpoints.orbax.arrays import Arrays
 from gemma_jax.checkpoints.shapes import Shapes, config_for
 from gemma_jax.checkpoints.tensor import Tensor
 from gemma_jax.config import MAX_LAYERS, ModelConfig
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import GemmaJaxError, Option
+
+
+class Layout(NamedTuple):
+    """How one of Google's arrays in a layer holds our tensors."""
+
+    parts: tuple[str, ...]  # Our names. Several are stacked along the first axis.
+    axes: tuple[int, ...] = (0,)  # One part's axes, in the order that gives [out, in].
+    out_axes: int = 1  # How many of those make up `out`.
+
+
+_QUERY, _KEY, _VALUE = "attention.query", "attention.key", "attention.value"
+LAYER = {
+    "attn.qkv_einsum": Layout((_QUERY, _KEY, _VALUE), (0, 2, 1), 2),
+    "attn.q_einsum": Layout((_QUERY,), (0, 2, 1), 2),
+    "attn.kv_einsum": Layout((_KEY, _VALUE), (0, 2, 1), 2),
+    "attn.attn_vec_einsum": Layout(("attention.output",), (2, 0, 1)),
+    "attn._query_norm": Layout(("attention.query_norm",)),
+    "attn._key_norm": Layout(("attention.key_norm",)),
+    "mlp.gating_einsum": Layout(("mlp.gate", "mlp.up"), (1, 0)),
+    "mlp.linear": Layout(("mlp.down",), (1, 0)),
+    "pre_attention_norm": Layout(("pre_attention_norm",)),
+    "post_attention_norm": Layout(("post_attention_norm",)),
+    "pre_ffw_norm": Layout(("pre_mlp_norm",)),
+    "post_ffw_norm": Layout(("post_mlp_norm",)),
+}
+VISION = re.compile(r"SigLiPFromPatches_0|vision_encoder|embedder\.(_LoRAEinsum_)?mm_")
+LORA_FACTOR = re.compile(r"(?P<einsum>.+)\.lora\.(?P<factor>\w+)")
 
 _MODEL = {"embedder.input_embedding": "embedding", "final_norm": "final_norm"}
-# Theirs: (ours, one for each slice of the first axis if there are several; their axes, in the
-# order that gives [out, in]; how many of those make up `out`).
-_LAYER: dict[str, tuple[str, tuple[int, ...], int]] = {
-    "attn.qkv_einsum": ("attention.query attention.key attention.value", (0, 2, 1), 2),
-    "attn.q_einsum": ("attention.query", (0, 2, 1), 2),
-    "attn.kv_einsum": ("attention.key attention.value", (0, 2, 1), 2),
-    "attn.attn_vec_einsum": ("attention.output", (2, 0, 1), 1),
-    "attn._query_norm": ("attention.query_norm", (0,), 1),
-    "attn._key_norm": ("attention.key_norm", (0,), 1),
-    "mlp.gating_einsum": ("mlp.gate mlp.up", (1, 0), 1),
-    "mlp.linear": ("mlp.down", (1, 0), 1),
-    "pre_attention_norm": ("pre_attention_norm", (0,), 1),
-    "post_attention_norm": ("post_attention_norm", (0,), 1),
-    "pre_ffw_norm": ("pre_mlp_norm", (0,), 1),
-    "post_ffw_norm": ("post_mlp_norm", (0,), 1),
-}
-_IGNORED = re.compile(r"SigLiPFromPatches_0|vision_encoder|embedder\.mm_")
 _IN_LAYER = re.compile(r"(?:layer_(\d+)|stacked_layers\.attention_type_(\d+))\.(.+)")
 
 
 def read_google(folder: Path, given: ModelConfig | None) -> Checkpoint:
+    """The text model, without any LoRA: `google_lora` reads that as an adapter."""
     arrays = Arrays(folder)
-    names = {_path(name): name for name in arrays.drivers}
-    if any(path.startswith("params.") for path in names):  # The rest is the optimiser's state.
-        names = {p[len("params.") :]: name for p, name in names.items() if p.startswith("params.")}
-    names = {path: name for path, name in names.items() if not _IGNORED.search(path)}
-    if "embedder.input_embedding" not in names:
+    found = read_weights(arrays)
+    if not found:
         raise GemmaJaxError(
-            f"{folder} is an Orbax checkpoint, but has no embedder/input_embedding as Google's "
-            "Gemma does. If gemma-jax wrote it, name the folder that holds gemma_jax.json."
+            f"{folder} holds a LoRA but not its base. Name the base as the source, and this "
+            "folder with the option ",
+            Option("adapter"),
+            ".",
         )
     with parsing(folder):
-        found = {_MODEL[path]: arrays.tensor(names.pop(path)) for path in _MODEL}
         vocab_size, width = found["embedding"].shape
-        matches = filter(None, map(_IN_LAYER.match, names))
-        period = len({match[2] for match in matches if match[2]})  # Of stacked layers' kinds.
-        for path, name in names.items():
-            found |= _layer_tensors(arrays, path, name, period, width)
         shapes = Shapes(
             layers=sum(name.endswith(".mlp.down") for name in found),
             width=width,
@@ -62,7 +68,42 @@ def read_google(folder: Path, given: ModelConfig | None) -> Checkpoint:
             query_key_norms="layers.0.attention.query_norm" in found,
         )
         config = config_for(shapes, vocab_size, given)
-    return assemble(config, found, lambda name: name)
+    origin = Origin(skipped_towers=any(map(VISION.search, parameter_names(arrays))))
+    return dataclasses.replace(assemble(config, found, lambda name: name), origin=origin)
+
+
+def read_weights(arrays: Arrays) -> dict[str, Tensor]:
+    """The text model's tensors, by our names. There are none if it holds only a LoRA's factors."""
+    names = parameter_names(arrays)
+    if names and all(map(LORA_FACTOR.fullmatch, names)):
+        return {}
+    names = {
+        path: name
+        for path, name in names.items()
+        if not VISION.search(path) and not LORA_FACTOR.fullmatch(path)
+    }
+    if "embedder.input_embedding" not in names:
+        raise GemmaJaxError(
+            f"{arrays.folder} is an Orbax checkpoint, but has no embedder/input_embedding as "
+            "Google's Gemma does. If gemma-jax wrote it, name the folder that holds gemma_jax.json."
+        )
+    with parsing(arrays.folder):
+        found = {ours: arrays.tensor(names.pop(path)) for path, ours in _MODEL.items()}
+        _, width = found["embedding"].shape
+        matches = filter(None, map(_IN_LAYER.match, names))
+        period = len({match[2] for match in matches if match[2]})  # Of stacked layers' kinds.
+        for path, name in names.items():
+            found |= _layer_tensors(arrays, path, name, period, width)
+    return found
+
+
+def parameter_names(arrays: Arrays) -> dict[str, str]:
+    """Each parameter's array name, by its `_path`. An optimizer's state is left out."""
+    # No shape shows that a pair of factors was lost in a copy. Listed here, it fails to open.
+    factors = filter(LORA_FACTOR.fullmatch, arrays.listed_names())
+    names = {_path(name): name for name in (*factors, *arrays.drivers)}
+    in_state = [path for path in names if path.startswith("params.")]
+    return {path.removeprefix("params."): names[path] for path in in_state or names}
 
 
 def _path(name: str) -> str:
@@ -74,13 +115,12 @@ def _layer_tensors(
     arrays: Arrays, path: str, name: str, period: int, width: int
 ) -> dict[str, Tensor]:
     match = _IN_LAYER.fullmatch(path)
-    if not match or match[3] not in _LAYER:
+    if not match or match[3] not in LAYER:
         raise GemmaJaxError(
-            f"The model has no place for the array {name}: this is a variant of Gemma (quantised, "
-            "with unmerged LoRA, or of another generation) that we don't implement."
+            f"The model has no place for the array {name} in {arrays.folder}. It is a variant of "
+            "Gemma (quantised, or of another generation) that we don't read in this format."
         )
-    ours, axes, out_axes = _LAYER[match[3]]
-    parts = ours.split()
+    parts, axes, out_axes = LAYER[match[3]]
     array = arrays.open(name)
     if match[3] == "mlp.gating_einsum" and array.shape[-2] != width:
         axes = (0, 1)  # Gemma 2 9B and later store it the other way round.
