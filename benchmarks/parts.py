@@ -32,6 +32,8 @@ from gemma_jax.model.sampler import SamplingFlags, choose
 from gemma_jax.ops.attention import KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8
+from gemma_jax.train.batching import Padding
+from gemma_jax.train.objectives.sft import cross_entropy
 from gemma_jax.train.options import TrainingOptions
 from gemma_jax.train.trainer import Trainer
 
@@ -80,7 +82,7 @@ def sampling(case: str, mesh: Mesh) -> dict[str, Any]:
     filters = {name: name in needs.split("+") for name in SamplingFlags._fields}
     settings = jax.eval_shape(lambda: stack_sampling([None] * rows))
     arguments = logits, settings, _shaped(rows, dtype=jnp.int32)
-    program = Program(functools.partial(choose, needs=SamplingFlags(**filters)), target)
+    program = Program(functools.partial(choose, flags=SamplingFlags(**filters)), target)
     text = program.jitted.lower(*_copied(arguments, mesh)).compile().as_text()
     launches, moved = traffic(text)
     weights = Plan(config, target.platform, "bfloat16", None, "bfloat16", 1).memory["weights"]
@@ -92,9 +94,9 @@ def training(case: str, mesh: Mesh) -> dict[str, Any]:
     _, preset, weights, devices, batch, tokens = case.split(",")
     plan = plan_of(f"{preset},{weights},auto,{devices},1", mesh)
     plan = dataclasses.replace(plan, config=shortened(plan.config, 2))
-    options = TrainingOptions(batch_size=int(batch))
-    trainer = Trainer(plan.config, plan.params(mesh), target_of(plan, mesh), options, steps=100)
-    step = trainer.lower(int(tokens)).compile()
+    target, options = target_of(plan, mesh), TrainingOptions()
+    trainer = Trainer(plan.config, plan.params(mesh), target, options, cross_entropy)
+    step = trainer.lower(Padding(int(batch), int(tokens)).largest()).compile()
     return {
         "case": case,
         "peak": peak_bytes(step),

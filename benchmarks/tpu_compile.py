@@ -34,6 +34,8 @@ from gemma_jax import sharding
 from gemma_jax.devices.catalog import GIB
 from gemma_jax.devices.plan import Plan
 from gemma_jax.ops.target import Target
+from gemma_jax.train.batching import Padding
+from gemma_jax.train.objectives.sft import cross_entropy
 from gemma_jax.train.options import TrainingOptions
 from gemma_jax.train.trainer import Trainer
 
@@ -62,8 +64,8 @@ def lora_peak(layers: int | None) -> int:
     config, mesh = gj.ModelConfig.preset("gemma2-2b"), tpu_mesh("v5e-1")
     config = dataclasses.replace(config, layer_kinds=config.layer_kinds[:layers])
     params = Plan(config, "tpu", "bfloat16", None, "bfloat16", 2048).params(mesh)
-    trainer = Trainer(config, params, Target("tpu", mesh), TrainingOptions(batch_size=1), steps=100)
-    return peak_bytes(trainer.lower(2048).compile())
+    trainer = Trainer(config, params, Target("tpu", mesh), TrainingOptions(), cross_entropy)
+    return peak_bytes(trainer.lower(Padding(1, 2048).largest()).compile())
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import ArrayLike
 
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
@@ -38,7 +39,7 @@ class Tensor(nnx.Module):
         if isinstance(weight, LowRank):
             self.adapt(weight.a, weight.b, float(weight.scale))
 
-    def adapt(self, a: Any, b: Any, scale: float) -> None:
+    def adapt(self, a: jax.Array, b: jax.Array, scale: float) -> None:
         self.lora_a = LoRAParam(jnp.asarray(a, jnp.float32))
         self.lora_b = LoRAParam(jnp.asarray(b, jnp.float32))
         self.scale = scale
@@ -51,7 +52,17 @@ class Tensor(nnx.Module):
 
 
 class Gemma(nnx.Module):
-    """`Gemma(model.config, model.params)`. Nothing is copied, and `params` is never changed."""
+    """A model as a Flax NNX module. Nothing is copied, and `params` is never changed.
+
+    Args:
+        config: The model's config.
+        params: The model's weights. Float ones become `nnx.Param`s.
+
+    Example:
+        >>> from gemma_jax.nnx import Gemma
+        >>> module = Gemma(model.config, model.params)
+        >>> logits, _ = module(jnp.array([model.encode("one two")]))
+    """
 
     def __init__(self, config: ModelConfig, params: Params) -> None:
         check_params(config, params)
@@ -71,19 +82,35 @@ class Gemma(nnx.Module):
         modules: str | Sequence[str] | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        """Add `LoRAParam`s that change nothing until trained. The options are `finetune`'s."""
+        """Add `LoRAParam`s, which change nothing until they are trained.
+
+        Args:
+            rank: LoRA's rank.
+            alpha: LoRA's alpha. The default is twice the rank.
+            modules: PEFT's names, such as "v_proj". The default is all seven projections.
+            rngs: For the first values.
+
+        Example:
+            >>> from flax import nnx
+            >>> from gemma_jax.nnx import Gemma
+            >>> module = Gemma(model.config, model.params)
+            >>> module.add_lora(rank=4, modules="v_proj", rngs=nnx.Rngs(0))
+        """
         lora = Lora.checked(rank, alpha, modules, self.tensors)
         shapes = lora.shapes(self.config)
         if taken := [name for name in shapes if hasattr(self.tensors[name], "scale")]:
             raise GemmaJaxError(f"{taken[0]} has an adapter already. Choose other modules.")
 
+        replicated = self.params.final_norm.sharding
+
         def uniform(shape: tuple[int, int]) -> jax.Array:
             return jax.random.uniform(rngs.params(), shape, jnp.float32, -1, 1)
 
         for name, shape in shapes.items():
-            factors = lora.first_values(shape, uniform)
+            # Committed to the devices, as a step's results are. Else the second step compiles too.
+            factors = jax.device_put(lora.initial_factors(shape, uniform), replicated)
             self.tensors[name].adapt(factors["a"], factors["b"], lora.scale)
 
-    def __call__(self, tokens: Any, **options: Any) -> tuple[jax.Array, Cache | None]:
+    def __call__(self, tokens: ArrayLike, **options: Any) -> tuple[jax.Array, Cache | None]:
         """Logits and the updated cache. It takes the options of `gemma_jax.forward`."""
         return forward(self.config, self.params, tokens, **options)

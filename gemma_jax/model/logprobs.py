@@ -1,4 +1,4 @@
-"""`token_logprobs`: differentiable log-probabilities, with few tokens' logits in memory at a time."""
+"""`token_logprobs`: differentiable log-probabilities, with logits made a chunk at a time."""
 
 import functools
 from collections.abc import Callable
@@ -67,48 +67,43 @@ def _of_all_tokens(
     config: ModelConfig, params: Params, inputs: Inputs, temperature: Float[Array, "batch"]
 ) -> Float[Array, "batch time"]:
     inputs = inputs._replace(tokens=jnp.where(inputs.mask, inputs.tokens, 0).astype(jnp.int32))
-    found = selected_logprobs(config, params, inputs, inputs.mask, temperature[:, None])
+    x, _ = decoder(config, params, inputs, remat=config.num_layers)
+    previous = jnp.maximum(previous_real(inputs.mask), 0)
+    predicting = jnp.take_along_axis(x, previous[..., None], 1)
+
+    def of_chunk(x: Array, tokens: Array, temperature: Array) -> Array:
+        return logprob_of(unembed(config, params, x) / temperature[..., None], tokens)
+
+    predicted = inputs.mask & ~segment_starts(inputs)
+    temperatures = jnp.broadcast_to(temperature[:, None], predicted.shape)
+    found = map_tokens(of_chunk, predicted, predicting, inputs.tokens, temperatures)
     return jnp.where(valid_rows(config, inputs, None)[:, None], found, jnp.nan)
 
 
-def selected_logprobs(
-    config: ModelConfig,
-    params: Params,
-    inputs: Inputs,
-    selected: Bool[Array, "batch time"],
-    temperature: ArrayLike = 1.0,
-    remat: int | None = None,
-) -> Float[Array, "batch time"]:
-    """`token_logprobs` with no checks, and 0 where not `selected`: the head never runs there."""
-
-    def of_chunk(x: Array, tokens: Int[Array, "*tokens"], temperature: Array) -> Array:
-        logits = unembed(config, params, x) / temperature[..., None]
-        # A comparison fuses with the softmax's gradient; a gather would fill an array of zeros.
-        own = jnp.where(jnp.arange(config.vocab_size) == tokens[..., None], logits, 0).sum(-1)
-        return own - jax.nn.logsumexp(logits, -1)
-
-    x = predicting_states(config, params, inputs, remat)
-    temperatures = jnp.broadcast_to(temperature, selected.shape)
-    return map_tokens(of_chunk, selected & ~segment_starts(inputs), x, inputs.tokens, temperatures)
-
-
-def predicting_states(
-    config: ModelConfig, params: Params, inputs: Inputs, remat: int | None = None
-) -> Float[Array, "batch time width"]:
-    """At each token, the hidden state that predicts it. `remat` layers, or all, are recomputed."""
-    x, _ = decoder(config, params, inputs, remat=config.num_layers if remat is None else remat)
-    previous = jnp.maximum(previous_real(inputs.mask), 0)
-    return jnp.take_along_axis(x, previous[..., None], 1)
+def logprob_of(
+    logits: Float[Array, "*tokens vocab"], tokens: Int[Array, "*tokens"]
+) -> Float[Array, "*tokens"]:
+    # A comparison fuses with the softmax's gradient; a gather would fill an array of zeros.
+    own = jnp.where(jnp.arange(logits.shape[-1]) == tokens[..., None], logits, 0).sum(-1)
+    return own - jax.nn.logsumexp(logits, -1)
 
 
 def map_tokens(
-    function: Callable[..., Array], selected: Bool[Array, "batch time"], *arrays: Array
+    function: Callable[..., Array],
+    selected: Bool[Array, "batch time"],
+    *arrays: Array,
+    frozen_head: bool = False,
 ) -> Float[Array, "batch time"]:
     """Apply `function` to chunks [shard, token, ...] of `arrays`, for one number a token.
 
     Selected tokens go first, and a chunk that has none is skipped. The gradient recomputes each
     chunk. No token leaves the device that holds its row.
+
+    `frozen_head` promises that only the gradient of the first array, the hidden states, is wanted.
+    That is taken while a chunk's logits exist, which saves recomputing them.
     """
+    if frozen_head:
+        function = functools.partial(_linearized, function)
     mesh = target.current().mesh
     shards = mesh.shape["data"] if mesh and len(selected) % mesh.shape["data"] == 0 else 1
     by_shard = selected.reshape(shards, -1)
@@ -123,13 +118,21 @@ def map_tokens(
         chunks = in_order.reshape(shards, -1, size, *array.shape[2:]).swapaxes(0, 1)
         return sharding.constrain(chunks, mesh, None, "data")
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_chunk(chunk: list[Array]) -> Array:
         wanted, *parts = chunk
         zeros = jnp.zeros(wanted.shape, jnp.float32)
         return lax.cond(wanted.any(), lambda: function(*parts), lambda: zeros)
 
-    found = lax.map(of_chunk, [chunked(array) for array in (selected, *arrays)])
+    mapped = of_chunk if frozen_head else jax.checkpoint(of_chunk, prevent_cse=False)
+    found = lax.map(mapped, [chunked(array) for array in (selected, *arrays)])
     in_order = found.swapaxes(0, 1).reshape(shards, -1)[:, :count]
     restored = jnp.take_along_axis(in_order, jnp.argsort(order, axis=1), 1)
     return jnp.where(selected, restored.reshape(selected.shape), 0)
+
+
+def _linearized(function: Callable[..., Array], x: Array, *others: Array) -> Array:
+    """The same value and gradient. A token's value depends on its own `x` alone."""
+    point = lax.stop_gradient(x)
+    values, backward = jax.vjp(lambda x: function(x, *others), point)
+    (slopes,) = backward(jnp.ones_like(values))
+    return values + (slopes * (x - point)).sum(-1)

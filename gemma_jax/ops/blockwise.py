@@ -1,4 +1,4 @@
-"""Attention in blocks, so that few scores are held at once: a running softmax, and bands."""
+"""Attention in blocks, so that few scores exist at once: a running softmax, and bands."""
 
 import functools
 from collections.abc import Sequence
@@ -75,21 +75,21 @@ def add_block(
 
 
 def attend(
-    queries: Queries, held: KeyValues, max_block: int
+    queries: Queries, cached: KeyValues, max_block: int
 ) -> Float[Array, "batch time heads head_dim"]:
     """`portable.attend`, with the scores of at most `max_block` slots in memory at a time."""
-    count = -(-held.slots // max_block)
-    block = -(-held.slots // count)
-    vectors = portable.grouped(queries, held).astype(held.keys.dtype)
+    count = -(-cached.slots // max_block)
+    block = -(-cached.slots // count)
+    vectors = portable.grouped(queries, cached).astype(cached.keys.dtype)
     group = vectors.shape[2] // queries.time
     add_to_row = jax.vmap(functools.partial(add_block, cap=queries.cap), (0, 0, 0, 0, 0, None))
 
     def add(index: Array, sums: Sums) -> Sums:
         # The last block is moved back to fit, and then starts with slots that were added already.
-        first = jnp.minimum(index * block, held.slots - block)
+        first = jnp.minimum(index * block, cached.slots - block)
         is_new = first + jnp.arange(block) >= index * block
         part = jax.tree.map(
-            lambda leaf: lax.dynamic_slice_in_dim(leaf, first, block, slot_axis(leaf)), held
+            lambda leaf: lax.dynamic_slice_in_dim(leaf, first, block, slot_axis(leaf)), cached
         )
         keys, _ = portable.codes_and_scales(part.keys)
         values, _ = portable.codes_and_scales(part.values)
@@ -104,6 +104,25 @@ def attend(
     start = Sums(zeros + HIDDEN, zeros, jnp.zeros(vectors.shape, jnp.float32))
     sums = lax.fori_loop(0, count, add, start)
     return portable.ungrouped(sums.gathered / sums.total, queries)
+
+
+def attend_causal(
+    queries: Queries, own: KeyValues, dtype: DTypeLike, block: int = BLOCK
+) -> Float[Array, "batch time heads head_dim"]:
+    """`portable.attend` for training: it and its gradient hold one block of queries' scores."""
+    if queries.time <= block:
+        return portable.attend(queries, own, dtype)
+    count = -(-queries.time // block)
+    size = -(-queries.time // count)
+
+    def in_blocks(leaf: Array) -> Array:
+        padding = [(0, 0), (0, count * size - queries.time)] + [(0, 0)] * (leaf.ndim - 2)
+        blocks = jnp.pad(leaf, padding).reshape(len(leaf), count, size, *leaf.shape[2:])
+        return blocks.swapaxes(0, 1)
+
+    of_block = jax.checkpoint(lambda some: portable.attend(some, own, dtype), prevent_cse=False)
+    gathered = lax.map(of_block, jax.tree.map(in_blocks, queries)).swapaxes(0, 1)
+    return gathered.reshape(len(gathered), -1, *gathered.shape[3:])[:, : queries.time]
 
 
 def attend_banded(
@@ -125,11 +144,11 @@ def attend_banded(
     def fill(index: Array, gathered: Array) -> Array:
         start = jnp.minimum(index * block, time - block)
         first_key = jnp.clip(start - reach, 0, time - band)
-        asking = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, block, 1), queries)
+        some = jax.tree.map(lambda leaf: lax.dynamic_slice_in_dim(leaf, start, block, 1), queries)
         near = jax.tree.map(
             lambda leaf: lax.dynamic_slice_in_dim(leaf, first_key, band, slot_axis(leaf)), own
         )
-        part = portable.attend(asking, near, dtype)
+        part = portable.attend(some, near, dtype)
         return lax.dynamic_update_slice_in_dim(gathered, part, start, 1)
 
     gathered = lax.fori_loop(0, -(-time // block), fill, jnp.zeros_like(queries.vectors))

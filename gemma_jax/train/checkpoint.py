@@ -2,24 +2,23 @@
 
 import contextlib
 import json
-import logging
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gemma_jax import processes
 from gemma_jax.checkpoints.atomic import replace_entries, sole_writer
 from gemma_jax.checkpoints.files import optional_json
 from gemma_jax.checkpoints.sources import CONFIG_FILES, refuse_url
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.train.trainer import State
+from gemma_jax.train.evaluation import Metrics
+
+Tree = TypeVar("Tree")
 
 METRICS = "metrics.jsonl"
-
 RECORD = "training.json"
 # Of a run's record. A run keeps the version that it began with, which says how its rows are read.
 VERSION = 2
@@ -30,92 +29,8 @@ _ITEMS = ("*/state", "*/record")  # A checkpoint has these, unlike a folder of t
 _LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|old\d+)|result|\.result\..*partial")
 
 
-def append_line(path: Path, metrics: Mapping[str, float]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(metrics) + "\n")
-
-
-def rewind(path: Path, losses: Sequence[float], scratch: Path) -> None:
-    """Leave one line for each step of `losses`. Later steps are about to be taken again."""
-    written = {}
-    for line in path.read_bytes().splitlines() if path.exists() else ():
-        with contextlib.suppress(ValueError, LookupError, TypeError):  # A kill may cut one short.
-            metrics = json.loads(line)
-            written[metrics["step"]] = metrics
-    with scratch.open("w", encoding="utf-8") as file:
-        for step, loss in enumerate(losses, 1):
-            file.write(json.dumps(written.get(step, {}) | {"step": step, "loss": loss}) + "\n")
-    scratch.replace(path)
-
-
-def save(path: Path, state: State, record: dict[str, Any]) -> None:
-    """Every process must call this. A disk's failure is an `OSError`."""
-    import orbax.checkpoint as ocp
-
-    items = ocp.args.Composite(state=ocp.args.StandardSave(state), record=ocp.args.JsonSave(record))
-    try:
-        with _without_echoes(), ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as writer:
-            writer.save(path, items)
-    except ValueError as error:  # TensorStore's, whose cause comes after two long paths.
-        full = "RESOURCE_EXHAUSTED" in str(error)
-        raise OSError("the disk is full" if full else str(error)) from error
-
-
-def restore_record(path: Path) -> dict[str, Any]:
-    import orbax.checkpoint as ocp
-
-    return _restore(path, "record", ocp.args.JsonRestore())
-
-
-def restore_state(path: Path, abstract_state: State) -> State:
-    import orbax.checkpoint as ocp
-
-    return _restore(path, "state", ocp.args.StandardRestore(abstract_state))
-
-
-def _restore(path: Path, name: str, how: Any) -> Any:
-    import orbax.checkpoint as ocp
-
-    try:
-        with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as checkpointer:
-            return checkpointer.restore(path, ocp.args.Composite(**{name: how}))[name]
-    except Exception as error:  # Orbax and TensorStore share no class of error.
-        raise GemmaJaxError(
-            f"The checkpoint {path} is damaged ({error!s:.200}). Start again with ",
-            Option("overwrite", True),
-            ".",
-        ) from error
-
-
-@contextlib.contextmanager
-def _without_echoes() -> Iterator[None]:
-    """One failure is also printed as a traceback by each thread that was writing.
-
-    Some are logged, and TensorStore's fail to reach an event loop that has closed. They may come
-    at any time, so after a failure the filters stay.
-    """
-    usual_hook = sys.unraisablehook
-    loggers = [logging.getLogger("absl"), logging.getLogger("asyncio")]
-
-    def hook(unraisable: "sys.UnraisableHookArgs") -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
-            usual_hook(unraisable)
-
-    def wanted(record: logging.LogRecord) -> bool:
-        # Either Orbax's own code logs it, or it names Orbax's temporary folder.
-        return not (record.exc_info and "orbax" in f"{record.pathname} {record.exc_info[1]}")
-
-    sys.unraisablehook = hook
-    for logger in loggers:
-        logger.addFilter(wanted)
-    yield
-    sys.unraisablehook = usual_hook
-    for logger in loggers:
-        logger.removeFilter(wanted)
-
-
 class RunFolder:
-    """It deletes only what it wrote: the entries that its mark and its record vouch for."""
+    """It deletes only what it wrote: the entries that its marker file and its record list."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
@@ -123,7 +38,7 @@ class RunFolder:
         refuse_url(os.fspath(path))
         self.path = Path(path).expanduser().absolute()
         self._checkpoints = self.path / "checkpoints"
-        self._mark = self._checkpoints / ".gemma-jax"  # It names the metrics, once they are ours.
+        self._marker = self._checkpoints / ".gemma-jax"  # It names the metrics, once they are ours.
 
     @contextlib.contextmanager
     def claimed(self, overwrite: bool) -> Iterator[None]:
@@ -131,20 +46,20 @@ class RunFolder:
 
         def claim() -> None:
             if not self.path.exists():
-                held.callback(_remove_if_empty, self.path)
+                cleanup.callback(_remove_if_empty, self.path)
             self.path.mkdir(parents=True, exist_ok=True)
-            held.enter_context(sole_writer(self.path))
+            cleanup.enter_context(sole_writer(self.path))
             self._check(overwrite)
 
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as cleanup:
             self._on_leader(claim)
             yield
 
     def _check(self, overwrite: bool) -> None:
         finished = self._finished()
         ours = {RECORD, finished.get("metrics"), *finished["files"]} if finished else set()
-        if self._mark.exists():
-            ours |= {self._checkpoints.name, self._mark.read_text()}
+        if self._marker.exists():
+            ours |= {self._checkpoints.name, self._marker.read_text()}
         for name in (self._checkpoints.name, RECORD, METRICS, *CONFIG_FILES):
             if name not in ours and (self.path / name).exists():
                 raise GemmaJaxError(
@@ -170,47 +85,98 @@ class RunFolder:
         return sorted(int(name) for name in found if re.fullmatch("[1-9][0-9]*", name))
 
     def replaces(self, path: Path) -> bool:
-        """Whether `path` is the result that is here, or a part of it."""
+        """Whether `path` is the result or the stopped run that is here, or a part of either."""
+        if self.steps() and path.resolve().is_relative_to(self._checkpoints.resolve()):
+            return True
         names = self._finished().get("files", [])
-        here = [self.path, *(self.path / name for name in names)] if names else []
+        here = [self.path, *(self.path / name for name in names)] if names or self.steps() else []
         return path.resolve() in [each.resolve() for each in here]
 
-    def begin(self, losses: Sequence[float]) -> None:
-        """Make ready for the step after those of `losses`."""
+    def begin(self, losses: Sequence[float], evaluations: Sequence[Metrics] = ()) -> list[Metrics]:
+        """Prepare for the step after those of `losses`, and return the lines of metrics so far.
+
+        Lines of later steps are dropped, since those steps are about to be taken again.
+        """
+        with self._writing():
+            written = self._step_lines()
+        steps = [
+            written.get(step, {}) | {"step": step, "loss": loss}
+            for step, loss in enumerate(losses, 1)
+        ]
+        lines = sorted([*steps, *evaluations], key=lambda line: line["step"])
 
         def prepare() -> None:
             self._checkpoints.mkdir(exist_ok=True)
-            self._mark.write_text(METRICS)
+            self._marker.write_text(METRICS)
             self._delete_leftovers()
-            rewind(self.path / METRICS, losses, self._checkpoints / f".{METRICS}")
+            scratch = self._checkpoints / f".{METRICS}"
+            scratch.write_text("".join(json.dumps(line) + "\n" for line in lines), "utf-8")
+            scratch.replace(self.path / METRICS)
 
         self._on_leader(prepare)
+        return lines
 
-    def log(self, values: Mapping[str, float]) -> None:
+    def _step_lines(self) -> dict[float, Metrics]:
+        path, lines = self.path / METRICS, {}
+        for text in path.read_bytes().splitlines() if path.exists() else ():
+            with contextlib.suppress(ValueError, LookupError, TypeError):  # A kill may cut one.
+                line = json.loads(text)
+                if "loss" in line:
+                    lines[line["step"]] = line
+        return lines
+
+    def log(self, line: Metrics) -> None:
         if processes.is_leader():
-            with self._writing():
-                append_line(self.path / METRICS, values)
+            with self._writing(), (self.path / METRICS).open("a", encoding="utf-8") as file:
+                file.write(json.dumps(line) + "\n")
 
-    def save(self, step: int, state: State, record: dict[str, Any]) -> None:
+    def save(self, step: int, trees: Mapping[str, object], record: dict[str, Any]) -> None:
+        """Every process must call this."""
+        import orbax.checkpoint as ocp
+
+        arrays = {name: ocp.args.StandardSave(tree) for name, tree in trees.items()}
+        items = ocp.args.Composite(record=ocp.args.JsonSave(record), **arrays)
         with self._writing():
             try:
-                save(self._checkpoints / str(step), state, record)
-            except OSError:
+                with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as writer:
+                    writer.save(self._checkpoints / str(step), items)
+            except (OSError, ValueError) as error:  # TensorStore raises ValueError.
                 if processes.is_leader():
                     self._delete_leftovers()
-                raise
+                full = "RESOURCE_EXHAUSTED" in str(error)  # It comes after two long paths.
+                raise OSError("the disk is full" if full else str(error)) from error
+
+    def save_model(self, step: int, write: Callable[[Path], None]) -> None:
+        """Have `write` add a model to that checkpoint. `load` looks for it under this name."""
+        with self._writing():
+            write(self._checkpoints / str(step) / "model")
 
     def restore_record(self) -> dict[str, Any]:
-        record = restore_record(self._last())
+        import orbax.checkpoint as ocp
+
+        record = self._restore("record", ocp.args.JsonRestore())
         if record["version"] > VERSION:
             raise GemmaJaxError(f"{self.path} was written by a newer gemma-jax. Upgrade to resume.")
         return record
 
-    def restore_state(self, abstract_state: State) -> State:
-        return restore_state(self._last(), abstract_state)
+    def restore(self, name: str, abstract: Tree) -> Tree:
+        import orbax.checkpoint as ocp
 
-    def _last(self) -> Path:
-        return self._checkpoints / str(self.steps()[-1])
+        return self._restore(name, ocp.args.StandardRestore(abstract))
+
+    def _restore(self, name: str, arguments: object) -> Any:
+        import orbax.checkpoint as ocp
+
+        path = self._checkpoints / str(self.steps()[-1])
+        try:
+            with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
+                return reader.restore(path, ocp.args.Composite(**{name: arguments}))[name]
+        except Exception as error:  # Orbax and TensorStore share no class of error.
+            raise GemmaJaxError(
+                f"The checkpoint {path} is damaged ({error!s:.200}). Start again with ",
+                Option("overwrite", True),
+                ".",
+            ) from error
 
     def keep_only(self, step: int | None) -> None:
         self._on_leader(lambda: self._delete_all_but(step))
@@ -253,7 +219,7 @@ class RunFolder:
         replace_entries(self.path, staged, old, [RECORD, *names])
         self._delete_all_but(None)
         self._delete_leftovers()
-        if list(self._checkpoints.iterdir()) == [self._mark]:  # Else the user keeps things there.
+        if list(self._checkpoints.iterdir()) == [self._marker]:  # Else the user keeps things there.
             shutil.rmtree(self._checkpoints)
 
     def _on_leader(self, action: Callable[[], object]) -> None:

@@ -2,70 +2,133 @@
 
 import dataclasses
 import datetime
+import numbers
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import optax
+
 from gemma_jax import processes
 from gemma_jax.api.adapters import check_adapter_base, unmerged
+from gemma_jax.api.legacy_int4 import with_legacy_int4
 from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints.checkpoint import first_few
 from gemma_jax.checkpoints.peft.factors import AdapterState
+from gemma_jax.data.sources import Data
 from gemma_jax.errors import GemmaJaxError, Option, warn
+from gemma_jax.option_table import shows_options
 from gemma_jax.text.sandbox import at_time
 from gemma_jax.train.checkpoint import LEGACY_VERSION, RunFolder
-from gemma_jax.train.dataset import Data, read_dataset
-from gemma_jax.train.loop import Callback, Finetuned, Run, Stop
+from gemma_jax.train.dataset import Dataset, read_dataset
+from gemma_jax.train.loop import Callbacks, Finetuned, Run
+from gemma_jax.train.objectives.base import Objective, Task
+from gemma_jax.train.objectives.distill import Distill
+from gemma_jax.train.objectives.dpo import Dpo
+from gemma_jax.train.objectives.grpo import Grpo
+from gemma_jax.train.objectives.sft import Supervised
 from gemma_jax.train.options import TrainingOptions
+from gemma_jax.train.resume import run_settings
+from gemma_jax.train.rewards import RewardFunction
+from gemma_jax.train.signals import Signals
+from gemma_jax.train.trainer import Trainer
+
+OBJECTIVES: dict[str, type[Objective]] = {
+    "sft": Supervised,
+    "dpo": Dpo,
+    "grpo": Grpo,
+    "distill": Distill,
+}
 
 
+@shows_options(TrainingOptions)
 def finetune(
     model: Model,
     data: Data,
     *,
     output: str | os.PathLike[str],
-    eval_data: Data | None = None,
-    callback: Callback | None = None,
-    **options: Any,
+    eval_data: Data | float | None = None,
+    rewards: Sequence[RewardFunction] | RewardFunction | None = None,
+    teacher: Model | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    callback: Callable[[Finetuned], object] | None = None,
+    on_step: Callable[[dict[str, float]], object] | None = None,
+    **options: object,
 ) -> Finetuned:
-    """Train a LoRA adapter, or with `full=True` every weight, and write it to the folder `output`.
+    """Train a LoRA adapter, or with `full=True` every weight, and write it to a folder.
 
-    `data` and `eval_data` are each a file, a list of files, a list of rows, a pandas frame or a
-    `datasets.Dataset`. `callback` gets the run so far every `eval_every` steps and at the end.
-    Calling again resumes a run that was stopped. A model that has an adapter trains that one.
-    docs/finetuning.md and `gemma-jax finetune --help` list the options.
+    The same call resumes a run that was stopped. If the model has an adapter, that one is trained.
+
+    Args:
+        model: The model to start from. It is not changed.
+        data: A file, a list of files, a list of rows, a pandas frame or a `datasets.Dataset`.
+        output: The folder for the result, the metrics and the checkpoints.
+        eval_data: Held-out rows like `data`, or the share of `data` to hold out, such as 0.1.
+        rewards: For GRPO, reward functions as TRL calls them. Their scores are summed.
+        teacher: For distillation, the model to imitate.
+        optimizer: An optax transformation, in place of AdamW and its schedule.
+        callback: Gets the run so far, every `eval_every` steps and at the end.
+        on_step: Gets each line of `metrics.jsonl` as a dict, so it can be `wandb.log`.
+        {options}
+
+    Example:
+        >>> rows = [{"prompt": "one two", "completion": " two!"}]
+        >>> run = gj.finetune(model, rows, output="run", steps=20, learning_rate=1e-2)
+        >>> run.model.generate("one two").text
+        ' two!'
     """
-    chosen = TrainingOptions.checked(**options)
-    _check_arguments(model, chosen, eval_data, callback)
-    if model.adapter and not chosen.full:
-        chosen = _continuing(model, model.adapter, chosen)
-    folder, stop = RunFolder(output), Stop()
-    if chosen.output_format == "peft":
+    checked, callbacks = TrainingOptions.checked(**options), Callbacks(callback, on_step)
+    _check_model(model)
+    checked.check_arguments(rewards, teacher)
+    _check_arguments(checked, eval_data, teacher, optimizer, callbacks)
+    if model.adapter and not checked.full:
+        checked = _continuing(model, model.adapter, checked)
+    folder, signals = RunFolder(output), Signals()
+    if checked.output_format == "peft":
         check_adapter_base(model)
         _check_base_is_elsewhere(model, folder)
 
-    with stop.passed_on(), folder.claimed(chosen.overwrite):
-        earlier = _earlier_record(folder, chosen)
+    with folder.claimed(checked.overwrite):
+        earlier = _earlier_record(folder, checked)
         # A template may write the date, and must give a resumed run the rows that it began with.
         now = datetime.datetime.now().isoformat(timespec="seconds")
         began = earlier.get("began") or processes.from_leader(now)
         legacy = earlier.get("version") == LEGACY_VERSION
+        if legacy:
+            model = with_legacy_int4(model)
         with at_time(datetime.datetime.fromisoformat(began)):
-            dataset = read_dataset(model, data, chosen, legacy=legacy)
-            held_out = None
-            if eval_data is not None:
-                held_out = read_dataset(model, eval_data, chosen, held_out=True, legacy=legacy)
-        run = Run(model, dataset, held_out, chosen, folder, began)
+            dataset, held_out = _read_data(model, data, eval_data, checked, legacy)
+        task = Task(model, checked, dataset, held_out, rewards, teacher)
+        objective = OBJECTIVES[checked.method](task)
+        trainer = Trainer(
+            model.config, model.params, model.target, checked, objective.loss, teacher, optimizer
+        )
+        settings = run_settings(objective, trainer, has_optimizer=optimizer is not None)
+        run = Run(objective, trainer, folder, settings, began, callbacks)
         run.start(earlier)
-        with stop.listening():
-            finished = run.train(callback, stop)
+        with signals.deferred():
+            finished = run.train(signals)
         if finished:
             result = run.publish()
+    signals.raise_received()
     return result
 
 
-def _check_arguments(model: Any, options: TrainingOptions, eval_data: Any, callback: Any) -> None:
+def _read_data(
+    model: Model, data: Data, eval_data: Data | float | None, options: TrainingOptions, legacy: bool
+) -> tuple[Dataset, Dataset | None]:
+    read_row = OBJECTIVES[options.method].read_row
+    dataset = read_dataset(model, data, options, False, legacy, read_row)
+    if eval_data is None:
+        return dataset, None
+    if isinstance(eval_data, float | int | numbers.Real):
+        return dataset.split(float(eval_data), options.seed)
+    return dataset, read_dataset(model, eval_data, options, True, legacy, read_row)
+
+
+def _check_model(model: object) -> None:
     if not isinstance(model, Model):
         raise GemmaJaxError(f"finetune takes a model from load, not a {type(model).__name__}.")
     model.config.check_generates("finetune")
@@ -76,15 +139,37 @@ def _check_arguments(model: Any, options: TrainingOptions, eval_data: Any, callb
             Option("tokenizer"),
             ".",
         )
-    if callback is not None and not callable(callback):
-        raise GemmaJaxError(f"callback must be a function, not {callback!r}.")
-    if eval_data is None and options.eval_max_new_tokens is not None:
+
+
+def _check_arguments(
+    options: TrainingOptions,
+    eval_data: object,
+    teacher: object,
+    optimizer: object,
+    callbacks: Callbacks,
+) -> None:
+    if teacher is not None and not isinstance(teacher, Model):
+        raise GemmaJaxError(f"teacher must be a model from load, not {teacher!r:.80}.")
+    for name, function in zip(("callback", "on_step"), callbacks, strict=True):
+        if function is not None and not callable(function):
+            raise GemmaJaxError(f"{name} must be a function, not {function!r}.")
+    if optimizer is not None:
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise GemmaJaxError(
+                f"optimizer must be such as optax.sgd(1e-3), not {optimizer!r:.80}."
+            )
+        if given := options.given("learning_rate", "schedule", "warmup_steps", "weight_decay"):
+            raise GemmaJaxError(Option(given[0]), " is for the default AdamW. Set it in optimizer.")
+    if isinstance(eval_data, numbers.Real) and not 0 < float(eval_data) < 1:
         raise GemmaJaxError(
-            Option("eval_max_new_tokens"), " needs held-out rows. Give ", Option("eval_data"), "."
+            Option("eval_data"), f" must be rows, or a share between 0 and 1, not {eval_data}."
         )
-    if eval_data is None and callback is None and options.eval_every:
+    of_evaluation = ["eval_max_new_tokens", "patience"]
+    if callbacks.on_report is None:
+        of_evaluation.append("eval_every")
+    if eval_data is None and (given := options.given(*of_evaluation)):
         raise GemmaJaxError(
-            Option("eval_every"), " needs held-out rows. Give ", Option("eval_data"), "."
+            Option(given[0]), " needs held-out rows. Give ", Option("eval_data"), "."
         )
 
 
@@ -101,7 +186,7 @@ def _continuing(model: Model, adapter: AdapterState, options: TrainingOptions) -
             f"The adapter's changes to {first_few(adapter.merged)} are kept as they are. Only its "
             "LoRA on the layers' projections is trained further."
         )
-    if options.dropout is not None:
+    if options.dropout is not None or not options.takes("dropout"):
         return options
     return dataclasses.replace(options, dropout=adapter.settings.get("lora_dropout"))
 
@@ -116,7 +201,7 @@ def _check_base_is_elsewhere(model: Model, folder: RunFolder) -> None:
 
 
 def _earlier_record(folder: RunFolder, options: TrainingOptions) -> dict[str, Any]:
-    """Of the checkpoint to resume from. It is empty if the run starts afresh."""
+    """The record of the checkpoint to resume from. It is empty if the run starts afresh."""
     if folder.steps() and not options.overwrite:
         return folder.restore_record()
     if options.resume:

@@ -1,117 +1,101 @@
-"""A training run: the loop over steps, with its evaluations, its checkpoints and Ctrl-C."""
+"""The training loop: steps, with the evaluations, callbacks and checkpoints between them."""
 
 import contextlib
 import dataclasses
+import functools
 import math
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from tqdm.auto import tqdm
 
 from gemma_jax import processes
+from gemma_jax.api.adapters import check_adapter_base
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints.checkpoint import as_learned
 from gemma_jax.checkpoints.peft.factors import AdapterState
 from gemma_jax.devices.placement import spare_memory
-from gemma_jax.devices.plan import gib
-from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.devices.plan import device_bytes, gib
+from gemma_jax.errors import GemmaJaxError, NonFiniteError, Option, counted
 from gemma_jax.progress import progress_bar
 from gemma_jax.train.checkpoint import LEGACY_VERSION, VERSION, RunFolder
-from gemma_jax.train.dataset import Dataset, preview
-from gemma_jax.train.evaluation import (
-    Evaluation,
-    Evaluator,
-    for_checkpoint,
-    from_checkpoint,
-    scores_of,
-)
+from gemma_jax.train.dataset import preview
+from gemma_jax.train.evaluation import Evaluation, Metrics, from_record, metrics_line, to_record
+from gemma_jax.train.lora import Trainable
 from gemma_jax.train.loss import PADDING
-from gemma_jax.train.loss_mask import Example
-from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.resume import check_same_run, run_settings
+from gemma_jax.train.objectives.base import Objective, Task
+from gemma_jax.train.resume import Settings, check_same_run
+from gemma_jax.train.signals import Signals
 from gemma_jax.train.trainer import State, Trainer
-
-_ECHO_SECONDS = 1.0  # Launchers pass a signal on, so one key press may arrive twice.
-
-
-class Stop:
-    """Whether the run has been asked to stop."""
-
-    def __init__(self) -> None:
-        self.number = 0  # The signal's.
-        self._arrived = 0.0
-        self._at_once = False
-
-    def asked(self) -> bool:
-        """Every process must call this, since a signal may reach only one of them."""
-        if processes.several():
-            numbers = processes.gather(jnp.array([self.number]))
-            self.number = self.number or int(numbers.max())
-            return bool(numbers.any())  # Not its own, which may have come only just now.
-        return bool(self.number)
-
-    @contextlib.contextmanager
-    def interruptible(self) -> Iterator[None]:
-        """For work that may be long and that changes no weight. A signal just ends it."""
-        try:
-            self._at_once = not processes.several()  # The others would wait for this one for ever.
-            yield
-        except KeyboardInterrupt:
-            self.number = self.number or signal.SIGINT
-        finally:
-            self._at_once = False
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Signals are only noted here. A second Ctrl-C doesn't wait."""
-        with contextlib.ExitStack() as restore:
-            if threading.current_thread() is threading.main_thread():  # No other may set handlers.
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                        restore.callback(signal.signal, number, signal.signal(number, self._handle))
-            yield
-
-    @contextlib.contextmanager
-    def passed_on(self) -> Iterator[None]:
-        """On leaving, a signal that was noted has the effect that it would have had."""
-        yield
-        if self.number == signal.SIGTERM:
-            signal.raise_signal(signal.SIGTERM)
-        if self.number:
-            raise KeyboardInterrupt
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if not self.number:
-            self.number, self._arrived = number, time.monotonic()
-            if self._at_once:
-                raise KeyboardInterrupt
-        elif number == signal.SIGINT and time.monotonic() - self._arrived > _ECHO_SECONDS:
-            raise KeyboardInterrupt
 
 
 @dataclass(frozen=True, repr=False)
 class Finetuned:
-    """A run so far. `model` has the trained weights, with any adapter unmerged."""
+    """The result of `finetune`, and the run so far that its `callback` gets.
+
+    Attributes:
+        model: The model with the trained weights. An adapter is unmerged.
+        losses: The loss of each step.
+        evaluations: An `Evaluation` for each time that the held-out rows were scored.
+        metrics: Every line of `metrics.jsonl` so far, as a dict.
+        best_step: With `patience`, the step of the best evaluation. The result has its weights.
+
+    Example:
+        >>> rows = [{"prompt": "one two", "completion": " three"}]
+        >>> run = gj.finetune(model, rows, output="run", steps=2, progress=False)
+        >>> [line["step"] for line in run.metrics]
+        [1, 2]
+    """
 
     model: Model
-    losses: list[float] = field(default_factory=list)  # One for each step.
+    losses: list[float] = field(default_factory=list)
     evaluations: list[Evaluation] = field(default_factory=list)
+    metrics: list[Metrics] = field(default_factory=list)
+    best_step: int | None = None
+    _request_stop: Callable[[], object] = field(default=bool, compare=False)
+
+    def stop(self) -> None:
+        """End the run after this step. `finetune` then writes its result and returns it.
+
+        Example:
+            >>> rows = [{"prompt": "one two", "completion": " three"}]
+            >>> options = {"steps": 100, "eval_every": 2, "progress": False}
+            >>> run = gj.finetune(model, rows, output="run", callback=gj.Finetuned.stop, **options)
+            >>> len(run.losses)
+            2
+        """
+        self._request_stop()
 
     def __repr__(self) -> str:
-        loss = f"loss {self.losses[0]:.3g} to {self.losses[-1]:.3g}"
-        return f"<Finetuned {self.model.name!r}: {counted(len(self.losses), 'step')}, {loss}>"
+        steps = counted(len(self.losses), "step")
+        name, values = progress_of(self)
+        return (
+            f"<Finetuned {self.model.name!r}: {steps}, {name} {values[0]:.3g} to {values[-1]:.3g}>"
+        )
 
 
-Callback = Callable[[Finetuned], object]
+def progress_of(run: Finetuned) -> tuple[str, list[float]]:
+    """The reward of each step where there is one, since the loss may be 0 while all goes well."""
+    rewards = [line["reward"] for line in run.metrics if "reward" in line]
+    return ("reward", rewards) if rewards else ("loss", run.losses)
+
+
+class Callbacks(NamedTuple):
+    on_report: Callable[[Finetuned], object] | None  # The argument `callback`.
+    on_step: Callable[[Metrics], object] | None
+
+
+class _Best(NamedTuple):
+    step: int
+    score: float
+    trainable: Trainable
 
 
 class Run:
@@ -121,127 +105,182 @@ class Run:
 
     def __init__(
         self,
-        model: Model,
-        dataset: Dataset,
-        held_out: Dataset | None,
-        options: TrainingOptions,
+        objective: Objective,
+        trainer: Trainer,
         folder: RunFolder,
+        settings: Settings,
         began: str,
+        callbacks: Callbacks,
     ) -> None:
-        self._model = _as_trained(model, dataset, options)
-        self._dataset, self._options, self._folder, self._began = dataset, options, folder, began
-        self._evaluate = Evaluator(self._model, held_out, options) if held_out else None
-        self._steps = options.step_count(len(dataset.examples))
-        self._trainer = Trainer(model.config, model.params, model.target, options, self._steps)
-        self._settings = run_settings(model, dataset, self._trainer)
-        self._shown = options.progress and processes.is_leader()
+        self._objective, self._trainer, self._folder = objective, trainer, folder
+        self._settings, self._began, self._callbacks = settings, began, callbacks
+        self._task, self._options = objective.task, objective.task.options
+        self._model = _as_trained(self._task)
+        self._steps = self._task.steps
+        self._shown = self._options.progress and processes.is_leader()
         self._losses: list[float] = []
         self._evaluations: list[Evaluation] = []
+        self._lines: list[Metrics] = []
+        self._best: _Best | None = None
+        self._stop_requested = threading.Event()
         self._saved = 0  # The step of the latest checkpoint.
         self._version = VERSION
-        self._from_adapter = model.adapter is not None
 
     def start(self, earlier: dict[str, Any]) -> None:
         """From the checkpoint whose record is `earlier`, or afresh if that is empty."""
-        folder = self._folder
         if earlier:
-            self._version, self._losses = earlier["version"], earlier["losses"]
-            questions = self._evaluate.questions if self._evaluate else []
-            self._evaluations = [from_checkpoint(e, questions) for e in earlier["evaluations"]]
-            self._saved = len(self._losses)
-            legacy = self._version == LEGACY_VERSION
-            check_same_run(
-                folder.path,
-                self._saved,
-                earlier["settings"],
-                self._settings,
-                self._options.resume,
-                legacy_adapter=legacy and self._from_adapter,
-            )
-            if not legacy and self._saved < self._steps:
-                self._check_memory()
-            self._state = folder.restore_state(self._trainer.abstract_state)
-            self._say(f"Resuming after step {self._saved:,}.")
+            self._resume(earlier)
         else:
-            tokenizer = tokenizer_of(self._model, "Training")
-            self._say(preview(tokenizer, self._dataset.examples[0]))
+            self._say(
+                preview(tokenizer_of(self._model, "Training"), self._task.dataset.examples[0])
+            )
             self._check_memory()
             self._state = self._trainer.start()
-            folder.keep_only(None)
-        folder.begin(self._losses)
+            self._folder.keep_only(None)
+        self._lines = self._folder.begin(self._losses, list(map(metrics_line, self._evaluations)))
 
-    def train(self, callback: Callback | None, stop: Stop) -> bool:
-        """Whether it ended without being asked to stop. Either way a checkpoint is kept."""
+    def train(self, signals: Signals) -> bool:
+        """Whether it ended with a result, and not by a signal. Either way a checkpoint is kept."""
         done = len(self._losses)
         # A run may have been stopped in the middle of an evaluation.
-        if self._evaluate and self._reports_at(done) and not self._evaluated(done):
-            self._report_or_save(callback if done else None, stop)
+        is_evaluated = any(evaluation.step == done for evaluation in self._evaluations)
+        if self._task.held_out and self._reports_at(done) and not is_evaluated:
+            self._report(signals)
         with progress_bar(
             total=self._steps, shown=self._shown, unit="step", description="Training", initial=done
         ) as bar:
-            while not stop.asked() and len(self._losses) < self._steps:
+            while not signals.received() and not self._has_ended():
                 step = len(self._losses) + 1
-                self._take_step(step)
-                bar.set_postfix(loss=self._losses[-1], refresh=False)
+                line = self._take_step(step)
+                shown = {name: line[name] for name in ("reward", "loss") if name in line}
+                bar.set_postfix(shown, refresh=False)
                 bar.update()
-                if (self._evaluate or callback) and self._reports_at(step):
-                    self._report_or_save(callback, stop)
+                with self._saving_on_failure():
+                    self._log(line)
+                if self._reports_at(step):
+                    self._report(signals)
                 if step % self._options.save_every == 0:
                     self._save()
-        self._save()
-        if stopped := stop.asked():
+        interrupted = signals.received()
+        self._save(loadable=interrupted)
+        if interrupted:
             self._say_stopped()
-        return not stopped
+        return not interrupted
 
     def publish(self) -> Finetuned:
-        result, format = self._so_far(), self._options.output_format
+        result = self._so_far(self._best.trainable if self._best else self._state.trainable)
+        format = self._options.output_format
 
         def write(folder: Path) -> None:
             result.model.save(folder / "model.gguf" if format == "gguf" else folder, format)
 
-        self._folder.publish(write, self._shared_record())
+        # A result is made to be shared, so its record has no local path.
+        base = Path(self._settings["model"])
+        settings = self._settings | ({"model": base.name} if base.is_absolute() else {})
+        self._folder.publish(write, self._record() | {"settings": settings})
+        if self._best:
+            self._say(
+                f"The result is the model after step {self._best.step:,}, which was the best."
+            )
         return result
+
+    def _resume(self, earlier: dict[str, Any]) -> None:
+        self._version, self._losses = earlier["version"], earlier["losses"]
+        self._evaluations = list(map(from_record, earlier["evaluations"]))
+        self._saved = len(self._losses)
+        legacy, saved = self._version == LEGACY_VERSION, earlier["settings"]
+        check_same_run(
+            self._folder.path,
+            self._saved,
+            saved,
+            self._settings,
+            self._options.resume,
+            legacy_adapter=legacy and self._task.model.adapter is not None,
+        )
+        if not legacy and self._saved < self._steps:
+            self._check_memory()
+        abstract = self._trainer.abstract_state
+        self._state = self._folder.restore("state", abstract)
+        # Scores on other held-out rows can't be compared.
+        if "best" in earlier and saved["eval_data"] == self._settings.get("eval_data"):
+            trainable = self._folder.restore("best", abstract.trainable)
+            self._best = _Best(earlier["best"]["step"], earlier["best"]["score"], trainable)
+        self._say(f"Resuming after step {self._saved:,}.")
 
     def _check_memory(self) -> None:
         """Or the run would fail only when it came to its longest row, perhaps hours later."""
-        needed = self._trainer.step_bytes(self._dataset.max_padded_length)
+        needed = self._trainer.step_bytes(self._objective.layout.largest())
+        if self._options.patience:
+            needed += device_bytes(self._trainer.abstract_state.trainable)
         free = spare_memory(self._trainer.params)
         if needed > free:
-            raise _too_large(self._dataset.longest, self._options, needed, free)
+            raise _too_large(self._task, needed, free)
 
-    def _take_step(self, step: int) -> None:
+    def _has_ended(self) -> bool:
+        if self._best and self._options.patience:
+            later = [each for each in self._evaluations if each.step > self._best.step]
+            if len(later) >= self._options.patience:
+                return True
+        return len(self._losses) >= self._steps or _in_any_process(self._stop_requested.is_set())
+
+    def _take_step(self, step: int) -> Metrics:
         started = time.perf_counter()
-        batch = self._dataset.batch_for(step - 1, self._options)
-        self._state, loss, norm = self._trainer.step(self._state, batch)
-        seconds = time.perf_counter() - started
-        if not math.isfinite(loss + norm):
-            raise _diverged(step, loss, self._folder)
+        policy = functools.partial(self._model_with, self._state.trainable)
+        with self._saving_on_failure():
+            batches, metrics = self._objective.batches(step - 1, policy)
+        rate = self._options.learning_rate_at(step - 1, self._steps)
+        self._state, result = self._trainer.step(self._state, batches, step - 1, rate)
+        loss = result["loss"]
+        if not math.isfinite(loss + result["grad_norm"]):
+            what = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
+            raise _diverged(what, step, self._folder)
         if step - 1 == self._saved:  # Only now are that checkpoint's weights known to work.
             self._folder.keep_only(self._saved)
         self._losses.append(loss)
-        self._folder.log(
-            {
-                "step": step,
-                "loss": loss,
-                "learning_rate": self._trainer.learning_rate(step),
-                "grad_norm": norm,
-                "tokens": int((batch.labels != PADDING).sum()),
-                "seconds": round(seconds, 4),
-            }
-        )
+        line = {"step": step, "loss": loss}
+        if "optimizer" not in self._settings:
+            line["learning_rate"] = rate
+        tokens = sum(int((batch.labels != PADDING).sum()) for batch in batches)
+        seconds = round(time.perf_counter() - started, 4)
+        return metrics | line | result | {"tokens": tokens, "seconds": seconds}
+
+    def _log(self, line: Metrics) -> None:
+        line = {"step": line["step"]} | line
+        self._lines.append(line)
+        self._folder.log(line)
+        if self._callbacks.on_step and processes.is_leader():
+            self._callbacks.on_step(dict(line))
 
     def _reports_at(self, step: int) -> bool:
         return step == self._steps or step % (self._options.eval_every or 100) == 0
 
-    def _evaluated(self, step: int) -> bool:
-        return any(evaluation.step == step for evaluation in self._evaluations)
+    def _report(self, signals: Signals) -> None:
+        if self._task.held_out:
+            with self._saving_on_failure(), signals.interruptible():
+                self._evaluate()
+        if self._callbacks.on_report and self._losses and not signals.received():
+            with self._saving_on_failure(), signals.interruptible():
+                self._callbacks.on_report(self._so_far(self._state.trainable))
 
-    def _report_or_save(self, callback: Callback | None, stop: Stop) -> None:
-        """If the evaluation or the callback fails, the steps so far are saved first."""
+    def _evaluate(self) -> None:
+        step, trainable = len(self._losses), self._state.trainable
+        measure = functools.partial(self._trainer.measure, trainable)
+        evaluation = self._objective.evaluate(step, self._model_with(trainable), measure)
+        score = self._objective.score(evaluation) if self._options.patience else None
+        if score is not None and score > (self._best.score if self._best else -math.inf):
+            self._best = _Best(step, score, self._trainer.copy(trainable))
+        self._evaluations.append(evaluation)
+        self._say(evaluation)
+        self._log(metrics_line(evaluation))
+
+    @contextlib.contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """Around work that changes no weight, and may run the user's code."""
         failure: BaseException | None = None
         try:
-            with stop.interruptible():
-                self._report(callback)
+            yield
+        except NonFiniteError as error:  # These weights must not replace a checkpoint that works.
+            raise _diverged("model computed NaN", len(self._losses), self._folder) from error
         except BaseException as error:  # A callback may end a run with sys.exit.
             failure = error
         if _in_any_process(failure is not None):  # All of them must take part in saving.
@@ -249,64 +288,66 @@ class Run:
             self._say_stopped()
             raise failure or GemmaJaxError("Another process failed. Its own error has the cause.")
 
-    def _report(self, callback: Callback | None) -> None:
-        so_far = self._so_far()
-        if self._evaluate:
-            evaluation = self._evaluate(so_far.model, len(self._losses))
-            self._evaluations.append(evaluation)
-            so_far.evaluations.append(evaluation)
-            self._say(evaluation)
-        if callback:
-            callback(so_far)
+    def _model_with(self, trainable: Trainable) -> Model:
+        return dataclasses.replace(self._model, params=self._trainer.params_with(trainable))
 
-    def _so_far(self) -> Finetuned:
-        model = self._model.replace(params=self._trainer.current_params(self._state))
-        return Finetuned(model, list(self._losses), list(self._evaluations))
+    def _so_far(self, trainable: Trainable) -> Finetuned:
+        return Finetuned(
+            self._model_with(trainable),
+            list(self._losses),
+            list(self._evaluations),
+            list(self._lines),
+            self._best.step if self._best else None,
+            self._stop_requested.set,
+        )
 
-    def _save(self) -> None:
-        if len(self._losses) > self._saved:
-            self._folder.save(len(self._losses), self._state, self._record())
-            self._saved = len(self._losses)
+    def _save(self, loadable: bool = True) -> None:
+        """`loadable` adds the model in an ordinary format, so that a stopped run can be loaded."""
+        step = len(self._losses)
+        if step <= self._saved:
+            return
+        arrays = {"state": self._state} | ({"best": self._best.trainable} if self._best else {})
+        self._folder.save(step, arrays, self._record())
+        self._saved = step
+        if loadable:
+            model = self._model_with(self._state.trainable)
+            format = "peft" if _can_be_an_adapter(model) else "orbax"
+            self._folder.save_model(step, lambda path: model.save(path, format))
 
     def _record(self) -> dict[str, Any]:
-        return {
+        record = {
             "version": self._version,
             "settings": self._settings,
             "began": self._began,
-            "examples": len(self._dataset.examples),
-            "truncated": self._dataset.truncated,
+            "examples": len(self._task.dataset.items),
+            "truncated": self._task.dataset.truncated,
             "losses": self._losses,
-            "evaluations": list(map(for_checkpoint, self._evaluations)),
+            "evaluations": list(map(to_record, self._evaluations)),
         }
-
-    def _shared_record(self) -> dict[str, Any]:
-        """A result is made to be shared, so its record has no sample and no local path."""
-        base = Path(self._settings["model"])
-        settings = self._settings | ({"model": base.name} if base.is_absolute() else {})
-        evaluations = list(map(scores_of, self._evaluations))
-        return self._record() | {"settings": settings, "evaluations": evaluations}
+        if self._best:
+            record["best"] = {"step": self._best.step, "score": self._best.score}
+        return record
 
     def _say_stopped(self) -> None:
-        if processes.is_leader():
-            print(self._stopped(), file=sys.stderr, flush=True)
-
-    def _stopped(self) -> str:
-        if not self._saved:
-            return "Stopped before the first step, so there is no checkpoint."
         again = "again, without overwrite," if self._options.overwrite else "again"
-        return (
+        message = (
             f"Stopped after step {self._saved:,} of {self._steps:,}. Its checkpoint is saved in "
             f"{self._folder.path}: run the same {again} to resume."
         )
+        if not self._saved:
+            message = "Stopped before the first step, so there is no checkpoint."
+        if processes.is_leader():
+            print(message, file=sys.stderr, flush=True)
 
     def _say(self, text: object) -> None:
         if self._shown:
             tqdm.write(str(text), file=sys.stderr)
 
 
-def _as_trained(model: Model, dataset: Dataset, options: TrainingOptions) -> Model:
-    """The model that the run makes, but for its weights."""
-    if model.tokenizer and any(example.turn_end for example in dataset.examples):
+def _as_trained(task: Task) -> Model:
+    """The model that the run makes, apart from its weights."""
+    model, options = task.model, task.options
+    if model.tokenizer and any(example.turn_end for example in task.dataset.examples):
         tokenizer, stop_ids = as_learned(model.tokenizer, model.stop_ids)
         model = dataclasses.replace(
             model, tokenizer=tokenizer, stop_ids=stop_ids, own_tokenizer=True
@@ -319,11 +360,21 @@ def _as_trained(model: Model, dataset: Dataset, options: TrainingOptions) -> Mod
     return dataclasses.replace(model, adapter=dataclasses.replace(adapter, settings=settings))
 
 
+def _can_be_an_adapter(model: Model) -> bool:
+    try:
+        check_adapter_base(model)
+    except GemmaJaxError:
+        return False
+    return model.adapter is not None
+
+
 def _in_any_process(flag: bool) -> bool:
     return bool(processes.gather(jnp.array([flag])).any()) if processes.several() else flag
 
 
-def _too_large(row: Example, options: TrainingOptions, needed: float, free: float) -> GemmaJaxError:
+def _too_large(task: Task, needed: float, free: float) -> GemmaJaxError:
+    options = task.options
+    row = max(task.dataset.examples, key=lambda example: len(example.ids))
     remedies: list[str | Option] = []
     if options.batch_size > 1:
         remedies += ["a smaller ", Option("batch_size"), " and more ", Option("accumulate"), "; "]
@@ -337,22 +388,21 @@ def _too_large(row: Example, options: TrainingOptions, needed: float, free: floa
         f"batch of {options.batch_size:,} at that length doesn't fit: beside the weights the "
         f"device has {gib(free)} free, and a step needs {size}. Try ",
         *remedies,
-        "shorter rows; or ",
-        Option("max_length"),
+        "shorter rows; or a lower ",
+        Option("max_new_tokens" if row.is_prompt else "max_length"),
         ", which cuts their ends.",
     )
 
 
-def _diverged(step: int, loss: float, folder: RunFolder) -> GemmaJaxError:
-    what = "gradient is not finite" if math.isfinite(loss) else f"loss is {loss}"
+def _diverged(what: str, step: int, folder: RunFolder) -> GemmaJaxError:
     problem = f"The {what} at step {step:,}, so training stopped."
     kept = min(folder.steps(), default=None)  # A later one has the weights that just failed.
     if not kept:
-        return GemmaJaxError(
+        return NonFiniteError(
             f"{problem} No checkpoint had been saved. Try a lower ", Option("learning_rate"), "."
         )
     folder.keep_only(kept)
-    return GemmaJaxError(
+    return NonFiniteError(
         f"{problem} The checkpoint of step {kept:,} is kept in {folder.path}. Go on from it with ",
         Option("resume", True),
         " and a lower ",

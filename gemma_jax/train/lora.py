@@ -33,7 +33,9 @@ class Lora:
     modules: tuple[str, ...]
 
     @classmethod
-    def checked(cls, rank: Any, alpha: Any, modules: Any, names: Iterable[str] = _MODULES) -> Self:
+    def checked(
+        cls, rank: object, alpha: object, modules: object, names: Iterable[str] = _MODULES
+    ) -> Self:
         """`names` are those of the model's tensors, once it is known."""
         known = _modules_of(names)
         rank = whole_number(Option("rank"), rank, 1)
@@ -52,11 +54,11 @@ class Lora:
         return cls(rank, alpha, tuple(module for module in known if module in chosen))
 
     @classmethod
-    def of(cls, held: Mapping[str, LowRank]) -> Self:
-        """Of an adapter that is there. If its matrices differ, the first one speaks for them."""
-        first = next(iter(held.values()))
+    def of(cls, adapter: Mapping[str, LowRank]) -> Self:
+        """The settings of an existing adapter. If its matrices differ, they are the first one's."""
+        first = next(iter(adapter.values()))
         rank = len(first.a)
-        return cls(rank, alpha_of(float(first.scale), rank), _modules_of(held))
+        return cls(rank, alpha_of(float(first.scale), rank), _modules_of(adapter))
 
     @property
     def scale(self) -> float:
@@ -69,13 +71,13 @@ class Lora:
 
     def start(self, config: ModelConfig, params: Params, seed: int) -> Trainable:
         """The adapter that `params` already has, or else a new one that changes nothing yet."""
-        if held := unmerged(params):
-            return {name: {"a": weight.a, "b": weight.b} for name, weight in held.items()}
+        if factors := factors_of(params):
+            return factors
         shapes = self.shapes(config)
         uniform = functools.partial(np.random.default_rng(seed).uniform, -1, 1)
-        return {name: self.first_values(shape, uniform) for name, shape in shapes.items()}
+        return {name: self.initial_factors(shape, uniform) for name, shape in shapes.items()}
 
-    def first_values(
+    def initial_factors(
         self, shape: tuple[int, ...], uniform: Callable[[tuple[int, int]], Any]
     ) -> dict[str, Any]:
         """One matrix's factors, as PEFT starts them. `uniform(shape)` draws from -1 to 1."""
@@ -104,7 +106,12 @@ def all_trained(params: Params) -> Trainable:
     return {name: weight for name, weight in named_tensors(params).items() if not is_constant(name)}
 
 
-def narrowed(trainable: Trainable, params: Params) -> Trainable:
+def factors_of(params: Params) -> Trainable:
+    """Those of the unmerged adapter in `params`. It is empty if there is none."""
+    return {name: {"a": weight.a, "b": weight.b} for name, weight in unmerged(params).items()}
+
+
+def in_model_dtype(trainable: Trainable, params: Params) -> Trainable:
     """Mixed precision: float32 master weights, in the dtype that the model multiplies in."""
     weights = named_tensors(params)
 
@@ -130,7 +137,9 @@ def attach(config: ModelConfig, params: Params, trainable: Trainable, lora: Lora
 
 def with_dropout(config: ModelConfig, params: Params, key: jax.Array, rate: float) -> Params:
     """Each adapter draws its own mask, even where two have the same input."""
-    weights, held = named_tensors(params), unmerged(params)
-    for (name, weight), own in zip(held.items(), jax.random.split(key, len(held)), strict=True):
+    weights, adapter = named_tensors(params), unmerged(params)
+    for (name, weight), own in zip(
+        adapter.items(), jax.random.split(key, len(adapter)), strict=True
+    ):
         weights[name] = dataclasses.replace(weight, dropout=Dropout(own, rate))
     return build_params(config, lambda spec: weights[spec.name])

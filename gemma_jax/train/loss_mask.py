@@ -1,15 +1,17 @@
-"""The ids of a conversation or a continuation, and which of them are learned."""
+"""The ids of a conversation or a continuation, and their loss mask."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from gemma_jax.api.loaded import LoadedModel, tokenizer_of
 from gemma_jax.errors import GemmaJaxError, warn
-from gemma_jax.text.assistant_spans import Answers, Span, encode_with_literal, token_spans
-from gemma_jax.text.chat_template import ChatIds, TurnEnd, encode_rendered, prepared, turn_end
+from gemma_jax.text.assistant_spans import AssistantSpans, token_spans
+from gemma_jax.text.chat_template import ChatIds, TurnEnd, prepare_chat
+from gemma_jax.text.legacy import LegacyAssistantSpans, prepare_legacy_chat
+from gemma_jax.text.literal import Span, encode_rendered, encode_with_literal
 from gemma_jax.text.messages import Message, message_name, read_messages
 from gemma_jax.text.sandbox import TEMPLATE_ADVICE
 from gemma_jax.text.template import can_think, template_of
@@ -26,11 +28,21 @@ _PLAIN_WORD = re.compile(r"[A-Za-z0-9]+")  # No notation for calls escapes these
 @dataclass(frozen=True)
 class Example:
     ids: np.ndarray
-    learned: np.ndarray  # Whether the loss falls on each id.
+    learned: np.ndarray  # The loss mask.
     prompt_length: int = 0  # Where the last answer starts; 0 for plain text.
     expected: str | None = None  # That answer; None for a row that is only a prompt.
     turn_end: TurnEnd | None = None  # Only a conversation has one.
     where: str = ""  # Its place in the data, such as "line 3".
+    columns: Mapping[str, object] = field(default_factory=dict)  # For reward functions.
+
+    @property
+    def input_length(self) -> int:
+        """The last id is only predicted."""
+        return len(self.ids) - 1
+
+    @property
+    def is_prompt(self) -> bool:
+        return self.prompt_length == len(self.ids)
 
     @property
     def prompt(self) -> list[int]:
@@ -38,18 +50,28 @@ class Example:
         ids = self.ids[: self.prompt_length].tolist()
         return ids if self.turn_end is None else ChatIds(ids, self.turn_end)
 
+    def followed_by(self, answer: Sequence[int]) -> "Example":
+        """Its prompt, and then just these ids to learn."""
+        ids = np.array([*self.prompt, *answer], np.int32)
+        return replace(self, ids=ids, learned=np.arange(len(ids)) >= self.prompt_length)
+
+    def truncated(self, length: int) -> "Example":
+        prompt_length = self.prompt_length if self.prompt_length < length else 0
+        ids, learned = self.ids[:length], self.learned[:length]
+        return replace(self, ids=ids, learned=learned, prompt_length=prompt_length)
+
 
 def continuation_example(
     model: LoadedModel,
     prompt: str | None,
     completion: str | None,
     *,
-    literal: int = 0,
+    literal: Sequence[Span] = (),
     control_tokens: bool = False,
 ) -> Example:
     """The completion is learned, with an ending token. With no prompt, it is plain text.
 
-    A control token's name stays text in the prompt's first `literal` characters, and in the
+    A control token's name stays text in the prompt's `literal` spans, and in the
     completion unless `control_tokens`. Elsewhere, as in plain text, it stands for the token.
     """
     tokenizer = tokenizer_of(model, "Training")
@@ -107,9 +129,11 @@ def conversation_example(
     if answered and chosen:
         turns = turns[: chosen[-1] + 1]
     thinking = _shows_a_thought(tokenizer, turns, tools)
-    chat = prepared(tokenizer, turns, not answered, tools, control_tokens, thinking, legacy)
-    end = turn_end(tokenizer, chat.template, legacy)
-    answers = Answers(tokenizer, chat, not answered, end, model.stop_ids, legacy)
+    prepare = prepare_legacy_chat if legacy else prepare_chat
+    find_spans = LegacyAssistantSpans if legacy else AssistantSpans
+    chat = prepare(tokenizer, turns, not answered, tools, control_tokens, thinking)
+    answers = find_spans(tokenizer, chat, not answered, model.stop_ids)
+    end = answers.turn_end
     last_question = max(i for i, turn in enumerate(turns) if turn.role == "user")
     spans: list[Span] = []
     sources = set(chosen)
@@ -146,17 +170,17 @@ def _shows_a_thought(tokenizer: Tokenizer, turns: Sequence[Message], tools: obje
     has_thought = any(turn.extra.get(key) for turn in turns for key in THOUGHT_KEYS)
     if not has_thought or not can_think(tokenizer, template_of(tokenizer)):
         return False
-    chat = prepared(tokenizer, turns, False, tools, thinking=True)
+    chat = prepare_chat(tokenizer, turns, False, tools, thinking=True)
     thoughtless = [replace(m, extra=m.extra | dict.fromkeys(THOUGHT_KEYS)) for m in chat.messages]
     return chat.text(False) != chat.text(False, thoughtless)
 
 
 def _chosen(turns: Sequence[Message], first: int) -> list[int]:
     """A greeting before the user has spoken answers nothing."""
-    asked = next((i for i, turn in enumerate(turns) if turn.role == "user"), len(turns))
+    first_question = next((i for i, turn in enumerate(turns) if turn.role == "user"), len(turns))
     return [
         index
-        for index in range(max(first, asked), len(turns))
+        for index in range(max(first, first_question), len(turns))
         if turns[index].role == "assistant" and turns[index].learned is not False
     ]
 
@@ -178,7 +202,7 @@ def _check_learned(answer: Message, learned: str, in_last_turn: bool) -> None:
     Only an earlier turn's thought may be missing, as it is when the model sees that turn again.
     """
 
-    def refusal(part: str, remedy: str) -> GemmaJaxError:
+    def error(part: str, remedy: str) -> GemmaJaxError:
         return GemmaJaxError(
             f"{message_name(answer.source)} wouldn't be learned whole: the chat template leaves "
             f"{part} out of the answer. {remedy}.",
@@ -186,21 +210,21 @@ def _check_learned(answer: Message, learned: str, in_last_turn: bool) -> None:
         )
 
     if answer.learned is False:  # It was set apart from its calls, and would teach a stop.
-        raise refusal("the text beside its tool_calls", "Remove that text")
+        raise error("the text beside its tool_calls", "Remove that text")
     parts = answer.content if isinstance(answer.content, tuple) else ()
     text = " ".join(part["text"] for part in parts) or answer.text
     if not _has_text(learned, text if in_last_turn else _THOUGHT_END.split(text)[-1]):
-        raise refusal("some of its content", "If that is a thought, move it to reasoning_content")
+        raise error("some of its content", "If that is a thought, move it to reasoning_content")
     functions = [call["function"] for call in answer.tool_calls]
     has_names = _has_in_order(learned, [function["name"] for function in functions])
     arguments = _texts_in([function["arguments"] for function in functions])
     if not has_names or not all(_has_in_order(learned, _PLAIN_WORD.findall(a)) for a in arguments):
-        raise refusal("some of its tool_calls", "Give each call a message of its own")
+        raise error("some of its tool_calls", "Give each call a message of its own")
     for key in _THOUGHT_KEYS:
         if all(_has_text(learned, thought) for thought in _texts_in(answer.extra.get(key))):
             continue
         if in_last_turn:
-            raise refusal(f"its {key}", "Move that into its content or remove it")
+            raise error(f"its {key}", "Move that into its content or remove it")
         warn(
             f"The chat template leaves out the {key} of answers before the last question, so it "
             "isn't learned. To learn it, add a row that ends with that answer."

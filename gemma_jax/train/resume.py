@@ -1,28 +1,31 @@
 """What a run's weights depend on, and whether a checkpoint belongs to this run."""
 
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from gemma_jax.api.fingerprint import weights_digest
-from gemma_jax.api.model import Model
 from gemma_jax.checkpoints.sources import lasting_name
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.ops.weights import stored_mode
 from gemma_jax.run_settings import recorded
-from gemma_jax.train.dataset import Dataset
+from gemma_jax.train.objectives.base import Objective
 from gemma_jax.train.trainer import Trainer
 
 Settings = dict[str, Any]
 
 # Settings that a checkpoint's weights don't depend on, and those that they can't be used without.
 _FREE = ("remat", "eval_every", "eval_max_new_tokens", "save_every", "format", "progress")
-_FIXED = ("weights", "config", "full", "rank", "alpha", "modules")
+_FIXED = ("weights", "config", "full", "rank", "alpha", "modules", "method", "optimizer")
 
 
-def run_settings(model: Model, dataset: Dataset, trainer: Trainer) -> Settings:
+def run_settings(objective: Objective, trainer: Trainer, has_optimizer: bool) -> Settings:
     """As they read back from JSON."""
+    task, model = objective.task, objective.task.model
     weight = model.params.layers[0].mlp.up
     settings = {
         "model": lasting_name(model.name),
@@ -30,12 +33,19 @@ def run_settings(model: Model, dataset: Dataset, trainer: Trainer) -> Settings:
         "config": recorded(model.config),
         "dtype": str(weight.dtype),
         "quantize": stored_mode(weight),
-        "data": dataset.digest(),
+        "data": task.dataset.digest(),
         **recorded(trainer.options),
         **(dataclasses.asdict(trainer.lora) if trainer.lora else {}),
         "dropout": trainer.options.dropout or None,
-        "steps": trainer.steps,
+        "steps": task.steps,
+        **objective.settings(),
     }
+    if task.options.patience and task.held_out:
+        settings["eval_data"] = task.held_out.digest()
+    if has_optimizer:  # It is a pair of functions, so only the layout of its state can be compared.
+        leaves = jax.tree.leaves_with_path(trainer.abstract_state.moments)
+        layout = [(jax.tree_util.keystr(path), leaf.shape) for path, leaf in leaves]
+        settings["optimizer"] = hashlib.sha256(str(layout).encode()).hexdigest()
     left_out = (*_FREE, "epochs", "resume", "overwrite")
     return json.loads(json.dumps({n: v for n, v in settings.items() if n not in left_out}))
 
