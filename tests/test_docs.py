@@ -26,6 +26,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"(?:<!-- not run:?([^\n]*)-->\n)?^```(\w*)\n(.*?)^```", re.DOTALL | re.M)
 SHOWN_ONLY = ("text", "json")
+PUBLIC = {*gj.__all__, "__version__"}
 
 
 class Example(NamedTuple):
@@ -104,7 +105,7 @@ def test_an_example_that_cannot_run_says_why_and_uses_real_names_and_flags(page)
         assert reason is None or reason.strip(), f"Give the reason for not running: {code}"
         if language == "python":
             compile(code, str(page), "exec")
-            assert set(re.findall(r"\bgj\.(\w+)", code)) <= set(gj.__all__)
+            assert set(re.findall(r"\bgj\.(\w+)", code)) <= PUBLIC
             continue
         for words in shell_lines(code):
             for arguments in our_arguments(words):
@@ -138,6 +139,14 @@ def test_a_pages_links_lead_somewhere(page):
     assert broken == []
 
 
+@pytest.mark.parametrize("name", ["architecture.md", "contributing.md"])
+def test_the_files_that_a_developers_page_names_exist(name):
+    paths = re.findall(r"`([\w/]+/(?:\w+\.py)?)`", text_of(ROOT / "docs" / name))
+    assert paths
+    folders = (ROOT, ROOT / "gemma_jax")
+    assert [path for path in paths if not any((each / path).exists() for each in folders)] == []
+
+
 def test_the_readme_links_every_page():
     readme = text_of(ROOT / "README.md")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
@@ -145,7 +154,7 @@ def test_the_readme_links_every_page():
 
 def test_the_api_page_names_all_that_is_public_and_nothing_else():
     page = text_of(ROOT / "docs/api.md")
-    assert set(re.findall(r"\bgj\.(\w+)", page)) == set(gj.__all__)
+    assert set(re.findall(r"\bgj\.(\w+)", page)) == PUBLIC
     methods = {name for name, _ in inspect.getmembers(gj.Model, inspect.isfunction)}
     assert {name for name in methods if name[0] != "_"} <= set(re.findall(r"model\.(\w+)", page))
 
