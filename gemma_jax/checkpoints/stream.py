@@ -17,7 +17,7 @@ from gemma_jax.checkpoints.peft.config import Precision
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, dense
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops import quantize as rounding
-from gemma_jax.ops.weights import Int4, Role
+from gemma_jax.ops.weights import Int4, Quantized, Role
 
 THREADS = min(8, os.cpu_count() or 1)
 BLOCKS_AHEAD = 2 * THREADS  # Blocks that may be waiting for the caller.
@@ -139,7 +139,10 @@ def held_in(checkpoint: Checkpoint, precision: Precision) -> Checkpoint:
     """The checkpoint with the values that `load` gives for that dtype and quantize."""
 
     def rounded(tensor: Tensor, role: Role) -> Tensor:
-        if mode := rounding.mode_of(role, precision.quantize):
+        mode = rounding.mode_of(role, precision.quantize)
+        if mode == "int4" and precision.legacy_int4:
+            return legacy_int4(tensor)
+        if mode:
             codes = functools.partial(
                 _convert, tensor, role, dtype=FLOAT32, quantize=precision.quantize
             )
@@ -152,6 +155,36 @@ def held_in(checkpoint: Checkpoint, precision: Precision) -> Checkpoint:
     specs = checkpoint.specs
     tensors = {name: rounded(each, specs[name].role) for name, each in checkpoint.tensors.items()}
     return dataclasses.replace(checkpoint, tensors=tensors, adapters=(), base_precision=precision)
+
+
+def legacy_int4(tensor: Tensor) -> Tensor:
+    """A matrix as 0.1.0 and 0.2.0 rounded it, which their adapters and stopped runs depend on.
+
+    They looked for no grid, and rounded Q4_0 again. It is known by its float16 scales: the codes
+    that they kept, GPTQ's and their own, have float32 and bfloat16 ones.
+    """
+
+    def codes(rows: slice) -> Quantized:
+        if tensor.mode == "int4":
+            kept = _convert(tensor, "matrix", rows, FLOAT32, "int4")
+            if kept.scales.dtype != np.float16:
+                return kept
+        values = check_finite(tensor, rows, tensor.floats(rows))
+        return rounding.quantize(values, "int4", FLOAT32, search=False)
+
+    return Tensor.from_codes(tensor.label, tensor.shape, "int4", codes)
+
+
+def differs_from_legacy_int4(tensor: Tensor) -> bool:
+    """Whether `legacy_int4` may give other values than int4 does today."""
+    if tensor.mode == "int4":
+        return _convert(tensor, "matrix", slice(0, 1), FLOAT32, "int4").scales.dtype == np.float16
+
+    def has_grid(rows: slice) -> bool:
+        with np.errstate(all="ignore"):
+            return bool(rounding.find_grids(rounding.in_groups(tensor.floats(rows)))[0].any())
+
+    return any(in_order(has_grid, tensor.blocks()))
 
 
 def rounding_to(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -> Rounding:

@@ -76,11 +76,16 @@ class Tensor:
         """A tensor whose row i is row `order[i]` of this one. Rows should move only a little."""
 
         def read(rows: slice) -> np.ndarray:
-            wanted = order[rows]
-            span = slice(int(wanted.min()), int(wanted.max()) + 1)
-            return self.read(span)[wanted - span.start]
+            span, picked = _span(order[rows])
+            return self.read(span)[picked]
 
-        return replace(self, shape=(len(order), *self.shape[1:]), read=read, codes=None)
+        def codes(rows: slice) -> Quantized:
+            assert self.codes
+            span, picked = _span(order[rows])
+            return self.codes(span).map_rows(lambda leaf: leaf[picked])
+
+        shape = (len(order), *self.shape[1:])
+        return replace(self, shape=shape, read=read, codes=codes if self.codes else None)
 
     def as_matrix(self) -> Self:
         """A stack of matrices as one, with the rows of each in turn."""
@@ -108,6 +113,12 @@ class Tensor:
                 f"{wanted}{list(shape)}. The file is damaged, or belongs to another model."
             )
         return self
+
+
+def _span(indices: np.ndarray) -> tuple[slice, np.ndarray]:
+    """The range that covers `indices`, and their places in it."""
+    start = int(indices.min())
+    return slice(start, int(indices.max()) + 1), indices - start
 
 
 class WholeReads:

@@ -15,6 +15,14 @@ from gemma_jax.ops.weights import Int4, Int8, Quantized, Role
 MODES = ("int8", "int4")
 GROUP = 32
 
+# The relative error within which a group lies on a grid. Storing it in bfloat16 adds 0.17%.
+_GRID_TOLERANCE = 0.005
+# The codes that a group's extreme value may have. A grid that ends at 1, 2 or 3 is part of these.
+# The last is the ordinary choice, which a group keeps if none fits.
+_EXTREME_CODES = (-4, -5, -6, -7, -8)
+_MIN_GRID_GROUP = 8  # Fewer values often fit a grid by chance.
+_PROBED_GROUPS = 2  # Of each row. The rest is searched only if one of them is on a grid.
+
 
 def check_mode(mode: str | None) -> None:
     if mode is not None and mode not in MODES:
@@ -31,11 +39,16 @@ def mode_of(role: Role, mode: str | None) -> str | None:
     return "int8" if role == "table" else mode
 
 
-def quantize(rows: np.ndarray, mode: str, dtype: DTypeLike) -> Quantized:
-    """`rows` as a weight with NumPy leaves, whose products will be computed in `dtype`."""
+def quantize(rows: np.ndarray, mode: str, dtype: DTypeLike, search: bool = True) -> Quantized:
+    """`rows` as a weight with NumPy leaves, whose products will be computed in `dtype`.
+
+    Without `search`, int4 doesn't look for a grid. That is how 0.1.0 and 0.2.0 rounded.
+    """
     rows = rows.astype(np.float32, copy=False)
-    leaves = _int8(rows) if mode == "int8" else _int4(rows)
-    return _weight(mode, *leaves, dtype)
+    leaves: tuple[Any, Any] = _int8(rows) if mode == "int8" else _int4(rows, search)
+    if mode == "int8":
+        return Int8(*leaves, np.dtype(dtype))
+    return Int4(*leaves, None, None, np.dtype(dtype))
 
 
 def abstract(shape: tuple[int, ...], mode: str, dtype: DTypeLike, backend: Backend) -> Quantized:
@@ -46,6 +59,33 @@ def abstract(shape: tuple[int, ...], mode: str, dtype: DTypeLike, backend: Backe
         lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype),
         backend.laid_out(one_row),
     )
+
+
+def in_groups(rows: np.ndarray) -> np.ndarray:
+    """A matrix as [rows, groups, values], with a group for each of int4's scales."""
+    count, columns = rows.shape
+    if columns % 2:
+        raise GemmaJaxError(f"int4 needs an even number of columns, not {columns}. Use int8.")
+    return rows.reshape(count, -1, math.gcd(columns, GROUP))
+
+
+def find_grids(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows of [rows, groups, values] lie on symmetric 4-bit grids, and those rows' scales.
+
+    Such weights come from quantisation-aware training or from an earlier rounding. A row counts if
+    most of its groups fit, so ordinary weights never do.
+    """
+    on_grid = _search(groups[:, :_PROBED_GROUPS])[1].any(1)
+    on_grid &= groups.shape[-1] >= _MIN_GRID_GROUP
+    scales, fits = _search(_rows(groups, on_grid))
+    mostly_fits = fits.mean(1) > 0.5
+    on_grid[on_grid] = mostly_fits
+    return on_grid, scales[mostly_fits]
+
+
+def int4_codes(groups: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """The nearest codes from -8 to 7, as floats, given a scale for each group."""
+    return _round(groups, scales[..., None].astype(np.float32), -8, 7)
 
 
 def pack(codes: np.ndarray) -> np.ndarray:
@@ -59,18 +99,6 @@ def unpack(codes: np.ndarray) -> np.ndarray:
     return np.stack([(signed << 4) >> 4, signed >> 4], -1).reshape(*codes.shape[:-1], -1)
 
 
-def _weight(mode: str, codes: Any, scales: Any, dtype: DTypeLike) -> Quantized:
-    if mode == "int8":
-        return Int8(codes, scales, np.dtype(dtype))
-    return Int4(codes, scales, None, None, np.dtype(dtype))
-
-
-def _group(columns: int) -> int:
-    if columns % 2:
-        raise GemmaJaxError(f"int4 needs an even number of columns, not {columns}. Use int8.")
-    return math.gcd(columns, GROUP)
-
-
 def _round(values: np.ndarray, scales: np.ndarray, low: int, high: int) -> np.ndarray:
     codes = values / np.where(scales == 0, 1, scales)
     return np.clip(np.rint(codes, out=codes), low, high, out=codes)
@@ -81,12 +109,54 @@ def _int8(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return _round(rows, scales, -127, 127).astype(np.int8), scales
 
 
-def _int4(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    groups = rows.reshape(len(rows), -1, _group(rows.shape[1]))
-    # The largest value, with its sign, lands on -8, so all 16 codes are in use.
-    extreme = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)
-    codes = _round(groups, extreme / -8, -8, 7)
-    # The scale that fits those codes best, by least squares; then the codes that fit that scale.
-    fit = np.vecdot(groups, codes) / np.maximum(np.vecdot(codes, codes), 1)
-    scales = fit.astype(jnp.bfloat16)
-    return pack(_round(groups, scales[..., None].astype(np.float32), -8, 7)), scales
+def _int4(rows: np.ndarray, search: bool) -> tuple[np.ndarray, np.ndarray]:
+    groups = in_groups(rows)
+    scales = np.empty(groups.shape[:2], jnp.bfloat16)
+    on_grid = np.zeros(len(rows), bool)
+    if search:
+        on_grid, grid_scales = find_grids(groups)
+        scales[on_grid] = grid_scales
+    # Adapters and stopped runs depend on these very scales, so they must never change.
+    ordinary = _rows(groups, ~on_grid)
+    scales[~on_grid] = _fit(ordinary, _extremes(ordinary) / -8)[0]
+    return pack(int4_codes(groups, scales)), scales
+
+
+def _search(groups: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each group's scale, and whether it fits. One that fits no grid gets the ordinary scale."""
+    flat = groups.reshape(-1, groups.shape[-1])
+    needed = (1 - _GRID_TOLERANCE**2) * np.vecdot(flat, flat)
+    extremes = _extremes(flat)
+    # The smallest value is nearly always one step, so most groups need only this one try.
+    steps = np.rint(np.abs(extremes) / _smallest(flat))
+    scales, explained = _fit(flat, extremes / -np.clip(steps, 1, 8))
+    for code in _EXTREME_CODES:
+        left = np.flatnonzero(explained < needed)
+        scales[left], explained[left] = _fit(flat[left], extremes[left] / code)
+    return scales.reshape(groups.shape[:-1]), (explained >= needed).reshape(groups.shape[:-1])
+
+
+def _smallest(groups: np.ndarray) -> np.ndarray:
+    """Each group's smallest magnitude that isn't 0, or 1 for a group of zeros."""
+    # Magnitudes sort as their bits do, and subtracting 1 wraps a zero round to the end.
+    ranks = np.abs(groups).view(np.uint32) - np.uint32(1)
+    smallest = np.take_along_axis(groups, ranks.argmin(-1, keepdims=True), -1)[..., 0]
+    return np.where(smallest == 0, 1, np.abs(smallest))
+
+
+def _extremes(groups: np.ndarray) -> np.ndarray:
+    """Each group's largest value, with its sign. On -8, it puts all 16 codes to use."""
+    return np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)[..., 0]
+
+
+def _fit(groups: np.ndarray, scales: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least-squares scales for the codes that `scales` give, and the squares they explain."""
+    codes = int4_codes(groups, scales)
+    products = np.vecdot(groups, codes)
+    fitted = products / np.maximum(np.vecdot(codes, codes), 1)
+    return fitted, fitted * products
+
+
+def _rows(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """`values[mask]`, with no copy in the usual case that it is all of them."""
+    return values if mask.all() else values.compress(mask, axis=0)

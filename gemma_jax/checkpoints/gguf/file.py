@@ -9,9 +9,11 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from gemma_jax.checkpoints.files import parsing
+from gemma_jax.checkpoints.gguf import q4_0
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, in_file
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.ops.weights import Int4
 
 MAX_HEADER_BYTES = 128 << 20  # Gemma 3's has 7 MB.
 MAX_ITEMS = 1 << 21
@@ -113,4 +115,8 @@ def _tensor(
     def read(rows: slice) -> np.ndarray:
         return gguf.dequantize(raw.read(rows), kind)
 
-    return Tensor(raw.label, shape, FLOAT32, read, bits=8 * size // values)
+    def codes(rows: slice) -> Int4:
+        return q4_0.to_int4(raw.read(rows))
+
+    is_int4 = kind.name == "Q4_0" and len(shape) == 2
+    return Tensor(raw.label, shape, FLOAT32, read, 8 * size // values, codes if is_int4 else None)

@@ -1,8 +1,10 @@
 """Gemma 4 in GGUF: sizes that differ by layer, partial RoPE, and experts."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
@@ -10,6 +12,7 @@ from gemma_jax.checkpoints.tensor_names import gguf_name
 from gemma_jax.config import ModelConfig, Rope
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.layers import rope_frequencies
+from gemma_jax.ops.weights import Quantized
 
 Fields = dict[str, Any]
 
@@ -117,16 +120,23 @@ def _gate_and_up(config: ModelConfig, gate: Tensor, up: Tensor) -> Tensor:
     halves = [half.expect(config.num_experts * size, config.width) for half in (gate, up)]
     dtype = gate.dtype if gate.dtype == up.dtype else FLOAT32
 
-    def read(rows: slice) -> np.ndarray:
-        runs = []
-        for run in range(rows.start // size, -(-rows.stop // size)):
-            expert, half = divmod(run, 2)
-            start, stop = max(rows.start - run * size, 0), min(rows.stop - run * size, size)
-            own_rows = slice(expert * size + start, expert * size + stop)
-            runs.append(halves[half].read(own_rows).astype(dtype, copy=False))
-        return np.concatenate(runs)
+    def pieces(rows: slice) -> Iterator[tuple[Tensor, slice]]:
+        for piece in range(rows.start // size, -(-rows.stop // size)):
+            expert, half = divmod(piece, 2)
+            start, stop = max(rows.start - piece * size, 0), min(rows.stop - piece * size, size)
+            yield halves[half], slice(expert * size + start, expert * size + stop)
 
-    return Tensor(gate.label, (2 * gate.shape[0], config.width), dtype, read, gate.bits)
+    def read(rows: slice) -> np.ndarray:
+        return np.concatenate([half.read(at).astype(dtype) for half, at in pieces(rows)])
+
+    def codes(rows: slice) -> Quantized:
+        parts = [half.codes(at) for half, at in pieces(rows) if half.codes]
+        return jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
+
+    shape = (2 * gate.shape[0], config.width)
+    return Tensor(
+        gate.label, shape, dtype, read, gate.bits, codes if gate.codes and up.codes else None
+    )
 
 
 def model_fields(config: ModelConfig) -> Fields:

@@ -20,7 +20,7 @@ from gemma_jax.checkpoints.checkpoint import (
     pieces_without_rows,
 )
 from gemma_jax.checkpoints.families import FAMILIES
-from gemma_jax.checkpoints.gguf import gemma4
+from gemma_jax.checkpoints.gguf import gemma4, q4_0
 from gemma_jax.checkpoints.gguf.file import read_gguf_file
 from gemma_jax.checkpoints.gguf.read import (
     DIVISORS,
@@ -109,7 +109,11 @@ class GgufWriter:
         """The bytes of some rows."""
         tensor, kind = self.tensors[name], self._kinds[name]
         with np.errstate(all="ignore"):
-            stored = _stored(check_finite(tensor, rows, tensor.read(rows)), kind)
+            if kind == Kind.Q4_0 and tensor.codes and q4_0.can_hold(kept := tensor.codes(rows)):
+                check_finite(tensor, rows, np.asarray(kept.scales))
+                stored = q4_0.from_int4(kept)
+            else:
+                stored = _stored(check_finite(tensor, rows, tensor.read(rows)), kind)
         if _overflowed(stored, kind):
             raise GemmaJaxError(
                 f"{tensor.label} has values too large for {kind.name}. Leave out ",
@@ -358,7 +362,8 @@ def _narrowest(tensors: Iterable[Tensor]) -> np.dtype:
 def _stored(values: np.ndarray, kind: Kind) -> np.ndarray:
     if kind in _FLOATS:
         return values.astype(_FLOATS[kind], copy=False)
-    return gguf.quantize(values.astype(FLOAT32, copy=False), kind)
+    values = values.astype(FLOAT32, copy=False)
+    return q4_0.quantize(values) if kind == Kind.Q4_0 else gguf.quantize(values, kind)
 
 
 def _overflowed(stored: np.ndarray, kind: Kind) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gemma_jax.checkpoints.files import check_settings, check_type, optional_json
+from gemma_jax.checkpoints.hf import compressed_tensors
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, WholeReads
 from gemma_jax.errors import GemmaJaxError, whole_number
 from gemma_jax.ops.quantize import pack
@@ -61,6 +62,9 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
         settings = settings | optional_json(folder / name)
     unnamed = "awq" if "zero_point" in settings else None
     method = settings.get("quant_method") or settings.get("method") or unnamed
+    if method == compressed_tensors.METHOD:
+        compressed_tensors.check_config(folder / "config.json", settings)
+        return settings
     if method not in _METHODS:
         raise GemmaJaxError(
             f"{folder} is quantised with {method!s:.60}, which gemma-jax doesn't read. {_HINT}"
@@ -165,6 +169,8 @@ def _block_scales(
 
 def decode_gptq(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
     """Replace each packed weight in `found`, and its companions, by the matrix it stands for."""
+    if settings.get("quant_method") == compressed_tensors.METHOD:  # Its `format` isn't GPTQ's.
+        return
     layout = str(_setting(settings, "checkpoint_format", "format") or "gptq").lower()
     if settings.get("is_marlin_format"):
         layout = "marlin"
