@@ -1,0 +1,249 @@
+"""`convert(calibrate=...)`: int4 weights that keep the float model's predictions on some texts.
+
+First the projections are rounded with error feedback (`gptq`). Then the codes stay fixed, and the
+scales are tuned by distillation from the float model, as in mlx-lm's DWQ.
+"""
+
+import dataclasses
+import functools
+import math
+import warnings
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from gemma_jax.api.load import from_checkpoint
+from gemma_jax.api.loaded import tokenizer_of
+from gemma_jax.api.model import Model
+from gemma_jax.checkpoints.checkpoint import Checkpoint
+from gemma_jax.checkpoints.gguf.write import GgufWriter
+from gemma_jax.checkpoints.peft.config import Precision
+from gemma_jax.checkpoints.save import SaveOptions, check_update_is_kept
+from gemma_jax.checkpoints.stream import converted_blocks, rounding_to
+from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor
+from gemma_jax.config import ModelConfig
+from gemma_jax.data.sources import Data
+from gemma_jax.errors import GemmaJaxError, NonFiniteError, Option
+from gemma_jax.model.params import Params, TensorSpec, build_params, named_tensors
+from gemma_jax.ops.quantize import GROUP, mode_of, pack
+from gemma_jax.ops.target import Program
+from gemma_jax.ops.weights import Int4, Weight
+from gemma_jax.progress import progress_bar
+from gemma_jax.train import gptq
+from gemma_jax.train.dataset import read_dataset
+from gemma_jax.train.loss import Batch, Network
+from gemma_jax.train.objectives.distill import Distill, divergences
+from gemma_jax.train.options import TrainingOptions
+
+Matrices: TypeAlias = dict[str, Int4]  # By tensor name.
+Factors: TypeAlias = dict[str, Array]  # What each of their scales is multiplied by.
+
+MIN_TOKENS = 64
+MAX_TOKENS = 65_536  # Of more text than this, a random sample is used.
+_ROW_TOKENS = 256
+_BATCH_ROWS = 2
+_HELD_OUT_SHARE = 1 / 16
+# The learning rate is this over the root of the number of steps. Adam moves a scale whose gradient
+# is only noise in a random walk, which then stays as short in a long run as in a short one.
+_STEP_BUDGET = 0.015
+
+
+def calibrated(
+    checkpoint: Checkpoint, data: Data, options: SaveOptions, progress: bool
+) -> Checkpoint:
+    """`checkpoint` with calibrated int4 codes, which the writers keep, in place of its matrices."""
+    names = _matrices_to_calibrate(checkpoint, options)
+    _check_writable(checkpoint, options)
+    merged = dataclasses.replace(checkpoint, adapters=(), base_precision=Precision(), quantize=None)
+    teacher = from_checkpoint(merged, "bfloat16")
+    batches = _batches(teacher, data)
+    held_out, batches = np.split(batches, [math.ceil(len(batches) * _HELD_OUT_SHARE)])
+
+    rounded = {name: _rounded(checkpoint, name) for name in names}
+    corrected = _with_error_feedback(teacher, checkpoint, rounded, batches, progress)
+    distiller = _Distiller(teacher, steps=len(batches))
+    tuned = distiller.tune(corrected, batches, progress)
+    # Plain rounding wins where it is exact, as on QAT weights.
+    best = distiller.best_of([rounded, corrected, tuned], held_out, progress)
+
+    tensors = {name: _as_tensor(checkpoint.tensors[name], best[name]) for name in names}
+    return dataclasses.replace(checkpoint, tensors=checkpoint.tensors | tensors, quantize="int4")
+
+
+def _matrices_to_calibrate(checkpoint: Checkpoint, options: SaveOptions) -> list[str]:
+    checkpoint.config.check_generates(Option("calibrate"))
+    if options.quantize != "int4":
+        mode = "q4_0" if options.format == "gguf" else "int4"
+        in_hf = ", in the orbax or gguf format" if options.format == "hf" else ""
+        raise GemmaJaxError(
+            Option("calibrate"),
+            " is for four bits. Use it with ",
+            Option("quantize", mode),
+            f"{in_hf}.",
+        )
+    names = [
+        name
+        for name, spec in checkpoint.specs.items()
+        if mode_of(spec.role, "int4") == "int4"
+        and checkpoint.tensors[name].mode != "int4"  # Its codes are kept.
+        and (options.format != "gguf" or spec.shape[1] % GROUP == 0)
+    ]
+    if not names:
+        raise GemmaJaxError(
+            f"{checkpoint.name} has no float matrix that would be rounded to four bits, so there "
+            "is nothing to calibrate. Start from the unquantised model, or leave out ",
+            Option("calibrate"),
+            ".",
+        )
+    return names
+
+
+def _check_writable(checkpoint: Checkpoint, options: SaveOptions) -> None:
+    """Make the writer's own checks now, and not after the long part."""
+    if options.format == "gguf":
+        with warnings.catch_warnings(action="ignore"):  # The writer will give them.
+            writer = GgufWriter(checkpoint, options.dtype, "int4")
+        check_update_is_kept(checkpoint, "gguf", writer.kind.name, writer.rounded)
+    else:
+        rounded = rounding_to(checkpoint, FLOAT32, "int4")
+        check_update_is_kept(checkpoint, options.format, "int4", rounded)
+
+
+def _batches(model: Model, data: Data) -> np.ndarray:
+    """[batches, rows, time]: the texts end to end, cut into rows that each start as a text does.
+
+    Every token counts, a prompt's too, since the teacher gives a target for each.
+    """
+    context = model.config.context_length
+    dataset = read_dataset(
+        model, data, TrainingOptions(max_length=context), read_row=Distill.read_row
+    )
+    ids = np.concatenate([example.ids for example in dataset.examples])
+    if len(ids) < MIN_TOKENS:
+        raise GemmaJaxError(
+            Option("calibrate"),
+            f" has {len(ids)} tokens, and needs at least {MIN_TOKENS}. Give it more text: about "
+            "10,000 tokens give most of the gain.",
+        )
+    time = min(_ROW_TOKENS, context, len(ids) // (4 * _BATCH_ROWS))
+    count = min(len(ids), MAX_TOKENS) // (time * _BATCH_ROWS)
+    rows = ids[: len(ids) // time * time].reshape(-1, time)
+    rows = np.random.default_rng(0).permutation(rows)[: count * _BATCH_ROWS]
+    if (bos := tokenizer_of(model, "Calibration").bos_id) is not None:
+        rows[:, 0] = bos  # Gemma attends to it from everywhere, and predicts badly without it.
+    return rows.reshape(count, _BATCH_ROWS, time)
+
+
+def _rounded(checkpoint: Checkpoint, name: str) -> Int4:
+    blocks = [block.values for block in converted_blocks(checkpoint, name, FLOAT32, "int4")]
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *blocks)
+
+
+def _with_error_feedback(
+    teacher: Model, checkpoint: Checkpoint, rounded: Matrices, batches: np.ndarray, progress: bool
+) -> Matrices:
+    """Gemma 4's experts and per-layer inputs have no Hessian, and stay as they were rounded."""
+    corrected = dict(rounded)
+    rows = batches.reshape(-1, batches.shape[-1])
+    total = teacher.config.num_layers
+    with progress_bar(total=total, shown=progress, unit="layer", description="Rounding") as bar:
+
+        def round_layer(hessians: dict[str, Array]) -> None:
+            for name in hessians.keys() & rounded.keys():
+                weight, plain = checkpoint.tensors[name].whole().astype(FLOAT32), rounded[name]
+                found = gptq.round_with_feedback(weight, plain.scales, hessians[name], rows.size)
+                codes, scales = jax.device_get(found)
+                packed = pack(codes.reshape(*scales.shape, -1))
+                corrected[name] = dataclasses.replace(plain, codes=packed, scales=scales)
+            bar.update()
+
+        gptq.visit_hessians(teacher, rows, round_layer)
+    return corrected
+
+
+class _Distiller:
+    """Tunes and compares int4 matrices, by the KL divergence from the teacher that they give."""
+
+    def __init__(self, teacher: Model, steps: int) -> None:
+        self._params = teacher.params
+        rate = optax.linear_schedule(_STEP_BUDGET / math.sqrt(steps), 0, steps)
+        self._optimizer = optax.adam(rate, eps=1e-12)
+        loss = jax.value_and_grad(functools.partial(_mean_divergence, teacher.config))
+        self._loss_and_gradient = Program(loss, teacher.target)
+
+    def tune(self, matrices: Matrices, batches: np.ndarray, progress: bool) -> Matrices:
+        @jax.jit
+        def update(
+            factors: Factors, gradient: Factors, state: optax.OptState
+        ) -> tuple[Factors, optax.OptState]:
+            updates, state = self._optimizer.update(gradient, state)
+            return optax.apply_updates(factors, updates), state
+
+        on_device, factors = jax.device_put((matrices, _ones(matrices)))
+        state = self._optimizer.init(factors)
+        title = "Tuning scales"
+        with progress_bar(
+            total=len(batches), shown=progress, unit="step", description=title
+        ) as bar:
+            for tokens in batches:
+                loss, gradient = self._loss_and_gradient(factors, on_device, self._params, tokens)
+                factors, state = update(factors, gradient, state)
+                bar.set_postfix_str(f"KL {float(loss):.4f}", refresh=False)
+                bar.update()
+        factors = jax.device_get(factors)
+        return {
+            name: dataclasses.replace(each, scales=(each.scales * factors[name]).astype(BFLOAT16))
+            for name, each in matrices.items()
+        }
+
+    def best_of(self, candidates: list[Matrices], batches: np.ndarray, progress: bool) -> Matrices:
+        """The first is plain rounding. The gradient is wasted here, but nothing is compiled."""
+        losses = []
+        title, total = "Comparing", len(candidates) * len(batches)
+        with progress_bar(total=total, shown=progress, unit="step", description=title) as bar:
+            for matrices in candidates:
+                weights = (*jax.device_put((_ones(matrices), matrices)), self._params)
+                found = [float(self._loss_and_gradient(*weights, tokens)[0]) for tokens in batches]
+                losses.append(np.mean(found))
+                bar.update(len(batches))
+            if not np.isfinite(losses[0]):
+                raise NonFiniteError(
+                    "The model gives NaN or infinity on the calibration texts. Check its weights "
+                    "with verify."
+                )
+            best = np.nanargmin(losses)
+            bar.set_postfix_str(f"held-out KL {losses[best]:.4f}, against {losses[0]:.4f} rounded")
+        return candidates[best]
+
+
+def _mean_divergence(
+    config: ModelConfig, factors: Factors, matrices: Matrices, params: Params, tokens: Array
+) -> Array:
+    weights = named_tensors(params)
+
+    def student_weight(spec: TensorSpec) -> Weight:
+        if spec.name not in matrices:
+            return weights[spec.name]
+        # It is expanded here, because a quantised product has no gradient for its scales.
+        matrix = matrices[spec.name]
+        scaled = dataclasses.replace(matrix, scales=matrix.scales * factors[spec.name])
+        return scaled.grouped(jnp.bfloat16).reshape(spec.shape)
+
+    student = Network(config, build_params(config, student_weight), frozen_head=True)
+    batch = Batch(tokens, labels=tokens)  # Here the labels only mark which places count: all do.
+    return divergences(student, Network(config, params), batch, beta=0.0).mean()
+
+
+def _ones(matrices: Matrices) -> dict[str, np.ndarray]:
+    return {name: np.ones(each.scales.shape, FLOAT32) for name, each in matrices.items()}
+
+
+def _as_tensor(source: Tensor, matrix: Int4) -> Tensor:
+    def codes(rows: slice) -> Int4:
+        return matrix.map_rows(lambda leaf: leaf[rows])
+
+    return Tensor.from_codes(source.label, source.shape, "int4", codes)
