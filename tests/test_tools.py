@@ -11,6 +11,7 @@ import gemma_jax as gj
 from gemma_jax.api.engine import LoRARegistry, request_as_json, request_from_json
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.request import Request
+from gemma_jax.text import sandbox
 from gemma_jax.train.loss_mask import conversation_example
 from tests.calling import (
     TEMPLATES,
@@ -307,3 +308,25 @@ def test_a_format_that_cant_be_derived_is_refused():
     pythonic = "{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}={{ v }}{% endfor %})"
     with pytest.raises(gj.GemmaJaxError, match="tools can't be used with this chat template"):
         steered(model_with(template(pythonic)), min)
+
+
+def test_a_pattern_that_never_finishes_costs_a_reply_one_timeout(monkeypatch):
+    model = model_with(None)
+    # The look-ahead keeps it out of the grammar, so only the check afterwards meets it.
+    tools = [function("f", {"x": {"type": "string", "pattern": "^(?=a)(a+)+$"}})]
+    call = json.dumps({"name": "f", "arguments": {"x": "a" * 60 + "!"}})
+    checks = []
+
+    def quick_check(schema, value):
+        checks.append(value)
+        with monkeypatch.context() as patch:
+            patch.setattr(sandbox, "SECONDS", 0.5)
+            return sandbox.schema_violation(schema, value)
+
+    monkeypatch.setattr("gemma_jax.text.tool_parser.schema_violation", quick_check)
+    with pytest.warns(gj.GemmaJaxWarning, match="took too long"):
+        reply, _ = written(
+            model, "\n".join([f"<tool_call>\n{call}\n</tool_call>"] * 3), tools=tools
+        )
+    assert len(reply.tool_calls) == 3
+    assert len(checks) == 2  # `written` reads the reply twice: as a stream, and whole.

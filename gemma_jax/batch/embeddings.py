@@ -10,14 +10,14 @@ from typing import IO, Any
 import numpy as np
 
 from gemma_jax.api.embedding import Embedder
-from gemma_jax.batch.output import check_name, naming_failures
+from gemma_jax.batch.output import check_name, naming_write_errors
 from gemma_jax.batch.results import json_line, kept_fields, strict_json
 from gemma_jax.checkpoints.atomic import replace_file, sole_writer
 from gemma_jax.data.fields import is_text
 from gemma_jax.data.record import Record, key
 from gemma_jax.errors import GemmaJaxError, Option
 
-# Of the rows that are held at one time. More would pack no better.
+# Of the rows that are in memory at one time. More would pack no better.
 _MAX_ROWS, _MAX_TOKENS, _MAX_CHARACTERS = 4096, 1 << 17, 1 << 24
 _RESERVED = {"line", "embedding", "error"}
 
@@ -86,14 +86,14 @@ def writer(
     """For `path`, which appears only once it is whole, or else for standard output."""
 
     def as_line(row: Embedded) -> str:
-        result = {"error": row.error.spelled(spell)} if row.error else {"embedding": _short(row)}
+        result = {"error": row.error.spelled(spell)} if row.error else {"embedding": _floats(row)}
         fields = kept_fields(row.record.fields or {}, _RESERVED)
         return json_line({"line": row.record.line, **fields, **result})
 
     if path is None:
         yield lambda row: print(as_line(row), end="", file=sys.stdout)
         return
-    with naming_failures(path), _whole_file(path.resolve(), overwrite) as file:
+    with naming_write_errors(path), _atomic_file(path.resolve(), overwrite) as file:
         if path.suffix.lower() == ".npy":
             with _array(file, size) as write:
                 yield write
@@ -121,14 +121,14 @@ def _groups(rows: Iterable[Embedded]) -> Iterator[list[Embedded]]:
     yield group
 
 
-def _short(row: Embedded) -> list[float]:
+def _floats(row: Embedded) -> list[float]:
     """The fewest digits that read back as the same float32."""
     assert row.vector is not None
     return list(map(float, row.vector.astype(str)))
 
 
 @contextlib.contextmanager
-def _whole_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
+def _atomic_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
     with sole_writer(path) as staging:
         with (staging / path.name).open("wb") as file:
             yield file

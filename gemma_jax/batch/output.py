@@ -1,6 +1,6 @@
 """The output of a batch run, which is also its only record of progress.
 
-Rows are appended in the input's order. Where mended rows go between earlier results, a new file is
+Rows are appended in the input's order. Where fixed rows go between earlier results, a new file is
 built beside the old one, and takes its place once it holds all of them.
 """
 
@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from gemma_jax import processes
+from gemma_jax import gcs, processes
 from gemma_jax.batch.results import NumberedRecord, RowFormat, Tally, json_line
 from gemma_jax.batch.resume import GAP, Resumption
 from gemma_jax.checkpoints.atomic import replace_file, sole_writer
@@ -48,7 +48,7 @@ class BatchOutput:
         found = None
         try:
             if processes.is_leader():
-                with naming_failures(self._path):
+                with naming_write_errors(self._path):
                     earlier = self._open_file(self._path, records, overwrite)
                 found = earlier.taken, earlier.gaps
         finally:  # The others wait for the leader's answer, even where it fails.
@@ -58,14 +58,14 @@ class BatchOutput:
         taken, gaps = found
         self.kept = taken - sum(stop - start for start, stop in gaps)
         if processes.is_leader():
-            return itertools.chain(earlier.mended_records(), records)
+            return itertools.chain(earlier.pending_records(), records)
         return _not_kept(records, taken, gaps)
 
     def write(self, record: NumberedRecord, result: dict[str, Any]) -> None:
         row = self._format.row(record, result)
         self.tally.count(row)
         if self._file:
-            with naming_failures(self._path):
+            with naming_write_errors(self._path):
                 self._file.write(json_line(row).encode())
                 self._copy_up_to_next_gap()
                 self._file.flush()
@@ -76,12 +76,12 @@ class BatchOutput:
 
     def sync(self) -> None:
         if self._file:
-            with naming_failures(self._path):
+            with naming_write_errors(self._path):
                 self._file.flush()
                 os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        with naming_failures(self._path):  # Closing tries a failed write again.
+        with naming_write_errors(self._path):  # Closing tries a failed write again.
             self._opened.close()
 
     def _open_file(self, path: Path, records: Records, overwrite: bool) -> Resumption:
@@ -125,7 +125,9 @@ class BatchOutput:
 
 
 def check_name(path: Path, written: tuple[str, ...] = (".jsonl",)) -> None:
-    """Refuse an output whose name promises another format than those that are `written`."""
+    """Refuse a URL, or a name that promises another format than those that are `written`."""
+    if gcs.is_url(path):
+        raise GemmaJaxError("Results can't be written to a gs:// URL. Name a local file.")
     suffix = path.suffix.lower()
     if suffix in _OTHER_FORMATS.split() and suffix not in written:
         raise GemmaJaxError(
@@ -135,13 +137,13 @@ def check_name(path: Path, written: tuple[str, ...] = (".jsonl",)) -> None:
 
 
 @contextlib.contextmanager
-def naming_failures(path: Path | None) -> Iterator[None]:
+def naming_write_errors(path: Path | None) -> Iterator[None]:
     """The error of a write to an open file doesn't say which file that is."""
     try:
         yield
     except OSError as error:
         raise GemmaJaxError(
-            f"Can't write {path}: {error.strerror or error}. Once that is mended, run the same "
+            f"Can't write {path}: {error.strerror or error}. Once that is fixed, run the same "
             "command again."
         ) from error
 

@@ -1,4 +1,4 @@
-"""The JSON form of a result, and of a row of the output."""
+"""A result as JSON, and the layout of a row of the output file."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from gemma_jax.errors import GemmaJaxError, Option, counted
 # Some readers also split lines at the first three, and UTF-8 can't hold a lone surrogate.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
-EVERY_RESULT_NAME = {
+_ALL_RESULT_NAMES = {
     "text",
     "finish_reason",
     "tokens",
@@ -26,9 +26,9 @@ EVERY_RESULT_NAME = {
     "completions",
 }
 
-_SHOWN_ERRORS = 5
+_MAX_SHOWN_ERRORS = 5
 
-Written = dict[str, Any]
+OutputRow = dict[str, Any]
 
 
 def result_names(options: GenerationOptions) -> list[str]:
@@ -109,31 +109,33 @@ class Tally:
     cut: int = 0  # Rows with no error, but with a reply that `max_new_tokens` ended.
     first_errors: list[str] = field(default_factory=list)
 
-    def count(self, row: Written) -> None:
+    def count(self, row: OutputRow) -> None:
         self.rows += 1
         if "error" in row:
             self.errors += 1
-            if self.errors <= _SHOWN_ERRORS:
+            if self.errors <= _MAX_SHOWN_ERRORS:
                 self.first_errors.append(f"line {row['line']}: {row['error']}")
         elif any(each["finish_reason"] == "length" and each["tokens"] for each in _replies(row)):
             self.cut += 1
 
 
 class RowFormat:
+    """Builds output rows, and recognises those that an earlier run wrote."""
+
     def __init__(self, runs: list[str], result_names: list[str]) -> None:
         """New rows get the first of `runs`. Those in the file may have any."""
         self.runs = runs
         self._digest, _, self._limit = runs[0].partition("-")
-        self.legacy = not self._limit
+        self.legacy = not self._limit  # The ids of 0.1.0 and 0.2.0 have no limit.
         self._reserved = {"line", "run", "error", "text", *result_names}
         # For a row whose own options add to its result.
-        self._all_reserved = self._reserved | EVERY_RESULT_NAME
+        self._all_reserved = self._reserved | _ALL_RESULT_NAMES
 
-    def row(self, record: Record, result: dict[str, Any]) -> Written:
+    def row(self, record: Record, result: dict[str, Any]) -> OutputRow:
         reserved = self._reserved if result.keys() <= self._reserved else self._all_reserved
         return {"line": record.line, **_inputs(record, reserved), **result, "run": self.runs[0]}
 
-    def accepts(self, row: Written) -> bool:
+    def accepts(self, row: OutputRow) -> bool:
         """Whether it is from this run, or from one whose only difference was a lower token limit.
 
         Of the latter, a result must be one that the limit didn't touch. An error is tried again.
@@ -145,7 +147,7 @@ class RowFormat:
             return False
         return "error" in row or all(map(_ended_by_itself, _replies(row)))
 
-    def has_fields_of(self, row: Written, record: Record) -> bool:
+    def has_fields_of(self, row: OutputRow, record: Record) -> bool:
         if record.error is not None:
             return row.get("error") == record.error
         for reserved in (self._reserved, self._all_reserved):
@@ -155,12 +157,12 @@ class RowFormat:
         return False
 
 
-def _replies(row: Written) -> list[Written]:
+def _replies(row: OutputRow) -> list[OutputRow]:
     """Of a row with no error. Beside a `text`, `completions` would be one of the input's fields."""
     return [row] if "text" in row else row.get("completions", [])
 
 
-def _ended_by_itself(reply: Written) -> bool:
+def _ended_by_itself(reply: OutputRow) -> bool:
     # The best beam depends on the limit. Its score comes after `logprobs`, and an input's before.
     names = list(reply)
     is_beam = "score" in names[names.index("logprobs") :]
@@ -186,5 +188,5 @@ def kept_fields(fields: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
 
 
 def _as_text(fields: dict[str, Any]) -> str:
-    """In this form 1 differs from true."""
+    """For comparing: in Python, 1 would equal True."""
     return strict_json(fields, sort_keys=True)

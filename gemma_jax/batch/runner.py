@@ -1,7 +1,6 @@
 """Runs a file of prompts, with only a bounded number of its rows in memory."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import stat
@@ -10,15 +9,15 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
-from gemma_jax import processes
+from gemma_jax import gcs, processes
 from gemma_jax.api.model import Model
+from gemma_jax.batch.legacy import LegacyRun, is_legacy
 from gemma_jax.batch.output import BatchOutput, check_name
 from gemma_jax.batch.prompts import Prompter
 from gemma_jax.batch.results import NumberedRecord, RowFormat, Tally, as_json, result_names
-from gemma_jax.batch.resume import is_legacy, run_ids
-from gemma_jax.batch.rows import BatchRow, BatchRun, Notes, completed, numbered, prepared
+from gemma_jax.batch.rows import BatchRow, BatchRun, Notes
 from gemma_jax.data.readers import read_records
 from gemma_jax.data.record import Record
 from gemma_jax.errors import GemmaJaxError, Option, warn
@@ -29,13 +28,13 @@ from gemma_jax.progress import progress_bar
 class BatchFiles:
     """What one run reads and writes."""
 
-    source: Path
+    source: Path | str  # A URL stays a string.
     records: Iterator[Record]
     total: int | None  # None for a pipe, which can be read only once.
     output: Path | None  # None for standard output.
     overwrite: bool
     tabular: bool
-    legacy: bool  # The output is one that 0.1.0 or 0.2.0 began.
+    legacy: bool  # The output is one that 0.1.0 or 0.2.0 began: see legacy.py.
 
 
 def open_batch(
@@ -48,7 +47,8 @@ def open_batch(
 
     `columns` are those that a template names.
     """
-    source = Path(prompts).expanduser()
+    name = os.fspath(prompts) if gcs.is_url(prompts) else Path(prompts).expanduser()
+    source = Path(name)
     target = None if output is None or output == "-" else Path(output).expanduser()
     legacy = processes.from_leader(target is not None and not overwrite and is_legacy(target))
     read = _identity(sys.stdin if prompts == "-" else source)
@@ -64,27 +64,18 @@ def open_batch(
     records = read_records(prompts, columns, legacy)
     first = next(records, None)
     if first is None:
-        name = "Standard input" if prompts == "-" else source
+        subject = "Standard input" if prompts == "-" else name
         is_table = source.suffix.lower() in (".csv", ".tsv")
         advice = "A table needs a header line, and then its rows." if is_table else "Add some."
-        raise GemmaJaxError(f"{name} holds no prompts. {advice}")
+        raise GemmaJaxError(f"{subject} holds no prompts. {advice}")
     records = itertools.chain([first], records)
-    return BatchFiles(source, records, total, target, overwrite, first.tabular, legacy)
-
-
-def _identity(file: Path | TextIO) -> tuple[int, int] | None:
-    """The same for every name of a regular file, and for a stream that is open on it."""
-    try:
-        status = file.stat() if isinstance(file, Path) else os.fstat(file.fileno())
-    except (OSError, ValueError):
-        return None
-    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None
+    return BatchFiles(name, records, total, target, overwrite, first.tabular, legacy)
 
 
 def run_batch(
     model: Model,
     files: BatchFiles,
-    given: Mapping[str, Any],
+    given: Mapping[str, object],
     prompter: Prompter,
     *,
     row_options: bool = False,
@@ -94,7 +85,7 @@ def run_batch(
     spell: Callable[[Option], str] = str,
     on_resume: Callable[[int], None] | None = None,
     on_row: Callable[[BatchRow], None] | None = None,
-    on_note: Callable[[str], None] | None = warn,
+    on_note: Callable[[str], None] = warn,
 ) -> Tally:
     """Write a result or an error for each row that the output doesn't have yet.
 
@@ -105,32 +96,31 @@ def run_batch(
     were there already, and `on_row` each further row before it is computed. `on_note` is told, once
     each, of the fields that set options and of those that have no effect.
     """
+    run: BatchRun
     if files.legacy:
-        # Those releases applied no generation_config.json, and took any column for an option.
-        model = dataclasses.replace(model, sampling={})
-        prompter = dataclasses.replace(prompter, legacy=True)
-        row_options = True
-    is_data = files.tabular or prompter.template is not None
-    run = BatchRun(model, given, prompter, row_options or not is_data)
+        run = LegacyRun(model, given, prompter)
+    else:
+        fields_are_data = files.tabular or prompter.template is not None
+        run = BatchRun(model, given, prompter, row_options or not fields_are_data)
+    # An option that is wrong for every row is refused before any row is read.
+    run.model.check([0], batch_size=batch_size, **given)
     notes = Notes(on_note)
 
     def rows_of(records: Iterator[NumberedRecord]) -> Iterator[BatchRow]:
         for record in records:
-            row = prepared(run, record, notes)
+            row = run.prepare(record, notes)
             if on_row:
                 on_row(row)
             yield row
 
-    # What is wrong for every row is no row's fault.
-    model.check([0], batch_size=batch_size, **given)
-    row_format = RowFormat(run_ids(run, draft_name), result_names(run.options))
+    row_format = RowFormat(run.run_ids(draft_name), result_names(run.options))
     with contextlib.closing(BatchOutput(files.output, row_format)) as output:
-        remaining = output.open(numbered(run, files.records), files.overwrite)
+        remaining = output.open(run.numbered(files.records), files.overwrite)
         done = output.kept
         if done and on_resume:
             on_resume(done)
         with progress_bar(total=files.total, initial=done, unit="row", shown=progress) as bar:
-            for row in completed(run, rows_of(remaining), batch_size):
+            for row in run.generate(rows_of(remaining), batch_size):
                 result = as_json(row.completions, row.options) if row.completions else {}
                 if row.error:
                     result["error"] = row.error.spelled(spell)
@@ -138,3 +128,12 @@ def run_batch(
                 bar.update()
         output.sync()
     return output.tally
+
+
+def _identity(file: Path | TextIO) -> tuple[int, int] | None:
+    """The same for every name of a regular file, and for a stream that is open on it."""
+    try:
+        status = file.stat() if isinstance(file, Path) else os.fstat(file.fileno())
+    except (OSError, ValueError):
+        return None
+    return (status.st_dev, status.st_ino) if stat.S_ISREG(status.st_mode) else None

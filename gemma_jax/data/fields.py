@@ -1,4 +1,4 @@
-"""The fields of one row, with a record of which were used; hosted APIs' requests; and turns."""
+"""The fields of one row, which remember whether they were used, and the parsing of their cells."""
 
 import ast
 import json
@@ -21,7 +21,7 @@ Turns = list[Any]
 
 
 class Fields:
-    """Names are in the form of `record.key`. A table can't tell empty from absent, so nor do we."""
+    """A row's values by normalised name (`record.key`). An empty one is absent, as in a table."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._values: dict[str, Any] = {}
@@ -49,7 +49,7 @@ class Fields:
         return self._values.get(name)
 
     def take(self, name: str) -> Any:
-        """The value, or None."""
+        """The value, or None. It now counts as used."""
         if name in self._clashes:
             both = f"{self._spellings[name]!r} and {self._clashes[name]!r}"
             raise GemmaJaxError(f"It has both {both}. Keep one of them.")
@@ -83,7 +83,7 @@ class Fields:
 
 
 class UnusedFields:
-    """The names that the rows of a file left unused, each given out once."""
+    """Reports each name that the rows of a file leave unused, once."""
 
     def __init__(self) -> None:
         self._named: set[str] = set()
@@ -129,14 +129,14 @@ def decoded(value: Any) -> Any:
 
 
 def looks_like_turns(value: object) -> bool:
-    """Whether `value` is a list of messages, or text that sets out to be one."""
+    """Whether `value` is a list of messages, or text that starts like one."""
     if isinstance(value, str):
         return bool(_TURNS_AS_TEXT.match(value) and _ROLE_KEY.search(value))
     return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
 
 def opened(given: Mapping[str, Any]) -> Fields:
-    """The fields of a row, with those of any request that it wraps among them."""
+    """The fields of a row. A request in OpenAI's or Anthropic's batch format is unwrapped."""
     fields = Fields(given)
     wrapper = next((name for name in ("body", "params") if _is_request(fields, name)), None)
     if wrapper:
@@ -148,7 +148,7 @@ def opened(given: Mapping[str, Any]) -> Fields:
                 f"It is a request to {url!r:.60}. Only completions, chat completions and "
                 "responses are read."
             )
-        fields.add(_in_our_words(request))
+        fields.add(_with_our_names(request))
     elif _wraps_messages(fields.peek("input")):  # OpenAI's preference files.
         fields.add(fields.remove("input"))
     return fields
@@ -165,7 +165,7 @@ def _wraps_messages(value: object) -> bool:
     return isinstance(value, dict) and "messages" in value
 
 
-def _in_our_words(request: dict[str, Any]) -> dict[str, Any]:
+def _with_our_names(request: dict[str, Any]) -> dict[str, Any]:
     if request.get("n") == 1:
         del request["n"]
     renamed = {"n": "num_return", "max_output_tokens": "max_new_tokens"}

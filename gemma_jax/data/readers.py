@@ -1,106 +1,23 @@
 """Reads text lines, JSON Lines, JSON, CSV and Parquet, a record at a time, as people save them."""
 
-import base64
 import contextlib
 import io
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Set
-from dataclasses import replace
+from collections.abc import Iterator, Set
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, BinaryIO, TextIO
+from typing import IO, TextIO
 
+from gemma_jax import gcs
 from gemma_jax.data import record
-from gemma_jax.data.record import MAX_CHARACTERS, Record, fault_in
+from gemma_jax.data.arrow import read_parquet
+from gemma_jax.data.record import MAX_CHARACTERS, Record, text_error
 from gemma_jax.data.tables import has_header, looks_like_header, read_table
 from gemma_jax.errors import GemmaJaxError
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-_BATCH_ROWS = 256
-_BUFFER_BYTES = 2**20
-
 _KINDS = {".txt": "text", ".csv": "table", ".tsv": "table"}
-
-
-def read_parquet(file: BinaryIO, name: str) -> Iterator[Record]:
-    try:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
-    except ImportError:
-        raise GemmaJaxError(
-            f"{name} is a Parquet file, which needs pyarrow: pip install 'gemma-jax[parquet]'."
-        ) from None
-    if not file.seekable():
-        raise GemmaJaxError("Parquet can't be read from a pipe. Name the file.")
-    try:
-        table = pq.ParquetFile(file, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        check_columns(table.schema_arrow.names, name)
-        kind = pa.struct(table.schema_arrow)
-        batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
-        rows = (row for batch in batches for row in batch.to_pylist())
-        for number, row in enumerate(rows, 1):
-            yield Record(number, plain(unpadded_row(row, kind, json_as_text=True)))
-    except (pa.ArrowException, ValueError) as error:
-        raise GemmaJaxError(f"{name} isn't a whole, valid Parquet file: {error}") from error
-
-
-def check_columns(columns: list[Any], name: str) -> None:
-    seen = set()
-    for column in columns:
-        if column in seen:
-            raise GemmaJaxError(f"{name} has two columns named {column!r}. Rename one.")
-        seen.add(column)
-
-
-def unpadded_row(
-    row: Mapping[str, Any], kind: "pa.StructType", json_as_text: bool
-) -> dict[str, Any]:
-    """Arrow gives each object in a column the keys of all, as nulls. A template would show them."""
-
-    def unpadded(value: Any, kind: "pa.DataType") -> Any:
-        if getattr(kind, "extension_name", None) == "arrow.json":
-            return json.loads(value) if json_as_text and value is not None else value
-        if isinstance(value, list) and hasattr(kind, "item_type"):  # A map, as pairs.
-            return {name: unpadded(item, kind.item_type) for name, item in value}
-        if isinstance(value, list) and hasattr(kind, "value_type"):
-            return [unpadded(item, kind.value_type) for item in value]
-        if isinstance(value, dict) and hasattr(kind, "fields"):
-            return {name: item for name, item in members(value, kind).items() if item is not None}
-        return value
-
-    def members(value: Mapping[str, Any], kind: "pa.StructType") -> dict[str, Any]:
-        kinds = {field.name: field.type for field in kind}
-        return {name: unpadded(item, kinds.get(name)) for name, item in value.items()}
-
-    return members(row, kind)
-
-
-def plain(value: Any, padded: bool = False) -> Any:
-    """`value` with lists for arrays, None for pandas' missing values, and text for dates."""
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if type(value).__name__ in ("NAType", "NaTType"):
-        return None
-    if isinstance(value, Mapping):
-        kept = ((name, item) for name, item in value.items() if item is not None or not padded)
-        return {str(name): plain(item, padded) for name, item in kept}
-    if isinstance(value, list | tuple):
-        return [plain(item, padded) for item in value]
-    if hasattr(value, "tolist"):  # Objects come in an array where pandas took them from Arrow.
-        return plain(value.tolist(), padded=True)
-    if isinstance(value, bytes):
-        return {"base64": base64.b64encode(value).decode()}
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    if type(value).__name__ in ("Decimal", "UUID", "timedelta", "Timedelta"):
-        return str(value)
-    return value
-
-
 _KINDS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
 SUFFIXES = frozenset({*_KINDS, ".parquet", ".arrow", ".gz", ".xlsx"})  # Of files of data.
 
@@ -124,16 +41,19 @@ _BETWEEN_VALUES = re.compile(r"[\s,]*")
 def read_records(
     path: str | os.PathLike[str], columns: Set[str] = frozenset(), legacy: bool = False
 ) -> Iterator[Record]:
-    """A bad record has an `error` in place of `fields`, and reading goes on. Blanks are skipped.
+    """The records of a file. A bad one has an `error` in place of `fields`, and reading goes on.
 
-    `columns` are names, beside the usual ones, by which a table's header can be told from a title.
-    `legacy` is for work that 0.1.0 or 0.2.0 began: it accepts the doubtful files that they did.
+    `columns` are further names by which a table's header can be told from a title.
+
+    `legacy` is only for finishing work that 0.1.0 or 0.2.0 began. It accepts two kinds of ambiguous
+    file that those releases did: text lines that look like a table or JSON, and a quoted CSV cell
+    that looks like several rows.
     """
     with _open_bytes(path) as raw:
         yield from _records(raw, str(path), Path(path).suffix.lower(), columns, legacy)
 
 
-def read_open_file(file: IO[Any], legacy: bool = False) -> Iterator[Record]:
+def read_open_file(file: IO[str] | IO[bytes], columns: Set[str], legacy: bool) -> Iterator[Record]:
     """The records in the rest of a file that the caller opened, and will close."""
     name = str(getattr(file, "name", "") or "the open file")
     try:
@@ -146,11 +66,11 @@ def read_open_file(file: IO[Any], legacy: bool = False) -> Iterator[Record]:
         if (
             suffix not in _KINDS
             and not _JSON_START.match(first)
-            and is_header(first, record.COLUMNS)
+            and is_header(first, record.COLUMNS | columns)
         ):
             suffix = ".csv"
         raw: io.BufferedReader = io.BufferedReader(io.BytesIO(content))
-        yield from _records(raw, name, suffix, frozenset(), legacy)
+        yield from _records(raw, name, suffix, columns, legacy)
     except (OSError, ValueError) as error:
         raise GemmaJaxError(f"Can't read {name}: {str(error).rstrip('.')}.") from error
 
@@ -167,8 +87,9 @@ def open_text(path: str | os.PathLike[str]) -> Iterator[TextIO]:
 
 @contextlib.contextmanager
 def _open_bytes(path: str | os.PathLike[str]) -> Iterator[io.BufferedReader]:
+    local = gcs.local_file(path) if gcs.is_url(path) else Path(path).expanduser()
     try:
-        source = os.dup(sys.stdin.fileno()) if path == "-" else Path(path).expanduser()
+        source = os.dup(sys.stdin.fileno()) if path == "-" else local
         with open(source, "rb") as raw:  # noqa: PTH123 (it may be a descriptor)
             yield raw
     except (OSError, UnicodeError) as error:
@@ -189,7 +110,7 @@ def _records(
 ) -> Iterator[Record]:
     columns = record.COLUMNS | columns
     if suffix == ".parquet" or raw.peek(4).startswith(_PARQUET):
-        yield from (replace(row, tabular=True) for row in read_parquet(raw, name))
+        yield from read_parquet(raw, name)
         return
     with _as_text(raw, name) as file:
         start = 1
@@ -207,8 +128,7 @@ def _records(
             first += file.readline(max(0, MAX_CHARACTERS - len(first)))
         lines = _lines(first, file)
         if kind == "table":
-            rows = read_table(lines, start, name, columns, legacy)
-            yield from (replace(row, tabular=True) for row in rows)
+            yield from read_table(lines, start, name, columns, legacy)
         elif is_array or (kind == "json" and _continues(first, suffix)):
             yield from _json_values(first, file, start)
         else:
@@ -243,8 +163,8 @@ def _lines(line: str, file: TextIO) -> Iterator[str]:
 
 
 def _text_line(number: int, line: str) -> Record:
-    if fault := fault_in(line):
-        return Record(number, error=fault)
+    if problem := text_error(line):
+        return Record(number, error=problem)
     return Record(number, {"text": line.removesuffix("\n").removeprefix("\ufeff")}, plain=True)
 
 
@@ -259,13 +179,13 @@ def _json_line(number: int, line: str) -> Record:
     except (ValueError, RecursionError) as error:
         where = f", at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
         return Record(
-            number, error=fault_in(line) or f"It isn't valid JSON ({_cause(error)}{where})."
+            number, error=text_error(line) or f"It isn't valid JSON ({_cause(error)}{where})."
         )
 
 
-def _json_record(number: int, value: Any, source: str) -> Record:
-    if fault := fault_in(source):
-        return Record(number, error=fault)
+def _json_record(number: int, value: object, source: str) -> Record:
+    if problem := text_error(source):
+        return Record(number, error=problem)
     if not isinstance(value, dict | str):
         return Record(
             number, error=f"It must be a JSON object or string, not {source.strip():.40}."
@@ -295,17 +215,17 @@ def _json_values(text: str, file: TextIO, line: int) -> Iterator[Record]:
         try:
             value, end = decode(text, at)
         except (ValueError, RecursionError) as error:
-            held = len(text) - at
-            if held < MAX_CHARACTERS and (more := file.read(max(held, _READ_CHARACTERS))):
+            buffered = len(text) - at
+            if buffered < MAX_CHARACTERS and (more := file.read(max(buffered, _READ_CHARACTERS))):
                 text = text[at:] + more
                 at = 0
                 continue
-            if held or in_array:
-                cause = _cause(error) if held else "the array isn't closed"
+            if buffered or in_array:
+                cause = _cause(error) if buffered else "the array isn't closed"
                 near = line + text.count("\n", at, getattr(error, "pos", at))
-                limit = ", or is over the size limit" if held >= MAX_CHARACTERS else ""
-                fault = f"It isn't valid JSON ({cause}, line {near}){limit}. The rest was not read."
-                yield Record(line, error=fault)
+                limit = ", or is over the size limit" if buffered >= MAX_CHARACTERS else ""
+                problem = f"It isn't valid JSON ({cause}, line {near}){limit}."
+                yield Record(line, error=f"{problem} The rest was not read.")
             return
         yield _json_record(line, value, text[at:end])
         line += text.count("\n", at, end)

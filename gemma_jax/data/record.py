@@ -1,8 +1,11 @@
 """A row of a file before its fields have a meaning, and the usual names of those fields."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+from gemma_jax.errors import GemmaJaxError
 
 PROMPTS = ("prompt", "instruction", "question")
 CONTEXTS = ("context", "input")
@@ -37,16 +40,6 @@ MAX_CHARACTERS = 4_000_000  # In one record. The longest context holds about 500
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def key(name: object) -> str:
-    """The same for "System Prompt" and "system_prompt"."""
-    return "_".join(str(name).lower().replace("-", " ").split())
-
-
-def is_bookkeeping(name: str) -> bool:
-    """Whether a field says which row this is, so that leaving it unused needs no mention."""
-    return bool(_BOOKKEEPING.fullmatch(name))
-
-
 @dataclass(frozen=True)
 class Record:
     line: int  # Where it starts, from 1. In a source with no lines, its number.
@@ -56,10 +49,28 @@ class Record:
     tabular: bool = False  # A row of CSV, TSV or Parquet.
 
 
-def fault_in(source: str) -> str | None:
+def key(name: object) -> str:
+    """A field's normalised name, which is the same for "System Prompt" and "system_prompt"."""
+    return "_".join(str(name).lower().replace("-", " ").split())
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a field says which row this is, so that leaving it unused needs no mention."""
+    return bool(_BOOKKEEPING.fullmatch(name))
+
+
+def text_error(source: str) -> str | None:
     """Why the text of a record can't be used, if it can't."""
     if len(source) >= MAX_CHARACTERS:
         return f"It is longer than the limit of {MAX_CHARACTERS:,} characters."
     if _UNDECODED.search(source):
         return "It isn't valid UTF-8. Save the file as UTF-8."
     return None
+
+
+def check_columns(columns: Iterable[object], name: str) -> None:
+    seen = set()
+    for column in columns:
+        if column in seen:
+            raise GemmaJaxError(f"{name} has two columns named {column!r}. Rename one.")
+        seen.add(column)

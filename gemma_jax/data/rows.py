@@ -1,10 +1,11 @@
-"""The one reading of a row, so that a file gives the same prompts in training and in a batch.
+"""What a row of data means: a prompt and a completion, a conversation, or token ids.
 
-Both functions take what they use from a `Fields`. Their caller names what is left.
+Training and batch files both read rows here, so one file gives the same prompts in each. The
+readers take what they use from a `Fields`, and their caller reports the fields that are left.
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from gemma_jax.data.fields import (
     content_of,
     decoded,
     is_answer,
+    is_empty,
     is_system,
     is_text,
     looks_like_turns,
@@ -23,20 +25,38 @@ from gemma_jax.data.fields import (
     read_turns,
     turn,
 )
+from gemma_jax.data.template import PromptTemplate
 from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.text.literal import Span
 
-_NOT_LEARNED = -100
+_IGNORE_INDEX = -100  # In transformers' labels, a token with no loss.
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+
+
+@dataclass(frozen=True)
+class Continuation:
+    prompt: str | None  # None for a text that is learned whole.
+    completion: str | None = None
+    # The spans of the prompt that came from fields and were formatted by us. A control token's name
+    # stays text there, while in a row's own prompt it is the token.
+    literal: tuple[Span, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Turns
+    tools: list[Any] | None = None
+    first: int = 0  # Answers before this message are given, not learned.
 
 
 @dataclass(frozen=True)
 class Tokens:
     ids: list[int]
-    learned: list[bool]
+    learned: list[bool]  # The loss mask.
 
     @property
     def prompt_length(self) -> int:
-        """Where the last learned stretch starts: 0 if that has no prompt, the end if none is."""
+        """Where the last learned span starts. 0 if it has no prompt, and the end if none exists."""
         end = len(self.ids)
         while end and not self.learned[end - 1]:
             end -= 1
@@ -50,6 +70,8 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Segments:
+    """axolotl's template-free format."""
+
     parts: list[tuple[str, bool]]  # Each text, and whether it is learned.
 
     def tokens(
@@ -67,73 +89,6 @@ class Segments:
         return Tokens(ids, learned)
 
 
-def read_segments(fields: Fields) -> Segments:
-    given = decoded(fields.take("segments"))
-    if not isinstance(given, list) or not all(map(_is_segment, given)):
-        raise GemmaJaxError('Its segments must look like [{"text": "Hello", "label": true}].')
-    return Segments([(part["text"], bool(part["label"])) for part in given if part["text"]])
-
-
-def _is_segment(part: object) -> bool:
-    if not isinstance(part, dict):
-        return False
-    return isinstance(part.get("text"), str) and part.get("label") in (True, False)
-
-
-def read_tokens(fields: Fields, name: str) -> Tokens:
-    ids = whole_numbers(fields, name)
-
-    def column(other: str, default: list[int]) -> list[int]:
-        values = whole_numbers(fields, other) if other in fields else default
-        if len(values) != len(ids):
-            raise GemmaJaxError(f"It has {len(ids):,} {name}, but {len(values):,} in {other}.")
-        return values
-
-    ones = [1] * len(ids)
-    attended = column("attention_mask", ones)
-    positions = itertools.compress(column("position_ids", list(range(len(ids)))), attended)
-    restarts = any(after <= before for before, after in itertools.pairwise(positions))
-    lengths = whole_numbers(fields, "seq_lengths") if "seq_lengths" in fields else []
-    if restarts or len(lengths) > 1 or max(attended, default=1) > 1:
-        raise GemmaJaxError("It is several examples packed into one. Give the data unpacked.")
-    labels = column("labels", ids)
-    if any(label not in (token, _NOT_LEARNED) for token, label in zip(ids, labels, strict=True)):
-        raise GemmaJaxError(
-            f"Each of its labels must be the id in the same place, or {_NOT_LEARNED}. "
-            "Don't shift them."
-        )
-    masks = [column(mask, ones) for mask in _MASKS]
-    learned = [
-        label != _NOT_LEARNED and all(marks) for label, *marks in zip(labels, *masks, strict=True)
-    ]
-    return Tokens(
-        list(itertools.compress(ids, attended)), list(itertools.compress(learned, attended))
-    )
-
-
-def whole_numbers(fields: Fields, name: str) -> list[int]:
-    value = decoded(fields.take(name))
-    if not isinstance(value, list) or not all(isinstance(item, int) for item in value):
-        raise GemmaJaxError(f"Its {name} should be a list of whole numbers, not {value!r:.60}.")
-    return value
-
-
-@dataclass(frozen=True)
-class Continuation:
-    prompt: str | None  # None for a text that is learned whole.
-    completion: str | None = None
-    # So many first characters of the prompt are fields that we laid out. A control token's name
-    # stays text there, while in a row's own prompt it is the token.
-    literal: int = field(default=0, compare=False)
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: Turns
-    tools: list[Any] | None = None
-    first: int = 0  # Answers before this message are given, not learned.
-
-
 Row = Continuation | Conversation | Tokens | Segments
 
 
@@ -142,7 +97,7 @@ class NoPromptError(GemmaJaxError):
 
 
 def read_prompt(fields: Fields, chat: bool, system: str | None = None) -> Row:
-    """A row less its answer, if that has a field of its own.
+    """A row's prompt. An answer that has a field of its own is left out.
 
     `chat` makes text a user's turn. In a conversation, `system` stands in for the row's field.
     """
@@ -157,7 +112,7 @@ def read_prompt(fields: Fields, chat: bool, system: str | None = None) -> Row:
     if name in (*record.IDS, "segments") or isinstance(value, list):
         if chat:
             raise GemmaJaxError(Option("chat"), f" needs text or messages, not {value!r:.60}.")
-        return _marked(fields, name)
+        return _read_pretokenized(fields, name)
 
     prompt = fields.text(name)
     context = _context(fields, name)
@@ -169,15 +124,15 @@ def read_prompt(fields: Fields, chat: bool, system: str | None = None) -> Row:
     if name == "instruction":
         extra = f"### Input:\n{context}" if context else None
         instruction = f"### Instruction:\n{prompt}"
-        laid_out = _joined(system, instruction, extra, "### Response:\n")
-        return Continuation(laid_out, literal=len(laid_out))
+        alpaca = _joined(system, instruction, extra, "### Response:\n")
+        return Continuation(alpaca, literal=((0, len(alpaca)),))
     before = _joined(system, context)
-    return Continuation(_joined(before, prompt), literal=len(before))
+    return Continuation(_joined(before, prompt), literal=((0, len(before)),) if before else ())
 
 
 def read_example(fields: Fields, chat: bool) -> Row:
     """The prompt that `read_prompt` gives, and the answer to learn, if it has one."""
-    _refuse_what_cannot_be_learned(fields)
+    _refuse_media(fields)
     name = _prompt_field(fields)
     if name == "text" and not looks_like_turns(fields.peek(name)):
         return _whole_text(fields, chat)
@@ -191,13 +146,30 @@ def read_example(fields: Fields, chat: bool) -> Row:
         return row
     if name not in record.PROMPTS and _ends_with_answer(row):
         return row
-    answer = fields.one_of(record.ANSWERS) or fields.first_of(record.RARE_ANSWERS)
-    if answer:
-        return _answered(fields, row, name, answer)
-    _refuse_other_methods(fields)
-    if isinstance(row, Conversation) and name in record.PROMPTS:
-        return replace(row, first=len(row.messages))
-    return row
+    return _with_answer(fields, row, name)
+
+
+def read_templated_prompt(
+    template: PromptTemplate, row: Mapping[str, object], chat: bool, system: str | None = None
+) -> tuple[Continuation | Conversation, Fields]:
+    """The prompt that `template` makes from a row, and the fields that it doesn't name."""
+    text, slots = template.fill(row)
+    used = {name for _, name in slots}
+    if all(is_empty(row[name]) for name in used):
+        raise GemmaJaxError(f"It has no prompt: {', '.join(sorted(used))} is empty.")
+    fields = Fields({name: value for name, value in row.items() if name not in used})
+    if chat:
+        return conversation_of(fields, [turn("user", text)], system), fields
+    return Continuation(text, literal=tuple(span for span, _ in slots)), fields
+
+
+def read_templated_example(
+    template: PromptTemplate, row: Mapping[str, object], chat: bool
+) -> tuple[Row, Fields]:
+    """As `read_templated_prompt`, with the answer to learn, if the row has one."""
+    prompt, fields = read_templated_prompt(template, row, chat)
+    _refuse_media(fields)
+    return _with_answer(fields, prompt, "prompt"), fields
 
 
 def conversation_of(fields: Fields, messages: Turns, system: str | None) -> Conversation:
@@ -230,9 +202,9 @@ def is_marked_bad(fields: Fields) -> bool:
 def _prompt_field(fields: Fields) -> str:
     if name := fields.one_of(record.CONVERSATIONS):
         return name
-    # With an answer, `text` is the same row laid out. Without one, it is what there is to go on.
-    asked = (*record.PROMPTS, "input")
-    order = (*asked, "text") if _answer_field(fields) else ("prompt", "text", *asked)
+    # With an answer, `text` is a formatted copy of the row. Without one, it is the prompt.
+    prompts = (*record.PROMPTS, "input")
+    order = (*prompts, "text") if _answer_field(fields) else ("prompt", "text", *prompts)
     if name := fields.first_of((*order, *record.IDS, "segments", *record.RARE_PROMPTS)):
         return name
     for name in record.RARE_CONVERSATIONS:
@@ -256,7 +228,7 @@ def _answer_field(fields: Fields) -> str | None:
 
 def _context(fields: Fields, prompt_field: str) -> str:
     if prompt_field == "text" or (prompt_field == "prompt" and fields.first_of(record.PROMPTS[1:])):
-        return ""  # The prompt has been laid out from the other fields already.
+        return ""  # The prompt has been formatted from the other fields already.
     given = [name for name in record.CONTEXTS if name != prompt_field]
     return _joined(*(fields.text(name) for name in given if is_text(fields.peek(name))))
 
@@ -272,18 +244,18 @@ def _joined(*paragraphs: str | None) -> str:
 
 def _take_repeats(fields: Fields, messages: Turns) -> None:
     """A data set often repeats a turn in a column of its own, and nothing of that is lost."""
-    said = [content_of(message) for message in messages]
+    contents = [content_of(message) for message in messages]
     for name in (*record.PROMPTS, *record.ANSWERS, *record.SYSTEMS):
-        if name in fields and fields.peek(name) in said:
+        if name in fields and fields.peek(name) in contents:
             fields.take(name)
 
 
-def _marked(fields: Fields, name: str) -> Tokens | Segments:
+def _read_pretokenized(fields: Fields, name: str) -> Tokens | Segments:
     if name == "segments":
-        return read_segments(fields)
+        return _read_segments(fields)
     if name == "input_ids":
-        return read_tokens(fields, name)
-    ids = whole_numbers(fields, name)
+        return _read_tokens(fields, name)
+    ids = _whole_numbers(fields, name)
     return Tokens(ids, [False] * len(ids))
 
 
@@ -303,11 +275,18 @@ def _ends_with_answer(row: Row) -> bool:
     return isinstance(row, Conversation) and any(map(is_answer, row.messages[-1:]))
 
 
-def _answered(fields: Fields, row: Row, name: str, answer: str) -> Row:
+def _with_answer(fields: Fields, row: Row, name: str) -> Row:
+    """`row`, which was read from the field `name`, with the answer from another field."""
+    answer = fields.one_of(record.ANSWERS) or fields.first_of(record.RARE_ANSWERS)
+    if answer is None:
+        _refuse_other_methods(fields)
+        if isinstance(row, Conversation) and name in record.PROMPTS:
+            return replace(row, first=len(row.messages))
+        return row
     if isinstance(row, Tokens):
-        ids = whole_numbers(fields, answer)
+        ids = _whole_numbers(fields, answer)
         return Tokens(row.ids + ids, row.learned + [True] * len(ids))
-    given_as_turns = looks_like_turns(fields.peek(name))
+    given_as_turns = isinstance(row, Conversation) and looks_like_turns(fields.peek(name))
     if given_as_turns and looks_like_turns(fields.peek(answer)):
         reply: str | Turns = read_turns(fields, answer)
     else:
@@ -339,7 +318,7 @@ def _reply(fields: Fields, name: str) -> str | Turns:
     return fields.text(name)
 
 
-def _refuse_what_cannot_be_learned(fields: Fields) -> None:
+def _refuse_media(fields: Fields) -> None:
     if name := fields.first_of(record.MEDIA):
         raise GemmaJaxError(
             f"It has {name}, but the model is given only text. To learn the text alone, remove "
@@ -350,12 +329,64 @@ def _refuse_what_cannot_be_learned(fields: Fields) -> None:
 def _refuse_other_methods(fields: Fields) -> None:
     if pair := [name for name in record.PREFERENCES if name in fields]:
         raise GemmaJaxError(
-            f"It is a preference pair ({' and '.join(pair)}) for DPO or a reward model, and only "
-            "supervised training is supported. To learn the better answer, name it completion, or "
-            "messages if it is a whole conversation."
+            f"It is a preference pair ({' and '.join(pair)}). Train on it with ",
+            Option("method", "dpo"),
+            ". To learn only the better answer, name it completion, or messages if it is a whole "
+            "conversation.",
         )
     if "completions" in fields and "labels" in fields:
         raise GemmaJaxError(
-            "It is stepwise supervision (completions and labels) for a reward model, and only "
-            "supervised training is supported. Join the steps of each right answer as completion."
+            "It is stepwise supervision (completions and labels) for a reward model. Join the "
+            "steps of each right answer as completion."
         )
+
+
+def _read_segments(fields: Fields) -> Segments:
+    given = decoded(fields.take("segments"))
+    if not isinstance(given, list) or not all(map(_is_segment, given)):
+        raise GemmaJaxError('Its segments must look like [{"text": "Hello", "label": true}].')
+    return Segments([(part["text"], bool(part["label"])) for part in given if part["text"]])
+
+
+def _is_segment(part: object) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return isinstance(part.get("text"), str) and part.get("label") in (True, False)
+
+
+def _read_tokens(fields: Fields, name: str) -> Tokens:
+    ids = _whole_numbers(fields, name)
+
+    def column(other: str, default: list[int]) -> list[int]:
+        values = _whole_numbers(fields, other) if other in fields else default
+        if len(values) != len(ids):
+            raise GemmaJaxError(f"It has {len(ids):,} {name}, but {len(values):,} in {other}.")
+        return values
+
+    ones = [1] * len(ids)
+    attended = column("attention_mask", ones)
+    positions = itertools.compress(column("position_ids", list(range(len(ids)))), attended)
+    restarts = any(after <= before for before, after in itertools.pairwise(positions))
+    lengths = _whole_numbers(fields, "seq_lengths") if "seq_lengths" in fields else []
+    if restarts or len(lengths) > 1 or max(attended, default=1) > 1:
+        raise GemmaJaxError("It is several examples packed into one. Give the data unpacked.")
+    labels = column("labels", ids)
+    if any(label not in (token, _IGNORE_INDEX) for token, label in zip(ids, labels, strict=True)):
+        raise GemmaJaxError(
+            f"Each of its labels must be the id in the same place, or {_IGNORE_INDEX}. "
+            "Don't shift them."
+        )
+    masks = [column(mask, ones) for mask in _MASKS]
+    learned = [
+        label != _IGNORE_INDEX and all(marks) for label, *marks in zip(labels, *masks, strict=True)
+    ]
+    return Tokens(
+        list(itertools.compress(ids, attended)), list(itertools.compress(learned, attended))
+    )
+
+
+def _whole_numbers(fields: Fields, name: str) -> list[int]:
+    value = decoded(fields.take(name))
+    if not isinstance(value, list) or not all(isinstance(item, int) for item in value):
+        raise GemmaJaxError(f"Its {name} should be a list of whole numbers, not {value!r:.60}.")
+    return value

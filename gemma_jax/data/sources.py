@@ -1,64 +1,63 @@
-"""What Python can hand over as data: files, open files, tables in memory and lists of rows."""
+"""Records from whatever Python passes as data: files, tables in memory and lists of rows."""
 
+import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from pathlib import Path
 from typing import IO, Any
 
-from gemma_jax.data.readers import (
-    SUFFIXES,
-    check_columns,
-    plain,
-    read_open_file,
-    read_records,
-    unpadded_row,
-)
-from gemma_jax.data.record import Record
+from gemma_jax.data.arrow import plain, unpadded_row
+from gemma_jax.data.readers import SUFFIXES, read_open_file, read_records
+from gemma_jax.data.record import Record, check_columns
 from gemma_jax.errors import GemmaJaxError
 
 File = str | os.PathLike[str] | IO[str] | IO[bytes]
 Data = File | Iterable[File | Mapping[str, Any]]
+PlacedRecords = Iterator[tuple[str, Record]]
 
-_LONGEST_PATH = 4096
+_MAX_PATH_LENGTH = 4096
 
 
-def placed_records(data: Data, label: str, legacy: bool = False) -> Iterator[tuple[str, Record]]:
+def placed_records(
+    data: Data, label: str, legacy: bool = False, columns: Set[str] = frozenset()
+) -> PlacedRecords:
     """Each record with its place, such as "line 3". `label` is what messages call the data.
 
-    `legacy` is as in `read_records`.
+    `legacy` and `columns` are as in `read_records`.
     """
+    read = functools.partial(_file_records, columns=columns, legacy=legacy)
     if isinstance(data, str | os.PathLike) or hasattr(data, "read"):
-        return _file_records(data, legacy)
+        return read(data)
     rows = _rows(data, label)
     head = list(itertools.islice(rows, 1))
     if head and _may_be_file(head[0]):
         head += rows
         if all(map(_may_be_file, head)):
-            return _several_files(head, legacy)
+            return _several_files(head, read)
         _refuse_mixture(head, label)
     numbered = enumerate(itertools.chain(head, rows), 1)
     return ((f"row {number}", _record(number, row)) for number, row in numbered)
 
 
-def _file_records(file: Any, legacy: bool) -> Iterator[tuple[str, Record]]:
-    named = isinstance(file, str | os.PathLike)
+def _file_records(file: Any, columns: Set[str], legacy: bool) -> PlacedRecords:
+    read = read_records if isinstance(file, str | os.PathLike) else read_open_file
     unit = "row" if _name(file).lower().endswith(".parquet") else "line"
-    for record in read_records(file, legacy=legacy) if named else read_open_file(file, legacy):
+    for record in read(file, columns, legacy):
         yield f"{unit} {record.line}", record
 
 
-def _several_files(files: list[Any], legacy: bool) -> Iterator[tuple[str, Record]]:
+def _several_files(files: list[File], read: Callable[[File], PlacedRecords]) -> PlacedRecords:
     for file in files:
         empty = True
-        for place, record in _file_records(file, legacy):
+        for place, record in read(file):
             empty = False
             yield f"{_name(file)}, {place}", record
         if empty:
             raise GemmaJaxError(f"{_name(file)} has no rows. Leave it out.")
 
 
-def _name(file: Any) -> str:
+def _name(file: object) -> str:
     if isinstance(file, str | os.PathLike):
         return os.fspath(file)
     return str(getattr(file, "name", "an open file"))
@@ -68,7 +67,7 @@ def _may_be_file(item: object) -> bool:
     """A string in a list is a text to learn, unless it is plainly a file's name."""
     if not isinstance(item, str):
         return isinstance(item, os.PathLike) or hasattr(item, "read")
-    if len(item) > _LONGEST_PATH or not (suffix := Path(item).suffix.lower()):
+    if len(item) > _MAX_PATH_LENGTH or not (suffix := Path(item).suffix.lower()):
         return False
     one_word = len(item.split()) == 1
     return _exists(item) or (one_word and suffix in SUFFIXES)
@@ -90,7 +89,7 @@ def _refuse_mixture(items: list[Any], label: str) -> None:
 
 
 def _rows(data: Any, label: str) -> Iterator[Any]:
-    """Tables are known by what they can do, so none of their libraries is imported."""
+    """Tables are recognised by their attributes, so none of their libraries is imported."""
     if isinstance(data, Mapping) and hasattr(data, "column_names"):
         split = next(iter(data), "train")
         raise GemmaJaxError(f"{label} has the splits {list(data)}. Pass one: {label}[{split!r}].")

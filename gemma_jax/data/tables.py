@@ -1,13 +1,12 @@
 """CSV and TSV: finding the header and the delimiter, and cutting the rest into records."""
 
-import collections
 import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from gemma_jax.data.record import MAX_CHARACTERS, Record, fault_in, key
+from gemma_jax.data.record import MAX_CHARACTERS, Record, check_columns, key, text_error
 from gemma_jax.errors import GemmaJaxError, counted, warn
 
 _HEAD_LINES = 40  # The header is among these.
@@ -35,7 +34,7 @@ def read_table(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     head = list(itertools.islice(lines, _HEAD_LINES))
     delimiters = _DELIMITERS
-    if head and (hint := re.fullmatch(r'"?sep=(.)"?\n', head[0])):  # Excel's way to name it.
+    if head and (hint := re.fullmatch(r'"?sep=(.)"?\n', head[0])):  # Excel's delimiter hint.
         head = head[1:]
         start += 1
         delimiters = hint[1]
@@ -44,13 +43,12 @@ def read_table(
     header = _find_header(head, delimiters, columns)
     if header.start:
         where = start + header.start
-        message = f"{name}: the header is on line {where}; the lines above it are skipped."
-        warn(message)
+        warn(f"{name}: the header is on line {where}; the lines above it are skipped.")
     table = _Table(name, header, legacy)
     above = header.start + len(header.lines)
     for row in _rows(itertools.chain(head[above:], lines), table.delimiter, table.spaced):
         if record := table.record(start + above + row.start, row):
-            yield record
+            yield replace(record, tabular=True)
 
 
 def has_header(line: str, columns: Set[str]) -> bool:
@@ -75,11 +73,11 @@ def looks_like_header(line: str, columns: Set[str]) -> bool:
 def _rows(
     lines: Iterable[str], delimiter: str, spaced: bool, strict: bool = True
 ) -> Iterator[_Row]:
-    taken: list[str] = []
+    consumed: list[str] = []
 
     def remembered() -> Iterator[str]:
         for line in lines:
-            taken.append(line)
+            consumed.append(line)
             yield line
 
     reader = csv.reader(remembered(), delimiter=delimiter, skipinitialspace=spaced, strict=strict)
@@ -91,26 +89,26 @@ def _rows(
             return
         except csv.Error as caught:
             cells, error = [], caught
-        yield _Row(start, taken.copy(), cells, delimiter, error)
-        taken.clear()
+        yield _Row(start, consumed.copy(), cells, delimiter, error)
+        consumed.clear()
 
 
 def _find_header(head: list[str], delimiters: str, columns: Set[str]) -> _Row:
     """The first row, unless it names no usable column and is a title above a row that does."""
     readings = [list(_rows(head, each, spaced=True, strict=False)) for each in delimiters]
 
-    def merit(row: _Row) -> tuple[int, int]:
+    def rank(row: _Row) -> tuple[int, int]:
         return len(columns & set(row.names)), len(row.cells)
 
-    first = max((rows[0] for rows in readings), key=merit)
-    if columns & set(first.names) or any(map(_is_even, readings)):
+    first = max((rows[0] for rows in readings), key=rank)
+    if columns & set(first.names) or any(map(_is_rectangular, readings)):
         return first
     found = [row for rows in readings if (row := _below_titles(rows, columns))]
-    found.sort(key=merit, reverse=True)
+    found.sort(key=rank, reverse=True)
     return min(found, key=lambda row: row.start, default=first)
 
 
-def _is_even(rows: list[_Row]) -> bool:
+def _is_rectangular(rows: list[_Row]) -> bool:
     """Whether the first row is full, and every other is as wide: a table with no title."""
     width = len(rows[0].names)
     return width > 1 and all(len(row.cells) == width for row in rows if row.names)
@@ -136,11 +134,9 @@ class _Table:
         self._legacy = legacy
         self.spaced = header.delimiter + " " in header.lines[0]
         self._columns = [cell.strip() for cell in header.cells]
-        if fault := fault_in("".join(header.lines)):
-            raise GemmaJaxError(f"Can't read the header of {name}. {fault}")
-        for column, count in collections.Counter(self._columns).items():
-            if column and count > 1:
-                raise GemmaJaxError(f"{name} has two columns named {column!r}. Rename one.")
+        if problem := text_error("".join(header.lines)):
+            raise GemmaJaxError(f"Can't read the header of {name}. {problem}")
+        check_columns(filter(None, self._columns), name)
         self._width = len(self._columns)
         self._named = max((i for i, column in enumerate(self._columns, 1) if column), default=0)
         # In a lone column, commas are text.
@@ -156,17 +152,17 @@ class _Table:
             cells = row.lines[0].removesuffix("\n").split("\t")
         elif row.error:
             cause = re.sub(".* expected after .*", "text follows a closing quote", str(row.error))
-            fault = f"It isn't valid CSV ({cause}, line {last}). Check its quotes."
-            return Record(line, error=fault)
+            problem = f"It isn't valid CSV ({cause}, line {last}). Check its quotes."
+            return Record(line, error=problem)
         elif self._hides_rows(row):
-            doubt = (
+            ambiguity = (
                 f"A quote opens on line {line} and closes on line {last}, but each of those lines "
                 'looks like a row. If they are rows, put the cell in quotes and write its " as "".'
             )
             if self.delimiter == "\t" or not (self._legacy or self._is_prose(row)):
-                return Record(line, error=f"{doubt} If they are one cell, use JSON Lines.")
+                return Record(line, error=f"{ambiguity} If they are one cell, use JSON Lines.")
             if len(row.lines) > 2:
-                self._warn_once("quote", f"{doubt} They are read as one cell.")
+                self._warn_once("quote", f"{ambiguity} They are read as one cell.")
         if not any(map(str.strip, cells)):
             return None
         if self._width > 1 and [cell.strip("\ufeff ") for cell in cells] == self._columns:
@@ -186,12 +182,12 @@ class _Table:
         return not self.spaced and any(self.delimiter + " " in line for line in row.lines[1:])
 
     def _named_cells(self, line: int, cells: list[str]) -> Record:
-        if fault := fault_in("".join(cells)):
-            return Record(line, error=fault)
+        if problem := text_error("".join(cells)):
+            return Record(line, error=problem)
         if len(cells) < self._named or any(map(str.strip, cells[self._width :])):
             counts = f"It has {counted(len(cells), 'cell')}, but the header has {self._width}."
-            held = repr(self.delimiter) if len(cells) > self._width else "a line break"
-            return Record(line, error=f"{counts} Put a cell that holds {held} in quotes.")
+            culprit = repr(self.delimiter) if len(cells) > self._width else "a line break"
+            return Record(line, error=f"{counts} Put a cell that holds {culprit} in quotes.")
         pairs = enumerate(zip(self._columns, cells, strict=False), 1)
         return Record(
             line, {name or f"column {i}": cell for i, (name, cell) in pairs if name or cell}

@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizers, chat templates, tools, grammars and streamed text."""
+"""Tokenizers, chat templates, tool calls and constrained decoding."""

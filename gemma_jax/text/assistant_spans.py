@@ -1,4 +1,4 @@
-"""Where the assistant's answers are in a rendered conversation, for any template.
+"""Where the assistant's answers are in a rendered conversation, for the loss mask.
 
 Rendering the conversation up to each answer would take quadratic time, and fails where a template
 rewrites earlier turns. So it is rendered once more, with tags around the other messages.
@@ -11,15 +11,14 @@ from collections.abc import Sequence
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.text.chat_template import (
     PreparedChat,
-    TurnEnd,
-    encode_rendered,
-    hidden,
     is_marker,
     shared_whole_markers,
+    turn_end,
     with_text_around,
 )
+from gemma_jax.text.literal import Span, encode_rendered
 from gemma_jax.text.messages import Message
-from gemma_jax.text.template import TAG_PATTERN, common_prefix, tag
+from gemma_jax.text.template import TAG_PATTERN, tag
 from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.text.vocabulary import any_of
 
@@ -30,26 +29,20 @@ _SPACES = re.compile(r"\s+")
 _RESULT_MARKER = "<|tool_response>"  # Gemma 4 writes it to end its calls. A result follows.
 _RESULT_END = re.compile(r"<tool_response\|>")
 
-Span = tuple[int, int]
 
+class AssistantSpans:
+    """Finds each answer as character offsets into `text`, the rendering of the whole conversation.
 
-class Answers:
-    """Offsets into `text`, the rendering of the whole conversation.
-
-    With `legacy`, they are those of a training run that 0.2.0 stopped.
+    "Late text" is text that came with a tool call, but which the template puts after its results.
     """
 
+    _shared_prefix = staticmethod(shared_whole_markers)
+
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        chat: PreparedChat,
-        prompt: bool,
-        end: TurnEnd,
-        stop_ids: Sequence[int],
-        legacy: bool = False,
+        self, tokenizer: Tokenizer, chat: PreparedChat, prompt: bool, stop_ids: Sequence[int]
     ) -> None:
-        self._legacy = legacy
-        self._chat, self._prompt, self._turn_end = chat, prompt, end
+        self._chat, self._prompt = chat, prompt
+        self.turn_end = end = turn_end(tokenizer, chat.template, self._shared_prefix)
         self.text = chat.text(prompt)
         stops = [piece for piece in map(tokenizer.piece, stop_ids) if is_marker(tokenizer, piece)]
         self._stops = any_of(stops)
@@ -67,13 +60,13 @@ class Answers:
         end = None if start is None else self._end(index, start)
         if start is None or end is None:
             return []
-        text_start = self._callers_tags.get(2 * index, -1)
+        text_start = self._call_text_tags.get(2 * index, -1)
         if text_start < end:
             return [(start, end)]
         return [(start, end), (text_start, self._end_of_late_text(index))]
 
     def _end_of_late_text(self, index: int) -> int:
-        end = self._callers_tags[2 * index + 1]
+        end = self._call_text_tags[2 * index + 1]
         later = (m.role for m in self._chat.messages[index + 1 :] if m.role != "tool")
         if next(later, None) == "assistant":  # The model must learn to go on, not to stop.
             return end
@@ -85,8 +78,8 @@ class Answers:
         caller = index - 1
         while caller > 0 and self._chat.messages[caller].role == "tool":
             caller -= 1
-        after_results = self._callers_tags.get(2 * index - 1, len(self.text))
-        after_text = self._callers_tags.get(2 * caller + 1, -1)
+        after_results = self._call_text_tags.get(2 * index - 1, len(self.text))
+        after_text = self._call_text_tags.get(2 * caller + 1, -1)
         if after_text <= after_results:
             return None
         if ending := self._endings.match(self.text, after_text):
@@ -103,13 +96,13 @@ class Answers:
                 return len(prompt)
         after_question = self._tags.get(2 * index - 1)
         if after_question is None:
-            return self._after_held_results(index - 1)
+            return self._after_own_results(index - 1)
         return _past(self._opening(index), self.text, after_question)
 
-    def _after_held_results(self, index: int) -> int | None:
+    def _after_own_results(self, index: int) -> int | None:
         """Where message `index` ends, if it has results and leaves the answer to the next one."""
         message = self._chat.messages[index]
-        if not self._holds_results(message) or not message.awaits_answer:
+        if not self._has_results(message) or not message.awaits_answer:
             return None
         if (start := self._start(index)) is None:
             return None
@@ -127,7 +120,7 @@ class Answers:
 
     def _end(self, index: int, start: int) -> int | None:
         message = self._chat.messages[index]
-        if self._holds_results(message) and (found := self.text.find(_RESULT_MARKER, start)) >= 0:
+        if self._has_results(message) and (found := self.text.find(_RESULT_MARKER, start)) >= 0:
             return found + len(_RESULT_MARKER)
         if index == len(self._chat.messages) - 1:
             # Programs that know only the model's stop tokens need it to go on to one of those.
@@ -135,17 +128,19 @@ class Answers:
             ending = ending or self._ending(self._endings, message, start, len(self.text))
             return ending.end() if ending else len(self.text)
         following = self._tags.get(2 * index + 2)
-        limit = following or self._written_with(index)
+        limit = following or self._rendered_through(index)
         if ending := self._ending(self._endings, message, start, limit):
-            if self._turn_end.opens_next and ending[0] == self._turn_end.text:
+            if self.turn_end.opens_next and ending[0] == self.turn_end.text:
                 return ending.start() + _leading_spaces(ending[0], 0)
             return ending.end()
-        end = min(limit, self._written_with(index))
+        end = min(limit, self._rendered_through(index))
         return end if end > start else None
 
-    def _holds_results(self, message: Message) -> bool:
-        is_written = "tool_responses" in self._chat.template.source and not self._legacy
-        return is_written and bool(message.tool_responses)
+    def _has_results(self, message: Message) -> bool:
+        return bool(message.tool_responses) and "tool_responses" in self._chat.template.source
+
+    def _has_text_beside_calls(self, message: Message) -> bool:
+        return bool(message.text.strip() and (message.tool_calls or self._has_results(message)))
 
     def _ending(
         self, pattern: re.Pattern[str], message: Message, start: int, limit: int
@@ -156,13 +151,12 @@ class Answers:
         if (found := self.text.find(body, start, limit)) >= 0:
             return pattern.search(self.text, found + len(body), limit)
         matches = list(pattern.finditer(self.text, start, limit))
-        typed = len(pattern.findall(body))
-        return matches[typed] if typed < len(matches) else None
+        in_body = len(pattern.findall(body))
+        return matches[in_body] if in_body < len(matches) else None
 
-    def _written_with(self, index: int) -> int:
+    def _rendered_through(self, index: int) -> int:
         """How much of the text is there once message `index` is."""
-        shared = common_prefix if self._legacy else shared_whole_markers
-        return len(shared(self._up_to(index + 1, prompt=False), self.text))
+        return len(self._shared_prefix(self._up_to(index + 1, prompt=False), self.text))
 
     def _up_to(self, count: int, prompt: bool) -> str:
         self._partial_renderings += 1
@@ -185,14 +179,14 @@ class Answers:
         return self._offsets(self._tagged)
 
     @functools.cached_property
-    def _callers_tags(self) -> dict[int, int]:
+    def _call_text_tags(self) -> dict[int, int]:
         """`_tags`, with those of any text beside calls or results. Empty if there is none."""
         callers = {
             index: _with_tags(message, index)
             for index, message in enumerate(self._chat.messages)
-            if message.text.strip() and (message.tool_calls or self._holds_results(message))
+            if self._has_text_beside_calls(message)
         }
-        if not callers or self._legacy:
+        if not callers:
             return {}
         return self._offsets([callers.get(i, message) for i, message in enumerate(self._tagged)])
 
@@ -232,15 +226,6 @@ def _past(opening: str, text: str, position: int) -> int | None:
 def _leading_spaces(text: str, start: int) -> int:
     match = _SPACES.match(text, start)
     return len(match[0]) if match else 0
-
-
-def encode_with_literal(tokenizer: Tokenizer, text: str, literal: int) -> list[int]:
-    """As `encode_prompt`, but control tokens' names stay text in the first `literal` characters."""
-    data, rest = text[:literal], text[literal:]
-    if not tokenizer.control_pattern.search(data):
-        return tokenizer.encode_prompt(text)
-    rendered = hidden(tokenizer, data) + hidden(tokenizer, rest, kept=True)
-    return tokenizer.encode_prompt("") + encode_rendered(tokenizer, rendered)
 
 
 def token_spans(

@@ -1,19 +1,18 @@
 """From a conversation to the ids that a model expects, and how its template ends a turn."""
 
 import functools
-import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.text.literal import encode_rendered, escaped
 from gemma_jax.text.messages import Json, Message, read_messages
-from gemma_jax.text.normalize import fitted
+from gemma_jax.text.normalize import normalize
 from gemma_jax.text.template import (
     PROBE_TOOLS,
     ChatTemplate,
-    common_prefix,
+    common_words,
     probe_call,
     tag,
     template_for_thinking,
@@ -21,33 +20,232 @@ from gemma_jax.text.template import (
     template_of,
 )
 from gemma_jax.text.tokenizer import Tokenizer
-from gemma_jax.text.tools import read_tools, with_flat_schemas
+from gemma_jax.text.tool_prompt import with_flat_schemas
+from gemma_jax.text.tools import read_tools
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 _MARKER_OR_CHARACTER = re.compile(f"{_MARKER.pattern}|.", re.DOTALL)
 
-# Unicode sets U+FDD0 aside for a program's own use. Between two of them, a typed control token
-# passes through the template as its id.
-_MARK = "\ufdd0"
-_HIDDEN = re.compile(f"{_MARK}([0-9]{{0,9}}){_MARK}")
-
 
 @dataclass(frozen=True)
 class TurnEnd:
-    """Tokens, or else a text. It has neither if the template renders no plain conversation."""
+    """What ends a reply: tokens, or else a text. Neither, if the template can't be probed."""
 
     ids: tuple[int, ...] = ()
     text: str = ""
     opens_next: bool = False  # Nothing closes an answer, so this is how the user's turn begins.
 
 
-def turn_end(tokenizer: Tokenizer, template: ChatTemplate, legacy: bool = False) -> TurnEnd:
-    """With `legacy`, as a training run that 0.2.0 stopped had it."""
+class ChatIds(list[int]):
+    """The ids of a conversation. As a prompt, they tell generation where the reply ends."""
+
+    def __init__(
+        self,
+        ids: Iterable[int],
+        end: TurnEnd,
+        continues: bool = False,
+        space: str = "",
+        thinking: bool = False,
+    ) -> None:
+        super().__init__(ids)
+        self.end = end
+        self.continues = continues  # They stop inside the assistant's message.
+        self.space = space  # What the template would write between them and an answer.
+        self.thinking = thinking  # They ask for a thought.
+
+
+@dataclass(frozen=True)
+class PreparedChat:
+    """Messages and tools that are ready for their template."""
+
+    template: ChatTemplate
+    messages: list[Message]
+    tools: list[Json] | None
+
+    @classmethod
+    def escaping(
+        cls,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        messages: Sequence[Message],
+        tools: list[Json] | None,
+        control_tokens: bool,
+    ) -> "PreparedChat":
+        """Control tokens' names stay text, except in answers if `control_tokens` is set."""
+        safe = []
+        for message in messages:
+            keep = control_tokens and message.role == "assistant"
+            fields = {key: escaped(tokenizer, value, keep) for key, value in vars(message).items()}
+            safe.append(Message(**fields))
+        return cls(template, safe, escaped(tokenizer, tools))
+
+    def text(self, prompt: bool, messages: Sequence[Message] | None = None) -> str:
+        return self.template.render(messages or self.messages, prompt, self.tools)
+
+
+def render_chat(
+    tokenizer: Tokenizer,
+    messages: object,
+    add_generation_prompt: bool = True,
+    tools: object = None,
+    thinking: bool = False,
+) -> ChatIds:
+    """The ids of `messages`, as transformers' `apply_chat_template` gives them.
+
+    docs/chat.md has the few differences.
+    """
+    chat = prepare_chat(
+        tokenizer, read_messages(messages), add_generation_prompt, tools, thinking=thinking
+    )
+    if add_generation_prompt:
+        chat = _with_turn_open(chat)
+    ids = encode_rendered(tokenizer, chat.text(add_generation_prompt))
+    end = turn_end(tokenizer, chat.template)
+    return ChatIds(ids, end, space=_space_before_answer(chat.template), thinking=thinking)
+
+
+def render_prompt(
+    tokenizer: Tokenizer, messages: object, tools: object = None, thinking: bool = False
+) -> ChatIds:
+    """Ids for the assistant to answer, or to go on from if the last message is its own."""
+    turns = read_messages(messages)
+    if not turns or turns[-1].role != "assistant" or turns[-1].awaits_answer:
+        return render_chat(tokenizer, turns, tools=tools, thinking=thinking)
+    if turns[-1].tool_calls and not turns[-1].tool_responses:
+        raise GemmaJaxError("The last message has tool_calls. Add the tool's result after it.")
+    chat = prepare_chat(tokenizer, turns, False, tools, thinking=thinking)
+    *earlier, last = chat.messages
+    # The space after the tag shows whether the template trims a message.
+    opened = with_text_around(last, "", tag(0) + " ", inside_spaces=False)
+    text, found, rest = chat.text(False, [*earlier, opened]).rpartition(tag(0))
+    if not found:
+        raise GemmaJaxError("The chat template can't leave the last message open. Remove it.")
+    if last.text.strip() and not rest.startswith(" "):
+        text = text.rstrip()
+    end = turn_end(tokenizer, chat.template)
+    return ChatIds(encode_rendered(tokenizer, text), end, continues=True, thinking=thinking)
+
+
+def prepare_chat(
+    tokenizer: Tokenizer,
+    messages: Sequence[Message],
+    prompt: bool,
+    tools: object = None,
+    control_tokens: bool = False,
+    thinking: bool = False,
+) -> PreparedChat:
+    """Choose the template, and adapt the messages and the tools to it."""
+    schemas = read_tools(tools)
+    template = select_template(tokenizer, messages, schemas, thinking)
+    if schemas and _hides_definitions(template):
+        schemas = with_flat_schemas(schemas)
+    try:
+        messages = normalize(template, messages, prompt, schemas)
+    except GemmaJaxError:  # FunctionGemma's needs a result's name, which OpenAI's clients omit.
+        messages = normalize(template, with_results_named(messages), prompt, schemas)
+    return PreparedChat.escaping(tokenizer, template, messages, schemas, control_tokens)
+
+
+def select_template(
+    tokenizer: Tokenizer, messages: Sequence[Message], tools: list[Json] | None, thinking: bool
+) -> ChatTemplate:
+    template = template_of(tokenizer, with_tools=bool(tools))
+    if thinking:
+        template = template_for_thinking(tokenizer, template)
+    if tools or any(message.tool_calls for message in messages):
+        template = template_for_tools(template)
+    return template
+
+
+@functools.lru_cache(maxsize=8)
+def _hides_definitions(template: ChatTemplate) -> bool:
+    """Whether it fails to show what a `$ref` in a tool's schema points to."""
+    definition = {"type": "object", "properties": {tag(1): {"type": "string"}}}
+    parameters = {
+        "type": "object",
+        "properties": {"a": {"type": "object", "description": "A.", "$ref": "#/$defs/a"}},
+        "required": [],
+        "$defs": {"a": definition},
+    }
+    function = PROBE_TOOLS[0]["function"] | {"parameters": parameters}
+    tools = [{"type": "function", "function": function}]
+    try:
+        return tag(1) not in template.render([Message("user", tag(0))], True, tools)
+    except GemmaJaxError:
+        return False
+
+
+def with_results_named(messages: Sequence[Message]) -> list[Message]:
+    names: dict[str, str] = {}
+    named = []
+    for message in messages:
+        names |= {str(call.get("id")): call["function"]["name"] for call in message.tool_calls}
+        named.append(replace(message, name=message.name or names.get(str(message.tool_call_id))))
+    return named
+
+
+def _with_turn_open(chat: PreparedChat) -> PreparedChat:
+    """Gemma 4's template puts a call's text after its results, and then ends the model's turn.
+
+    So where the model is to go on from results, that text becomes a message before the call.
+    """
+    messages = list(chat.messages)
+    index = max(i for i, message in enumerate(messages) if message.role != "tool")
+    caller = messages[index]
+    has_both = caller.tool_calls and caller.text.strip() and index < len(messages) - 1
+    if not has_both or not _writes_text_after_results(chat.template):
+        return chat
+    preamble, calls = replace(caller, tool_calls=()), Message("assistant", "", caller.tool_calls)
+    messages[index : index + 1] = [preamble, calls]
+    return replace(chat, messages=messages)
+
+
+@functools.lru_cache(maxsize=8)
+def _writes_text_after_results(template: ChatTemplate) -> bool:
+    call = probe_call({})
+    result = Message("tool", tag(2), tool_call_id=call["id"], name=call["function"]["name"])
+    turns = [Message("user", tag(0)), Message("assistant", tag(1), (call,)), result]
+    try:
+        return tag(1) in template.render(turns, True, PROBE_TOOLS).partition(tag(2))[2]
+    except GemmaJaxError:
+        return False
+
+
+def with_text_around(message: Message, before: str, after: str, inside_spaces: bool) -> Message:
+    """`inside_spaces` keeps the spaces at its ends outermost, for a template to trim."""
+
+    def around(text: str, before: str, after: str) -> str:
+        if not inside_spaces:
+            return before + text + after
+        core = text.strip()
+        start = len(text) - len(text.lstrip())
+        return text[:start] + before + core + after + text[start + len(core) :]
+
+    if isinstance(message.content, str):
+        return replace(message, content=around(message.content, before, after))
+    if isinstance(message.content, dict):
+        return message
+    parts = list(message.content)
+    parts[0] = parts[0] | {"text": around(parts[0]["text"], before, "")}
+    parts[-1] = parts[-1] | {"text": around(parts[-1]["text"], "", after)}
+    return replace(message, content=tuple(parts))
+
+
+def shared_whole_markers(one: str, other: str) -> str:
+    """Their common prefix, which never ends inside a marker: <eos> and <|im_start|> share none."""
+    return common_words(one, other, _MARKER_OR_CHARACTER)
+
+
+def turn_end(
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    shared_prefix: Callable[[str, str], str] = shared_whole_markers,
+) -> TurnEnd:
+    """What `template` writes after an answer, and so what ends a reply."""
     _, last, between = _around_an_answer(template)
     # Llama 2's has a space before its token. A few end the last turn with a token of its own.
     tokens = [_leading_token(tokenizer, after.lstrip()) for after in (last, between)]
-    shared = common_prefix(last, between) if legacy else shared_whole_markers(last, between)
-    closing = tokenizer.control_pattern.split(shared)[0].rstrip()
+    closing = tokenizer.control_pattern.split(shared_prefix(last, between))[0].rstrip()
     if closing and tokens[0] is None:
         return TurnEnd(text=closing)
     ids = tuple(dict.fromkeys(token for token in tokens if token is not None))
@@ -56,13 +254,7 @@ def turn_end(tokenizer: Tokenizer, template: ChatTemplate, legacy: bool = False)
     return TurnEnd(ids)
 
 
-def shared_whole_markers(one: str, other: str) -> str:
-    """Their common prefix, which never ends inside a marker: <eos> and <|im_start|> share none."""
-    pairs = zip(*map(_MARKER_OR_CHARACTER.findall, (one, other)), strict=False)
-    return "".join(piece for piece, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
-
-
-def space_before_answer(template: ChatTemplate) -> str:
+def _space_before_answer(template: ChatTemplate) -> str:
     """What the template writes between its generation prompt and an answer, if that is blank."""
     before, _, _ = _around_an_answer(template)
     return before if before.isspace() else ""
@@ -96,213 +288,3 @@ def _around_an_answer(template: ChatTemplate) -> tuple[str, str, str]:
             between, found, _ = longer.partition(tag(1))[2].partition(tag(2))
             return before.removeprefix(prompt), last, between if found else last
     return "", "", ""
-
-
-class ChatIds(list[int]):
-    """The ids of a conversation. As a prompt, they tell generation where the reply ends."""
-
-    def __init__(
-        self,
-        ids: Iterable[int],
-        end: TurnEnd,
-        continues: bool = False,
-        space: str = "",
-        thinking: bool = False,
-    ) -> None:
-        super().__init__(ids)
-        self.end = end
-        self.continues = continues  # They stop inside the assistant's message.
-        self.space = space  # What the template would write between them and an answer.
-        self.thinking = thinking  # They ask for a thought.
-
-
-@dataclass(frozen=True)
-class PreparedChat:
-    """Messages as their template takes them, with typed control tokens hidden."""
-
-    template: ChatTemplate
-    messages: list[Message]
-    tools: list[Json] | None
-
-    def text(self, prompt: bool, messages: Sequence[Message] | None = None) -> str:
-        return self.template.render(messages or self.messages, prompt, self.tools)
-
-
-def prepared(
-    tokenizer: Tokenizer,
-    messages: Sequence[Message],
-    prompt: bool,
-    tools: object = None,
-    control_tokens: bool = False,
-    thinking: bool = False,
-    legacy: bool = False,
-) -> PreparedChat:
-    """With `control_tokens`, one that is typed in the assistant's message stands for the token.
-
-    `legacy` gives the rendering of 0.2.0, for the training runs that it stopped.
-    """
-    schemas = read_tools(tools, legacy)
-    template = template_of(tokenizer, with_tools=bool(schemas))
-    if thinking:
-        template = template_for_thinking(tokenizer, template)
-    if schemas or any(message.tool_calls for message in messages):
-        template = template_for_tools(template)
-    if schemas and not legacy and _hides_definitions(template):
-        schemas = with_flat_schemas(schemas)
-    try:
-        taken = fitted(template, messages, prompt, schemas, legacy)
-    except GemmaJaxError:  # FunctionGemma's needs a result's name, which OpenAI's clients omit.
-        taken = fitted(template, _with_results_named(messages), prompt, schemas, legacy)
-    shown = []
-    for message in taken:
-        kept = control_tokens and message.role == "assistant"
-        fields = {name: hidden(tokenizer, value, kept) for name, value in vars(message).items()}
-        shown.append(Message(**fields))
-    return PreparedChat(template, shown, hidden(tokenizer, schemas))
-
-
-@functools.lru_cache(maxsize=8)
-def _hides_definitions(template: ChatTemplate) -> bool:
-    definition = {"type": "object", "properties": {tag(1): {"type": "string"}}}
-    parameters = {
-        "type": "object",
-        "properties": {"a": {"type": "object", "description": "A.", "$ref": "#/$defs/a"}},
-        "required": [],
-        "$defs": {"a": definition},
-    }
-    function = PROBE_TOOLS[0]["function"] | {"parameters": parameters}
-    tools = [{"type": "function", "function": function}]
-    try:
-        return tag(1) not in template.render([Message("user", tag(0))], True, tools)
-    except GemmaJaxError:
-        return False
-
-
-def _with_results_named(messages: Sequence[Message]) -> list[Message]:
-    names: dict[str, str] = {}
-    named = []
-    for message in messages:
-        names |= {str(call.get("id")): call["function"]["name"] for call in message.tool_calls}
-        named.append(replace(message, name=message.name or names.get(str(message.tool_call_id))))
-    return named
-
-
-def render_chat(
-    tokenizer: Tokenizer,
-    messages: object,
-    add_generation_prompt: bool = True,
-    tools: object = None,
-    thinking: bool = False,
-) -> ChatIds:
-    """The ids of `messages`, as transformers' `apply_chat_template` gives them.
-
-    docs/chat.md has the few differences.
-    """
-    chat = prepared(
-        tokenizer, read_messages(messages), add_generation_prompt, tools, thinking=thinking
-    )
-    if add_generation_prompt:
-        chat = _with_turn_open(chat)
-    ids = encode_rendered(tokenizer, chat.text(add_generation_prompt))
-    end = turn_end(tokenizer, chat.template)
-    return ChatIds(ids, end, space=space_before_answer(chat.template), thinking=thinking)
-
-
-def _with_turn_open(chat: PreparedChat) -> PreparedChat:
-    """Gemma 4's template puts a call's text after its results, and then ends the model's turn.
-
-    So where the model is to go on from results, that text becomes a message before the call.
-    """
-    messages = list(chat.messages)
-    index = max(i for i, message in enumerate(messages) if message.role != "tool")
-    caller = messages[index]
-    has_both = caller.tool_calls and caller.text.strip() and index < len(messages) - 1
-    if not has_both or not writes_text_after_results(chat.template):
-        return chat
-    said, calls = replace(caller, tool_calls=()), Message("assistant", "", caller.tool_calls)
-    messages[index : index + 1] = [said, calls]
-    return replace(chat, messages=messages)
-
-
-@functools.lru_cache(maxsize=8)
-def writes_text_after_results(template: ChatTemplate) -> bool:
-    call = probe_call({})
-    result = Message("tool", tag(2), tool_call_id=call["id"], name=call["function"]["name"])
-    turns = [Message("user", tag(0)), Message("assistant", tag(1), (call,)), result]
-    try:
-        return tag(1) in template.render(turns, True, PROBE_TOOLS).partition(tag(2))[2]
-    except GemmaJaxError:
-        return False
-
-
-def render_prompt(
-    tokenizer: Tokenizer, messages: object, tools: object = None, thinking: bool = False
-) -> ChatIds:
-    """Ids for the assistant to answer, or to go on from if the last message is its own."""
-    turns = read_messages(messages)
-    if not turns or turns[-1].role != "assistant" or turns[-1].awaits_answer:
-        return render_chat(tokenizer, turns, tools=tools, thinking=thinking)
-    if turns[-1].tool_calls and not turns[-1].tool_responses:
-        raise GemmaJaxError("The last message has tool_calls. Add the tool's result after it.")
-    chat = prepared(tokenizer, turns, False, tools, thinking=thinking)
-    *earlier, last = chat.messages
-    # The space after the tag shows whether the template trims a message.
-    opened = with_text_around(last, "", tag(0) + " ", inside_spaces=False)
-    text, found, rest = chat.text(False, [*earlier, opened]).rpartition(tag(0))
-    if not found:
-        raise GemmaJaxError("The chat template can't leave the last message open. Remove it.")
-    if last.text.strip() and not rest.startswith(" "):
-        text = text.rstrip()
-    end = turn_end(tokenizer, chat.template)
-    return ChatIds(encode_rendered(tokenizer, text), end, continues=True, thinking=thinking)
-
-
-def with_text_around(message: Message, before: str, after: str, inside_spaces: bool) -> Message:
-    """`inside_spaces` keeps the spaces at its ends outermost, for a template to trim."""
-
-    def around(text: str, before: str, after: str) -> str:
-        if not inside_spaces:
-            return before + text + after
-        core = text.strip()
-        start = len(text) - len(text.lstrip())
-        return text[:start] + before + core + after + text[start + len(core) :]
-
-    if isinstance(message.content, str):
-        return replace(message, content=around(message.content, before, after))
-    if isinstance(message.content, dict):
-        return message
-    parts = list(message.content)
-    parts[0] = parts[0] | {"text": around(parts[0]["text"], before, "")}
-    parts[-1] = parts[-1] | {"text": around(parts[-1]["text"], "", after)}
-    return replace(message, content=tuple(parts))
-
-
-def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Encode in one go, but for the stretches between control tokens in which one is hidden."""
-    if _MARK not in text:
-        return tokenizer.encode(text)
-    ids, run = [], ""
-    for part in tokenizer.control_pattern.split(text):
-        if _MARK in part:
-            typed = _HIDDEN.sub(lambda m: tokenizer.piece(int(m[1])) if m[1] else _MARK, part)
-            ids += tokenizer.encode(run) + tokenizer.encode_literal(typed)
-            run = ""
-        else:
-            run += part
-    return ids + tokenizer.encode(run)
-
-
-def hidden(tokenizer: Tokenizer, value: Any, kept: bool = False) -> Any:
-    """Every text in `value`, with its control tokens hidden unless they are `kept`."""
-    if isinstance(value, dict):
-        return {hidden(tokenizer, k, kept): hidden(tokenizer, v, kept) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(hidden(tokenizer, item, kept) for item in value)
-    if not isinstance(value, str):
-        return value
-    text = value.replace(_MARK, 2 * _MARK)
-    if kept:
-        return text
-    return tokenizer.control_pattern.sub(
-        lambda name: f"{_MARK}{tokenizer.token_id(name[0])}{_MARK}", text
-    )

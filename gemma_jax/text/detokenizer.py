@@ -27,7 +27,7 @@ class Detokenizer:
         self._decode = calls.outside_calls(decode) if calls else decode
         self.calls, self.thoughts = calls, thoughts
         self._stop = stop
-        self._held = ""
+        self._pending = ""
         self.text = ""
         self.stopped = False
 
@@ -42,15 +42,15 @@ class Detokenizer:
     def _advance(self, token: int | None) -> str:
         if self.stopped or (self.thoughts and self.thoughts.takes(token)):
             return ""
-        held = self._held + self._decode(token)
-        if matches := [held.index(stop) for stop in self._stop if stop in held]:
+        pending = self._pending + self._decode(token)
+        if matches := [pending.index(stop) for stop in self._stop if stop in pending]:
             self.stopped = True
             end = min(matches)
         else:
-            end = len(held) if token is None else self._possible_stop(held)
-        self._held = held[end:]
-        self.text += held[:end]
-        return held[:end]
+            end = len(pending) if token is None else self._possible_stop(pending)
+        self._pending = pending[end:]
+        self.text += pending[:end]
+        return pending[:end]
 
     def _possible_stop(self, text: str) -> int:
         """The first index from which more text could complete a stop string."""

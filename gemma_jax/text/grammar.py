@@ -1,4 +1,4 @@
-"""Which tokens may come next, so that a text fits a JSON schema, a regex or a list of choices."""
+"""Constrained decoding: the tokens that keep a text within a JSON schema, a regex or choices."""
 
 import copy
 import functools
@@ -66,7 +66,7 @@ def schema_grammar(schema: str) -> str:
     try:
         return llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=rules)
     except ValueError as error:  # As for a number that no float holds.
-        cause = f" can't be read: {error!s:.200}. Mend it."
+        cause = f" can't be read: {error!s:.200}. Fix it."
         raise GemmaJaxError(Option("json_schema"), cause) from None
 
 
@@ -121,13 +121,13 @@ class Matcher:
             cause = " ".join(_PLACE_IN_GRAMMAR.sub("", self._matcher.get_error()).split())
             cause = next((ours for theirs, ours in _CAUSES.items() if theirs in cause), cause)
             raise GemmaJaxError(
-                Option(self._option), f" can't be enforced: {cause:.400}. Simplify or mend it."
+                Option(self._option), f" can't be enforced: {cause:.400}. Simplify or fix it."
             )
         return np.frombuffer(mask, np.uint32)
 
 
 class Either:
-    """Follows a text through several grammars, for as long as each can hold it."""
+    """Follows a text through several grammars, and drops each one that it leaves."""
 
     def __init__(self, matchers: list[Matcher]) -> None:
         self._matchers = matchers
@@ -155,6 +155,41 @@ def matcher_for(
     if (vocab_size, stop_ids) not in known:
         known[vocab_size, stop_ids] = _Vocabulary(tokenizer, vocab_size, stop_ids)
     return known[vocab_size, stop_ids].start(grammar, option)
+
+
+class AfterThought:
+    """Allows a free thought before a constrained answer.
+
+    A thought has no control token, so it can end only by closing, and an answer always follows.
+    """
+
+    def __init__(
+        self, answer: Matcher | Either, channel: Channel, banned: Iterable[int], is_open: bool
+    ) -> None:
+        self._answer, self._channel = answer, channel
+        self._in_thought = ~_bits(set(banned) - {channel.closing}, len(answer.allowed))
+        self._is_open, self._may_open = is_open, not is_open
+        either = answer.allowed | _bits([channel.opening], len(answer.allowed))
+        self.allowed = self._in_thought if is_open else either
+
+    def copy(self) -> "AfterThought":
+        twin = copy.copy(self)
+        twin._answer = self._answer.copy()
+        return twin
+
+    def advance(self, token: int) -> None:
+        if self._is_open:
+            self._is_open = token != self._channel.closing
+        elif self._may_open and token == self._channel.opening:
+            self._is_open = True
+        else:
+            self._answer.advance(token)
+        self._may_open = False
+        self.allowed = self._in_thought if self._is_open else self._answer.allowed
+
+
+def _bits(tokens: Iterable[int], words: int) -> np.ndarray:
+    return np.packbits(np.isin(np.arange(32 * words), list(tokens)), bitorder="little").view("<u4")
 
 
 class _Vocabulary:
@@ -186,35 +221,3 @@ class _Vocabulary:
     def _start(self, grammar: str, option: str) -> Matcher:
         matcher = llguidance.LLMatcher(self._library, grammar, log_level=0, limits=_LIMITS)
         return Matcher(matcher, option)
-
-
-class AfterThought:
-    """A thought has no control token, so it can end only by closing, and an answer follows."""
-
-    def __init__(
-        self, answer: Matcher | Either, channel: Channel, banned: Iterable[int], is_open: bool
-    ) -> None:
-        self._answer, self._channel = answer, channel
-        self._in_thought = ~_bits(set(banned) - {channel.closing}, len(answer.allowed))
-        self._is_open, self._may_open = is_open, not is_open
-        either = answer.allowed | _bits([channel.opening], len(answer.allowed))
-        self.allowed = self._in_thought if is_open else either
-
-    def copy(self) -> "AfterThought":
-        twin = copy.copy(self)
-        twin._answer = self._answer.copy()
-        return twin
-
-    def advance(self, token: int) -> None:
-        if self._is_open:
-            self._is_open = token != self._channel.closing
-        elif self._may_open and token == self._channel.opening:
-            self._is_open = True
-        else:
-            self._answer.advance(token)
-        self._may_open = False
-        self.allowed = self._in_thought if self._is_open else self._answer.allowed
-
-
-def _bits(tokens: Iterable[int], words: int) -> np.ndarray:
-    return np.packbits(np.isin(np.arange(32 * words), list(tokens)), bitorder="little").view("<u4")

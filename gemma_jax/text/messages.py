@@ -1,4 +1,4 @@
-"""The one reading of a conversation: OpenAI's and transformers' messages, and ShareGPT's turns."""
+"""Parses a conversation: OpenAI's and transformers' messages, and ShareGPT's turns."""
 
 import json
 from collections.abc import Mapping
@@ -11,14 +11,14 @@ from gemma_jax.text.tokenizer import checked_text
 Json = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-_OTHER_NAMES = {
+_ROLE_ALIASES = {
     "human": "user",
     **dict.fromkeys(("gpt", "model", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
 }
 # Each trainer's flag for a turn, and the value with which the turn is learned.
-_FLAGS = {"weight": True, "train": True, "training": True, "loss": True, "masked": False}
-_PARTIAL_FLAGS = ("train_detail", "training_detail", "loss_scale", "loss_mask")
+_LOSS_FLAGS = {"weight": True, "train": True, "training": True, "loss": True, "masked": False}
+_PARTIAL_LOSS_FLAGS = ("train_detail", "training_detail", "loss_scale", "loss_mask")
 _MEDIA = ("image", "images", "audio", "video")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
@@ -27,7 +27,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 class Message:
     role: str  # One of ROLES.
     content: str | tuple[Json, ...] | Json = ""  # Text, text parts, or a tool's result as data.
-    tool_calls: tuple[Json, ...] = ()  # In OpenAI's form, but with the arguments as a mapping.
+    tool_calls: tuple[Json, ...] = ()  # In OpenAI's format, but with the arguments as a mapping.
     tool_call_id: str | None = None
     name: str | None = None
     learned: bool | None = None  # None: it is learned if it is the assistant's.
@@ -36,7 +36,7 @@ class Message:
 
     @property
     def tool_responses(self) -> list[Json]:
-        """The results of its calls, which Gemma 4's own form has on the same message."""
+        """The results of its calls, which Gemma 4's own format has on the same message."""
         return self.extra.get("tool_responses") or []
 
     @property
@@ -83,13 +83,13 @@ def read_messages(value: object) -> tuple[Message, ...]:
 
 
 def role_of(given: object) -> str | None:
-    """Of a message that hasn't been read yet. Another name for one of `ROLES` gives that one."""
-    fields = _present(given)
+    """Of a message that hasn't been parsed yet. An alias, such as "human", gives its role."""
+    fields = _non_null(given)
     role = fields.get("role") or fields.get("from")
     if role is None:
         return None
     spelled = str(role).strip().lower()
-    return _OTHER_NAMES.get(spelled, spelled)
+    return _ROLE_ALIASES.get(spelled, spelled)
 
 
 def message_name(index: int) -> str:
@@ -97,7 +97,7 @@ def message_name(index: int) -> str:
 
 
 def _message(given: object) -> Message:
-    fields = _present(given.as_dict() if isinstance(given, Message) else given)
+    fields = _non_null(given.as_dict() if isinstance(given, Message) else given)
     role, content = _take(fields, "role", "from"), _take(fields, "content", "value")
     spelled = str(role).strip().lower()
     calls = _take(fields, "tool_calls", "function_call")
@@ -109,7 +109,7 @@ def _message(given: object) -> Message:
         if role is not None and isinstance(given, Mapping) and "content" in given:
             raise GemmaJaxError("must have text as its content, not None.")
         raise GemmaJaxError('must look like {"role": "user", "content": "Hello"}.')
-    role = _OTHER_NAMES.get(spelled, spelled)
+    role = _ROLE_ALIASES.get(spelled, spelled)
     if role not in ROLES:
         raise GemmaJaxError(f"has the role {spelled!r:.40}. Use one of {', '.join(ROLES)}.")
     if calls and role != "assistant":
@@ -132,7 +132,7 @@ def _message(given: object) -> Message:
     )
 
 
-def _present(given: object) -> Json:
+def _non_null(given: object) -> Json:
     """A table gives every message the keys of all the others, with None or NaN for a value."""
     if not isinstance(given, Mapping):
         return {}
@@ -148,20 +148,20 @@ def _take(fields: Json, name: str, other: str) -> Any:
 
 
 def _learned(fields: Json) -> bool | None:
-    for key in _PARTIAL_FLAGS:
+    for key in _PARTIAL_LOSS_FLAGS:
         if key in fields:
             raise GemmaJaxError(
                 f"has {key}, but a turn is learned whole or not. Use weight 0 or 1."
             )
     votes = set()
-    for key, learns in _FLAGS.items():
+    for key, learns in _LOSS_FLAGS.items():
         if key in fields:
             value = fields.pop(key)
             if value not in (0, 1):
                 raise GemmaJaxError(f"has {key} {value!r:.40}. It must be 0 or 1, false or true.")
             votes.add(value == learns)
     if len(votes) > 1:
-        raise GemmaJaxError(f"has flags that disagree, among {', '.join(_FLAGS)}. Keep one.")
+        raise GemmaJaxError(f"has flags that disagree, among {', '.join(_LOSS_FLAGS)}. Keep one.")
     return votes.pop() if votes else None
 
 
@@ -176,7 +176,7 @@ def _content(content: object, role: str) -> str | tuple[Json, ...] | Json:
 
 
 def _part(given: object) -> Json:
-    part = _present({"text": given} if isinstance(given, str) else given)
+    part = _non_null({"text": given} if isinstance(given, str) else given)
     kind = part.pop("type", "text")
     if kind == "refusal":
         part["text"] = part.pop("refusal", None)
@@ -186,7 +186,7 @@ def _part(given: object) -> Json:
         )
     if not isinstance(part.get("text"), str):
         raise GemmaJaxError(f'must have text parts like {{"text": "Hello"}}, not {given!r:.60}.')
-    for key in (*_FLAGS, *_PARTIAL_FLAGS):
+    for key in (*_LOSS_FLAGS, *_PARTIAL_LOSS_FLAGS):
         if key in part:
             raise GemmaJaxError(f"has {key} on a part. Put it on the whole message.")
     return plain({"type": "text", **part})
@@ -198,14 +198,14 @@ def _tool_calls(given: object) -> tuple[Json, ...]:
 
 
 def _tool_call(given: object) -> Json:
-    call = _present(given)
+    call = _non_null(given)
     if not _named_function(call):
         raise GemmaJaxError(f"has a tool call with no function's name: {given!r:.60}.")
     if "function" not in call:
         outer: Json = {key: call.pop(key) for key in ("id", "type") if key in call}
         call = {"type": "function", **outer, "function": call}
     _call_id(call.get("id"))
-    function = _present(call["function"])
+    function = _non_null(call["function"])
     arguments = _take(function, "arguments", "parameters") or {}
     if isinstance(arguments, str):
         arguments = plain(_parsed(arguments))

@@ -1,15 +1,17 @@
-"""Puts messages in the form that a template takes, and refuses what it would leave out.
+"""Adapts messages to what a chat template accepts, and refuses what it would silently leave out.
 
-A template says neither. So it first renders an outline of the conversation, with a tag for each
-text. Conversations of one shape have one outline, and its rendering is kept.
+A template declares neither. So it first renders an outline of the conversation, with a tag in place
+of each text. Conversations of one shape have the same outline, and the finding is cached.
 """
 
+import contextlib
 import functools
 import json
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.text.messages import Json, Message, message_name, read_messages
@@ -17,45 +19,37 @@ from gemma_jax.text.sandbox import TEMPLATE_ADVICE
 from gemma_jax.text.template import TAG_PATTERN, ChatTemplate, tag
 
 # Keys that services and data sets add for their own records.
-_RECORDS = {"id", "index", "timestamp", "created_at", "metadata", "annotations", "cache_control"}
+_METADATA_KEYS = {
+    "id",
+    "index",
+    "timestamp",
+    "created_at",
+    "metadata",
+    "annotations",
+    "cache_control",
+}
 # A template that takes only text prints a list of parts as Python or JSON.
 _PRINTED_PART = re.compile(rf"""['"]text['"]: ['"]{TAG_PATTERN}""")
 _TOOL_NAME = 999_999_999  # A tag that no message has.
 
 
-def fitted(
-    template: ChatTemplate,
-    messages: Sequence[Message],
-    prompt: bool,
-    tools: list[Json] | None,
-    legacy: bool = False,
+class _Layout(NamedTuple):
+    """What a template needs for one shape of conversation."""
+
+    fold_system: bool  # The system prompt goes into the first user's turn.
+    as_text: frozenset[int]  # The messages whose parts are joined into one text.
+    drops_text: bool  # It leaves out text that stands beside a tool call.
+
+
+def normalize(
+    template: ChatTemplate, messages: Sequence[Message], prompt: bool, tools: list[Json] | None
 ) -> list[Message]:
-    """The messages to render, each with its `source`. They change only where the template needs it.
-
-    With `legacy`, what 0.2.0 left out is left out again, for the training runs that it stopped.
-    """
-    if not any(message.role == "user" for message in messages):
-        raise GemmaJaxError("The conversation has no message from the user. Add one.")
-    messages = [replace(message, source=index) for index, message in enumerate(messages)]
-    if "developer" not in template.source:
-        messages = [replace(m, role="system") if m.role == "developer" else m for m in messages]
-    if not legacy and (template.lacks_tools or "tool_responses" not in template.source):
+    """The messages to render, each with its `source`. They change only where the template needs."""
+    messages = _with_known_roles(template, messages)
+    if template.lacks_tools or "tool_responses" not in template.source:
         messages = [each for message in messages for each in _with_results_apart(message)]
-
-    def form(messages: Sequence[Message]) -> tuple[bool, frozenset[int], bool]:
-        outline = json.dumps([_outlined(m, i).as_dict() for i, m in enumerate(messages)])
-        sources = tuple(message.source for message in messages)
-        return _form(template, outline, sources, prompt, json.dumps(_tools_outlined(tools)))
-
-    try:
-        fold, joined, drops_text = form(messages)
-    except GemmaJaxError as error:
-        messages = _alternating(messages)
-        try:
-            fold, joined, drops_text = form(messages)
-        except GemmaJaxError:
-            raise error from None
-    if drops_text and not legacy:
+    messages, layout = _accepted(template, messages, prompt, tools)
+    if layout.drops_text:
         if messages[-1].tool_calls and messages[-1].text:
             raise GemmaJaxError(
                 f"{message_name(messages[-1].source)} has text beside its tool_calls, which the "
@@ -63,9 +57,38 @@ def fitted(
                 TEMPLATE_ADVICE,
             )
         messages = _with_text_apart_from_calls(messages)
-        fold, joined, _ = form(messages)
+        layout = _layout_for(template, messages, prompt, tools)
     _warn_of_unread_keys(template, messages)
-    return _reshaped(messages, fold, joined)
+    return _reshaped(messages, layout.fold_system, layout.as_text)
+
+
+def reshape(
+    template: ChatTemplate, messages: Sequence[Message], prompt: bool, tools: list[Json] | None
+) -> list[Message]:
+    """As `normalize`, but it doesn't move a call's text or results to where they are rendered."""
+    messages, layout = _accepted(template, _with_known_roles(template, messages), prompt, tools)
+    _warn_of_unread_keys(template, messages)
+    return _reshaped(messages, layout.fold_system, layout.as_text)
+
+
+def _with_known_roles(template: ChatTemplate, messages: Sequence[Message]) -> list[Message]:
+    if not any(message.role == "user" for message in messages):
+        raise GemmaJaxError("The conversation has no message from the user. Add one.")
+    renamed = {} if "developer" in template.source else {"developer": "system"}
+    return [replace(m, role=renamed.get(m.role, m.role), source=i) for i, m in enumerate(messages)]
+
+
+def _accepted(
+    template: ChatTemplate, messages: list[Message], prompt: bool, tools: list[Json] | None
+) -> tuple[list[Message], _Layout]:
+    """The messages as they are, or else in alternating turns."""
+    try:
+        return messages, _layout_for(template, messages, prompt, tools)
+    except GemmaJaxError as error:
+        with contextlib.suppress(GemmaJaxError):
+            alternating = _alternating(messages)
+            return alternating, _layout_for(template, alternating, prompt, tools)
+        raise error from None
 
 
 def _with_results_apart(message: Message) -> list[Message]:
@@ -125,12 +148,12 @@ def _with_text_apart_from_calls(messages: Sequence[Message]) -> list[Message]:
     waiting = None  # The index in `moved` of the text that has no answer to join yet.
     for message in messages:
         if message.tool_calls and message.text:
-            said = Message("assistant", message.text, learned=False, source=message.source)
+            preamble = Message("assistant", message.text, learned=False, source=message.source)
             if waiting is None:
                 waiting = len(moved)
-                moved.append(said)
+                moved.append(preamble)
             else:
-                moved[waiting] = _joined(moved[waiting], said)
+                moved[waiting] = _joined(moved[waiting], preamble)
             message = replace(message, content="")
         elif waiting is not None and message.role != "tool" and not message.tool_calls:
             if message.role == "assistant":
@@ -138,6 +161,14 @@ def _with_text_apart_from_calls(messages: Sequence[Message]) -> list[Message]:
             waiting = None
         moved.append(message)
     return moved
+
+
+def _layout_for(
+    template: ChatTemplate, messages: Sequence[Message], prompt: bool, tools: list[Json] | None
+) -> _Layout:
+    outline = json.dumps([_outlined(m, i).as_dict() for i, m in enumerate(messages)])
+    sources = tuple(message.source for message in messages)
+    return _probe_layout(template, outline, sources, prompt, json.dumps(_tools_outlined(tools)))
 
 
 def _outlined(message: Message, index: int) -> Message:
@@ -160,38 +191,40 @@ def _tools_outlined(tools: list[Json] | None) -> list[Json] | None:
 
 
 @functools.lru_cache(maxsize=256)
-def _form(
+def _probe_layout(
     template: ChatTemplate, outline: str, sources: tuple[int, ...], prompt: bool, tools_json: str
-) -> tuple[bool, frozenset[int], bool]:
-    """Whether to fold the system prompt, whose parts to join, and if text by a call is lost."""
+) -> _Layout:
+    """Try each layout in turn. The arguments are JSON so that they can be a cache's key."""
     outlined, tools = read_messages(json.loads(outline)), json.loads(tools_json)
     messages = [replace(m, source=source) for m, source in zip(outlined, sources, strict=True)]
     in_parts = frozenset(i for i, m in enumerate(messages) if isinstance(m.content, tuple))
     not_text = frozenset(i for i, m in enumerate(messages) if not isinstance(m.content, str))
 
-    def render(fold: bool, joined: frozenset[int]) -> str:
+    def render(fold_system: bool, as_text: frozenset[int]) -> str:
         try:
-            return template.render(_reshaped(messages, fold, joined), prompt, tools)
+            return template.render(_reshaped(messages, fold_system, as_text), prompt, tools)
         except GemmaJaxError as error:
-            raise GemmaJaxError(error, _suspect(messages)) from None
+            raise GemmaJaxError(error, _likely_culprit(messages)) from None
 
     errors = []
-    for fold in (False, True) if _system_count(messages) else (False,):
-        for joined in dict.fromkeys((frozenset[int](), in_parts, not_text)):
+    for fold_system in (False, True) if _system_count(messages) else (False,):
+        for as_text in dict.fromkeys((frozenset[int](), in_parts, not_text)):
             try:
-                text = render(fold, joined)
+                text = render(fold_system, as_text)
                 # Gemma 3's writes only the first part of a system message.
                 written = _tags(_PRINTED_PART.sub("", text))
-                untaken = {i for i in in_parts if written[2 * i] < len(messages[i].content)}
-                if untaken - joined:
-                    joined |= untaken
-                    text = render(fold, joined)
-                unwritten = _check_written(text, messages, tools)
-                _check_tool_role(template, _reshaped(messages, fold, joined), prompt, tools, text)
-                return fold, joined, unwritten
+                incomplete = {i for i in in_parts if written[2 * i] < len(messages[i].content)}
+                if incomplete - as_text:
+                    as_text |= incomplete
+                    text = render(fold_system, as_text)
+                drops_text = _check_written(text, messages, tools)
+                _check_tool_role(
+                    template, _reshaped(messages, fold_system, as_text), prompt, tools, text
+                )
+                return _Layout(fold_system, as_text, drops_text)
             except GemmaJaxError as error:
                 errors.append(error)
-    # Parts with keys of their own are meant for this template. Else the plainest form says most.
+    # Parts with keys of their own are meant for this template. Else the last error says most.
     raise errors[0] if any(map(_part_keys, messages)) else errors[-1]
 
 
@@ -200,7 +233,8 @@ def _tags(text: str) -> Counter[int]:
 
 
 def _check_written(text: str, messages: Sequence[Message], tools: list[Json] | None) -> bool:
-    found, unwritten = _tags(text), False
+    """Raise if the template left something out, but return whether that is text beside a call."""
+    found, drops_text = _tags(text), False
     if tools and _TOOL_NAME not in found:
         raise GemmaJaxError("The chat template leaves out the tools. Remove them.", TEMPLATE_ADVICE)
     for index, message in enumerate(messages):
@@ -217,8 +251,8 @@ def _check_written(text: str, messages: Sequence[Message], tools: list[Json] | N
                     "template leaves it out. Join it to another message.",
                     TEMPLATE_ADVICE,
                 )
-            unwritten = True
-    return unwritten
+            drops_text = True
+    return drops_text
 
 
 def _check_tool_role(
@@ -240,7 +274,7 @@ def _check_tool_role(
         )
 
 
-def _suspect(messages: Sequence[Message]) -> str:
+def _likely_culprit(messages: Sequence[Message]) -> str:
     """A template's own error seldom says where."""
     start = _system_count(messages)
     for index, message in enumerate(messages[start:], start):
@@ -259,9 +293,11 @@ def _system_count(messages: Sequence[Message]) -> int:
     return next(i for i, m in enumerate(messages) if m.role not in ("system", "developer"))
 
 
-def _reshaped(messages: Sequence[Message], fold: bool, joined: frozenset[int]) -> list[Message]:
-    shaped = [replace(m, content=m.text) if i in joined else m for i, m in enumerate(messages)]
-    if not fold:
+def _reshaped(
+    messages: Sequence[Message], fold_system: bool, as_text: frozenset[int]
+) -> list[Message]:
+    shaped = [replace(m, content=m.text) if i in as_text else m for i, m in enumerate(messages)]
+    if not fold_system:
         return shaped
     count = _system_count(shaped)
     system = "".join(message.text + "\n\n" for message in shaped[:count] if message.text)
@@ -277,7 +313,7 @@ def _reshaped(messages: Sequence[Message], fold: bool, joined: frozenset[int]) -
 
 def _part_keys(message: Message) -> set[str]:
     parts = message.content if isinstance(message.content, tuple) else ()
-    return {key for part in parts for key in part} - {"type", "text"} - _RECORDS
+    return {key for part in parts for key in part} - {"type", "text"} - _METADATA_KEYS
 
 
 def _warn_of_unread_keys(template: ChatTemplate, messages: Sequence[Message]) -> None:
@@ -286,7 +322,7 @@ def _warn_of_unread_keys(template: ChatTemplate, messages: Sequence[Message]) ->
         keys |= _part_keys(message) | {key for key, value in message.extra.items() if value}
         if message.name and message.role != "tool":
             keys.add("name")
-    for key in sorted(keys - _RECORDS):
+    for key in sorted(keys - _METADATA_KEYS):
         if not re.search(rf"""[.'"]{re.escape(key)}\b""", template.source):
             warn(
                 f"The chat template doesn't read {key!r:.60} in a message, so the model won't "

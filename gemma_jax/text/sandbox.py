@@ -24,7 +24,8 @@ from gemma_jax.errors import GemmaJaxError
 SECONDS = 5.0
 TEMPLATE_ADVICE = " To use another template, put it in chat_template.jinja beside the tokenizer."
 
-_turns = threading.Semaphore(4)  # Renderings at once, so that a slow one holds up no other thread.
+# Tasks that run at once. Each kind has its own, so that slow schemas hold up no template.
+_slots = {task: threading.Semaphore(4) for task in ("render", "validate")}
 # By our process id, so that a fork doesn't share its parent's.
 _idle: dict[int, list[Any]] = collections.defaultdict(list)
 _now: ContextVar[datetime | None] = ContextVar("now", default=None)
@@ -42,7 +43,10 @@ def at_time(moment: datetime) -> Iterator[None]:
 
 def render(template: str, variables: dict[str, Any]) -> str:
     now = (_now.get() or datetime.now()).isoformat()
-    reply = _run("render", template, variables, now)
+    try:
+        reply = _run("render", template, variables, now)
+    except TimeoutError as error:
+        reply = {"error": str(error)}
     if "error" in reply:
         raise GemmaJaxError(
             f"The model's chat template failed: {reply['error'].rstrip('.')}. Change the messages.",
@@ -52,13 +56,16 @@ def render(template: str, variables: dict[str, Any]) -> str:
 
 
 def schema_violation(schema: dict[str, Any], value: object) -> str | None:
-    """How `value` breaks `schema`, or "" if it fits. None if the schema can't be evaluated."""
+    """How `value` breaks `schema`, or "" if it fits. None if the schema can't be evaluated.
+
+    It raises `TimeoutError` after `SECONDS`.
+    """
     return _run("validate", schema, value).get("text")
 
 
 def _run(task: str, *arguments: object) -> dict[str, str]:
     request = json.dumps([task, arguments, SECONDS]).encode() + b"\n"
-    with _turns:
+    with _slots[task]:
         line, worker = b"", None
         try:
             worker = _idle_worker() or _new_worker()
@@ -72,7 +79,9 @@ def _run(task: str, *arguments: object) -> dict[str, str]:
                 _idle[os.getpid()].append(worker)
             elif worker:  # After Ctrl-C too: a late reply would answer the next request.
                 _stop(worker)
-    return json.loads(line) if line else {"error": f"it ran for more than {SECONDS:g} seconds"}
+    if not line:
+        raise TimeoutError(f"it ran for more than {SECONDS:g} seconds")
+    return json.loads(line)
 
 
 def _idle_worker() -> Any:

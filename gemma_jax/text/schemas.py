@@ -1,4 +1,4 @@
-"""The one reading of a JSON schema or a `response_format`, and the limits on their size."""
+"""Parses a JSON schema or a `response_format`, limits its size, and inspects its keywords."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ MAX_REFERENCE_DEPTH = 1_000
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
 
-def schema_text(given: Any) -> str | None:
+def schema_text(given: object) -> str | None:
     """From a mapping, JSON text, a pydantic model or a `response_format`. Its order is kept."""
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
         given = given.model_json_schema()

@@ -1,7 +1,9 @@
 """The chat template in use: a checkpoint's own, or the format that its vocabulary suggests."""
 
 import functools
+import itertools
 import os
+import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +13,7 @@ from gemma_jax.text import sandbox
 from gemma_jax.text.messages import Json, Message
 from gemma_jax.text.thinking import channel_of, needed_channel
 from gemma_jax.text.tokenizer import TEMPLATE, Tokenizer
-from gemma_jax.text.tools import as_plain_turns
+from gemma_jax.text.tool_prompt import as_plain_turns
 
 _GEMMA = (
     "{{ bos_token }}{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
@@ -52,33 +54,11 @@ _FALLBACKS = {
     "<|im_start|>": _CHATML,
 }
 
-_TAG = f"{secrets.randbelow(10**18):018}"
-
-
-def tag(number: int) -> str:
-    """Text that no message has, to find in a template's output. No filter changes digits."""
-    return f"{_TAG}{number:09}"
-
-
-TAG_PATTERN = f"{_TAG}([0-9]{{9}})"
-
-_PROBE_NAME = f"f{tag(3)}"
-_PARAMETERS = {"type": "object", "properties": {}, "required": []}
-_PROBE = {"name": _PROBE_NAME, "description": "Waits.", "parameters": _PARAMETERS}
-PROBE_TOOLS: list[Json] = [{"type": "function", "function": _PROBE}]
-
-
-def probe_call(arguments: Json) -> Json:
-    function = {"name": _PROBE_NAME, "arguments": arguments}
-    return {"id": "probecall", "type": "function", "function": function}
-
-
-def common_prefix(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])  # noqa: RUF071 (they aren't paths)
-
 
 @dataclass(frozen=True)
 class ChatTemplate:
+    """A Jinja template. In `render`, `prompt` is transformers' `add_generation_prompt`."""
+
     source: str
     special_tokens: tuple[tuple[str, str], ...]
     lacks_tools: bool = False  # If so, they are written into the messages.
@@ -147,3 +127,36 @@ def _fallback(tokenizer: Tokenizer) -> str:
         "Give it a plain prompt.",
         sandbox.TEMPLATE_ADVICE,
     )
+
+
+# A template says nothing about itself, so we learn what it does by rendering probes.
+
+_TAG = f"{secrets.randbelow(10**18):018}"
+
+
+def tag(number: int) -> str:
+    """Text that no message has, to find in a template's output. No filter changes digits."""
+    return f"{_TAG}{number:09}"
+
+
+TAG_PATTERN = f"{_TAG}([0-9]{{9}})"
+
+_PROBE_NAME = f"f{tag(3)}"
+_PARAMETERS = {"type": "object", "properties": {}, "required": []}
+_PROBE = {"name": _PROBE_NAME, "description": "Waits.", "parameters": _PARAMETERS}
+PROBE_TOOLS: list[Json] = [{"type": "function", "function": _PROBE}]
+
+
+def probe_call(arguments: Json) -> Json:
+    function = {"name": _PROBE_NAME, "arguments": arguments}
+    return {"id": "probecall", "type": "function", "function": function}
+
+
+def common_prefix(one: str, other: str) -> str:
+    return os.path.commonprefix([one, other])  # noqa: RUF071 (they aren't paths)
+
+
+def common_words(one: str, other: str, word: re.Pattern[str]) -> str:
+    """Their common prefix, in whole matches of `word`, so that it can't end inside a marker."""
+    pairs = zip(word.findall(one), word.findall(other), strict=False)
+    return "".join(same for same, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))

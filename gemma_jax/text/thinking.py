@@ -46,7 +46,7 @@ class ThoughtReader:
     def __init__(self, tokenizer: Tokenizer, channel: Channel, prompt: Sequence[int]) -> None:
         self._channel, self._decode = channel, tokenizer.decoder(continuing=True)
         self._is_open = self._at_label = self._has_text = False
-        self._held = self._unread = self._gap = ""
+        self._pending = self._unread = self._gap = ""
         for token in open_thought(tokenizer, channel, prompt):  # As after a tool's result.
             self.takes(token)
         self._unread = ""
@@ -67,19 +67,19 @@ class ThoughtReader:
         return text
 
     def _add(self, piece: str) -> None:
-        text = self._held + piece
+        text = self._pending + piece
         if self._at_label and _LABEL.startswith(text):
-            self._held = text
+            self._pending = text
             return
         if self._at_label:
             text, self._at_label = text.removeprefix(_LABEL), False
         shown = text.removesuffix("\n")
-        self._held = text[len(shown) :]
+        self._pending = text[len(shown) :]
         self._show(shown)
 
     def _end(self) -> None:
         self._show(self._decode(None))
-        self._held, self._gap = "", "\n" if self._has_text else ""
+        self._pending, self._gap = "", "\n" if self._has_text else ""
 
     def _show(self, text: str) -> None:
         if text:

@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.vocabulary import JsonVocabulary, SentencePieceVocabulary, Vocabulary, any_of
 
@@ -34,7 +37,22 @@ _STRAY_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
 
 
 class Tokenizer:
-    """Text to ids and back. Made from the contents of a checkpoint's files, by name."""
+    """Converts text to token ids and back. A loaded model has one as `model.tokenizer`.
+
+    Args:
+        files: The contents of a checkpoint's tokenizer files, by file name.
+        origin: What error messages call the place that the files came from.
+
+    Attributes:
+        vocab_size: The number of tokens. The model's embedding may have spare rows beyond it.
+        bos_id: The token that starts a prompt, or None if the model uses none.
+        eos_id: The end-of-sequence token, or None.
+        chat_template: The checkpoint's Jinja chat template, or None.
+
+    Example:
+        >>> model.tokenizer.decode(model.tokenizer.encode("one two"))
+        'one two'
+    """
 
     def __init__(self, files: Mapping[str, bytes], origin: str = "the checkpoint"):
         self._files = dict(files)
@@ -76,6 +94,133 @@ class Tokenizer:
         self.control_pattern = any_of(self.vocabulary.controls)
         self.control_ids = frozenset(self.vocabulary.controls.values())
 
+    def __repr__(self) -> str:
+        return f"Tokenizer({self.vocab_size:,} pieces)"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Tokenizer, (self._files,)
+
+    def encode(self, text: str, add_bos: bool = False) -> list[int]:
+        """Encode text. A name such as `<bos>` in it stands for that control (special) token.
+
+        Args:
+            text: The text to encode.
+            add_bos: Whether to start the ids with exactly one BOS, if the model uses one.
+
+        Example:
+            >>> model.tokenizer.encode("one two", add_bos=True)[0] == model.tokenizer.bos_id
+            True
+        """
+        ids = self.vocabulary.encode(checked_text(text))
+        if not add_bos or self.bos_id is None:
+            return ids
+        start = next((i for i, token in enumerate(ids) if token != self.bos_id), len(ids))
+        return [self.bos_id, *ids[start:]]
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The same as `encode` with `add_bos=True`."""
+        return self.encode(text, add_bos=True)
+
+    def encode_after(self, ids: Sequence[int], text: str) -> list[int]:
+        """Ids for `text` that follow `ids`, without the space that Llama 2's puts before a text."""
+        plain = self.encode(text)
+        if not ids or not self._implies_a_space:
+            return plain
+        before = self.piece(ids[-1]) if ids[-1] in self.control_ids else _UNMERGED
+        head, whole = self.encode(before), self.encode(before + text)
+        return whole[len(head) :] if whole[: len(head)] == head else plain
+
+    @functools.cached_property
+    def _implies_a_space(self) -> bool:
+        return b"".join(map(self.spelling, self.encode("a"))).startswith(b" ")
+
+    def encode_literal(self, text: str) -> list[int]:
+        """Like `encode`, but a control token's name stays text."""
+        return self.vocabulary.encode_literal(checked_text(text))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Decode ids, control tokens included. An id outside the vocabulary gives no text.
+
+        Args:
+            ids: The token ids of one text.
+
+        Example:
+            >>> model.tokenizer.decode(model.encode("one two"))
+            '<bos>one two'
+        """
+        step = self.decoder()
+        return "".join(map(step, ids)) + step(None)
+
+    def decode_batch(self, tokens: ArrayLike, mask: ArrayLike | None = None) -> list[str]:
+        """Decode each row of generated tokens, to the text that `generate` would give for it.
+
+        A row is read as the continuation of a prompt, so a leading space is kept. If its last token
+        is EOS or another control token, such as `<end_of_turn>`, that token is left out. All other
+        tokens are decoded, as in `decode`.
+
+        Args:
+            tokens: Token ids of shape [batch, time], in a NumPy or JAX array.
+            mask: Of the same shape, and true where a token counts. By default all of them do.
+
+        Example:
+            >>> ids = model.generate("one two three", max_new_tokens=2).tokens
+            >>> model.tokenizer.decode_batch(np.array([ids, ids]), np.array([[1, 1], [1, 0]]))
+            [' four five', ' four']
+        """
+        rows = _matrix("tokens", tokens)
+        keep = np.ones(rows.shape, bool) if mask is None else _matrix("mask", mask).astype(bool)
+        if keep.shape != rows.shape:
+            raise GemmaJaxError(f"mask has the shape {keep.shape}, but tokens has {rows.shape}.")
+        texts = []
+        for row, row_mask in zip(rows, keep, strict=True):
+            ids = row[row_mask].tolist()
+            if ids and (ids[-1] == self.eos_id or ids[-1] in self.control_ids):
+                ids.pop()
+            step = self.decoder(continuing=True)
+            texts.append("".join(map(step, ids)) + step(None))
+        return texts
+
+    def decoder(self, continuing: bool = False) -> Callable[[int | None], str]:
+        """A function from each next id to the characters that it completes. None ends the text."""
+        # As in their libraries, byte fallback marks each stray byte and byte-level BPE each run.
+        errors = "replace" if self.token_id("<0x80>") is None else "surrogateescape"
+        utf8 = codecs.getincrementaldecoder("utf-8")(errors)
+
+        def step(token: int | None) -> str:
+            nonlocal continuing
+            data = b""
+            if token is not None and self.piece(token):
+                data = self.vocabulary.spelling(int(token), first=not continuing)
+                continuing = True
+            return utf8.decode(data, final=token is None).translate(_STRAY_BYTES)
+
+        return step
+
+    def spelling(self, token: int) -> bytes:
+        """The bytes that `token` adds in the middle of a text; none for a spare row."""
+        return self.vocabulary.spelling(token, first=False) if self.piece(token) else b""
+
+    def token_id(self, piece: str) -> int | None:
+        """The id of the token with this name, or None if the vocabulary has no such token."""
+        return self.vocabulary.token_id(piece)
+
+    def piece(self, token: int) -> str:
+        """The vocabulary's name for `token`, or "" for a spare row of the embedding."""
+        try:
+            token = operator.index(token)
+        except TypeError:
+            raise GemmaJaxError(f"A token id is a whole number, not {token!r}.") from None
+        return self.vocabulary.piece(token) if 0 <= token < self.vocab_size else ""
+
+    def files(self) -> dict[str, bytes]:
+        """The files of a folder that loads as this tokenizer, here and in transformers."""
+        settings = self._json(SETTINGS)
+        if "tokenizer_class" in settings:
+            return dict(self._files)
+        implied = self.vocabulary.defaults | self.special_tokens
+        implied["add_bos_token"] = self.bos_id is not None
+        return self._files | {SETTINGS: json.dumps(implied | settings, indent=2).encode()}
+
     def _refuse_tiktoken(self, data: bytes) -> None:
         if _TIKTOKEN.match(data):
             raise GemmaJaxError(
@@ -109,88 +254,6 @@ class Tokenizer:
                 raise ValueError("it isn't a JSON object")
             return value
 
-    def __repr__(self) -> str:
-        return f"Tokenizer({self.vocab_size:,} pieces)"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self._files,)
-
-    def encode(self, text: str, add_bos: bool = False) -> list[int]:
-        """Ids for `text`, in which a name such as `<bos>` stands for that control token.
-
-        With `add_bos` they start with exactly one BOS, if the model uses one.
-        """
-        ids = self.vocabulary.encode(checked_text(text))
-        if not add_bos or self.bos_id is None:
-            return ids
-        start = next((i for i, token in enumerate(ids) if token != self.bos_id), len(ids))
-        return [self.bos_id, *ids[start:]]
-
-    def encode_prompt(self, text: str) -> list[int]:
-        return self.encode(text, add_bos=True)
-
-    def encode_after(self, ids: Sequence[int], text: str) -> list[int]:
-        """Ids for `text` that follow `ids`, without the space that Llama 2's puts before a text."""
-        plain = self.encode(text)
-        if not ids or not self._implies_a_space:
-            return plain
-        before = self.piece(ids[-1]) if ids[-1] in self.control_ids else _UNMERGED
-        head, whole = self.encode(before), self.encode(before + text)
-        return whole[len(head) :] if whole[: len(head)] == head else plain
-
-    @functools.cached_property
-    def _implies_a_space(self) -> bool:
-        return b"".join(map(self.spelling, self.encode("a"))).startswith(b" ")
-
-    def encode_literal(self, text: str) -> list[int]:
-        """Like `encode`, but a control token's name stays text."""
-        return self.vocabulary.encode_literal(checked_text(text))
-
-    def decode(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, control tokens included. An id that has no piece has no text."""
-        step = self.decoder()
-        return "".join(map(step, ids)) + step(None)
-
-    def decoder(self, continuing: bool = False) -> Callable[[int | None], str]:
-        """A function from each next id to the characters that it completes. None ends the text."""
-        # As in their libraries, byte fallback marks each stray byte and byte-level BPE each run.
-        errors = "replace" if self.token_id("<0x80>") is None else "surrogateescape"
-        utf8 = codecs.getincrementaldecoder("utf-8")(errors)
-
-        def step(token: int | None) -> str:
-            nonlocal continuing
-            data = b""
-            if token is not None and self.piece(token):
-                data = self.vocabulary.spelling(int(token), first=not continuing)
-                continuing = True
-            return utf8.decode(data, final=token is None).translate(_STRAY_BYTES)
-
-        return step
-
-    def spelling(self, token: int) -> bytes:
-        """The bytes that `token` adds in the middle of a text; none for a spare row."""
-        return self.vocabulary.spelling(token, first=False) if self.piece(token) else b""
-
-    def token_id(self, piece: str) -> int | None:
-        return self.vocabulary.token_id(piece)
-
-    def piece(self, token: int) -> str:
-        """The vocabulary's name for `token`, or "" for a spare row of the embedding."""
-        try:
-            token = operator.index(token)
-        except TypeError:
-            raise GemmaJaxError(f"A token id is a whole number, not {token!r}.") from None
-        return self.vocabulary.piece(token) if 0 <= token < self.vocab_size else ""
-
-    def files(self) -> dict[str, bytes]:
-        """The files of a folder that loads as this tokenizer, here and in transformers."""
-        settings = self._json(SETTINGS)
-        if "tokenizer_class" in settings:
-            return dict(self._files)
-        implied = self.vocabulary.defaults | self.special_tokens
-        implied["add_bos_token"] = self.bos_id is not None
-        return self._files | {SETTINGS: json.dumps(implied | settings, indent=2).encode()}
-
 
 def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer | None:
     """The tokenizer in a folder (None if it has none), or in a file and those beside it."""
@@ -212,7 +275,7 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer | None:
     return Tokenizer(files, str(path))
 
 
-def checked_text(text: Any) -> str:
+def checked_text(text: object) -> str:
     if not isinstance(text, str):
         raise GemmaJaxError(f"Expected text, not {type(text).__name__}.")
     try:
@@ -223,6 +286,17 @@ def checked_text(text: Any) -> str:
             f"({text[error.start]!a}). Save it as UTF-8."
         ) from None
     return text
+
+
+def _matrix(name: str, given: ArrayLike) -> np.ndarray:
+    expected = f"{name} must be an array of shape [batch, time]"
+    try:
+        array = np.asarray(given)
+    except ValueError:
+        raise GemmaJaxError(f"{expected}, but its rows differ in length. Pad them.") from None
+    if array.ndim != 2:
+        raise GemmaJaxError(f"{expected}, not {array.shape}.")
+    return array
 
 
 def _read_present(folder: Path, names: Iterable[str]) -> dict[str, bytes]:
@@ -239,7 +313,7 @@ def _read(path: Path) -> bytes:
     return data.removeprefix(codecs.BOM_UTF8)  # transformers can't read a file that has one.
 
 
-def _name(token: Any) -> str:
+def _name(token: object) -> str:
     """A token in a settings file is its name, or an object that has it."""
     return str(token.get("content", "") if isinstance(token, dict) else token)
 

@@ -28,7 +28,7 @@ from gemma_jax.text.schemas import (
 from gemma_jax.text.tool_parser import BARE_KEY, CALL_ID, CALL_ID_PATTERN, CONTROL, CallFormat
 from gemma_jax.text.tools import Callables
 
-ANY_TEXT = "/(?s:.*)/"
+_ANY_TEXT = "/(?s:.*)/"
 
 _MAX_TRACKED_KEYS = 64  # A rule's parameter has a bit for each key that has been written.
 _MAX_TUPLE_LENGTH = 16
@@ -37,12 +37,12 @@ _MAX_COUNT = 10**7  # No reply has this many items or characters, so a larger bo
 # 1,800 inside one another and overflowed at 4,600.
 _MAX_NESTING_RULES = 1_200
 
-_OF_NUMBERS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_OF_STRINGS = ("minLength", "maxLength", "pattern", "format")
-_OF_ARRAYS = ("items", "prefixItems", "minItems", "maxItems")
-_OF_OBJECTS = ("properties", "required", "additionalProperties", "patternProperties")
-_BOUNDS = (*_OF_NUMBERS, *_OF_STRINGS, *_OF_ARRAYS, *_OF_OBJECTS)
-_NO_RULE = (
+_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
+_ARRAY_KEYWORDS = ("items", "prefixItems", "minItems", "maxItems")
+_OBJECT_KEYWORDS = ("properties", "required", "additionalProperties", "patternProperties")
+_BOUNDS = (*_NUMBER_KEYWORDS, *_STRING_KEYWORDS, *_ARRAY_KEYWORDS, *_OBJECT_KEYWORDS)
+_UNSUPPORTED = (
     *("not", "if", "$dynamicRef", "$recursiveRef", "uniqueItems", "contains", "unevaluatedItems"),
     *("patternProperties", "propertyNames", "minProperties", "maxProperties", "dependencies"),
     *("dependentRequired", "dependentSchemas", "unevaluatedProperties"),
@@ -71,7 +71,66 @@ _REGEX_PART = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|.", re.DOTALL)
 Schemas = Sequence[Any]  # A value must fit all of them.
 
 
-class Rules:
+def calls_grammar(syntax: CallFormat, callables: Callables, free: Iterable[int] | None) -> str:
+    """Calls of the functions in `callables`, if it has any.
+
+    `free` are the control tokens that text may have, before the calls or in place of them. With
+    None, there is no text.
+    """
+    trigger = syntax.trigger
+    more = ""
+    if callables.several and syntax.separator is not None:
+        more = f"({_literal(syntax.separator)} call)*"
+    calls = f"{_literal(syntax.opening.removeprefix(trigger))} call {more} {_literal(syntax.last)}"
+    rules: list[str] = []
+    if free is None:
+        start = f"{_literal(trigger)} {calls}"
+    else:
+        start = _text_then(syntax, calls if callables.schemas else None, sorted(free), rules)
+    if callables.schemas:
+        rules.append(_call_rules(syntax, json.dumps(callables.schemas), callables.strict))
+    return "\n".join([f"start: {start}", *rules])
+
+
+@functools.lru_cache(maxsize=8)  # An agent sends the same tools with every request.
+def _call_rules(syntax: CallFormat, schemas_json: str, strict: frozenset[str]) -> str:
+    rules = _Rules()
+    choices = []
+    for name, schema in json.loads(schemas_json).items():
+        arguments = _SchemaCompiler(schema, syntax.quote, name in strict, rules).compile()
+        choices.append(f"{_literal(name + syntax.middle)} {arguments}")
+    return "\n".join([f"call: ({' | '.join(choices)}) {_literal(syntax.closing)}", *rules.lines])
+
+
+def _text_then(syntax: CallFormat, calls: str | None, free: list[int], rules: list[str]) -> str:
+    """Text can't hold what opens a call, so that `ToolCallParser` finds just the calls."""
+    trigger = syntax.trigger
+    if CONTROL.fullmatch(trigger):
+        rules.append(f"TEXT: {_ANY_TEXT}")
+        opened = f"TEXT {_literal(trigger)}"
+    else:
+        before = _ANY_TEXT if syntax.marker else r"/[ \n]*/"
+        plain, *rest = re.split(f"(?=[\ud800{CALL_ID}])", trigger, maxsplit=1)
+        rules.append(f"TEXT: {_ANY_TEXT} & ~({before} {quoted(plain)} {_ANY_TEXT})")
+        rules.append(f"OPENED: {'TEXT' if syntax.marker else before} {quoted(plain)}")
+        opened = f"OPENED {_literal(''.join(rest))}"
+    ending = f"(TEXT | {opened} {calls})" if calls else "TEXT"
+    if not free or syntax.marker is None:
+        return ending
+    return f"(TEXT <[{','.join(map(str, free))}]>)* {ending}"
+
+
+def _literal(text: str) -> str:
+    symbols = []
+    for part in filter(None, re.split(f"(\ud800[0-9]+\ud801|{CALL_ID})", text)):
+        if token := CONTROL.fullmatch(part):
+            symbols.append(f"<[{token[1]}]>")
+        else:
+            symbols.append(f"/{CALL_ID_PATTERN}/" if part == CALL_ID else quoted(part))
+    return " ".join(symbols)
+
+
+class _Rules:
     """The rules and terminals of one grammar. Equal bodies share a name."""
 
     def __init__(self) -> None:
@@ -92,13 +151,10 @@ class Rules:
         return self.rule(body, "TERMINAL")
 
 
-def arguments_rule(schema: Json, quote: str | None, strict: bool, rules: Rules) -> str:
-    """Adds the rules for a function's parameters. `quote` is that of a `CallFormat`."""
-    return _Compiler(schema, quote, strict, rules).compile()
+class _SchemaCompiler:
+    """Adds the rules for one function's parameters. `quote` is that of a `CallFormat`."""
 
-
-class _Compiler:
-    def __init__(self, root: Json, quote: str | None, strict: bool, rules: Rules) -> None:
+    def __init__(self, root: Json, quote: str | None, strict: bool, rules: _Rules) -> None:
         self._root, self._quote, self._strict, self._rules = root, quote, strict, rules
         self._values: dict[frozenset[int], str] = {}
         self._choices: dict[frozenset[int], list[str]] = {}
@@ -166,7 +222,7 @@ class _Compiler:
         return list(dict.fromkeys(choices))
 
     def _branches(self, schemas: Schemas) -> Iterator[list[Json]]:
-        """For each way through the anyOfs, the schemas that apply, with $ref and allOf followed."""
+        """The schemas that apply on each path through the anyOfs, following $ref and allOf."""
         stack: list[tuple[dict[int, Json], list[Any]]] = [({}, list(schemas))]
         while stack:
             taken, pending = stack.pop()
@@ -186,7 +242,7 @@ class _Compiler:
 
     def _parts(self, schema: Json) -> tuple[list[Any], list[list[Any]]]:
         """The other schemas that a value must fit: all of the first, and one of each union."""
-        for keyword in _NO_RULE:
+        for keyword in _UNSUPPORTED:
             if keyword in schema and (keyword, schema[keyword]) != ("uniqueItems", False):
                 self._loosen(f"a grammar has no rule for {keyword}")
         parts = list(self._get(schema, "allOf", list, []))
@@ -201,7 +257,7 @@ class _Compiler:
         return parts, [union for union in unions if union]
 
     def _spend(self, steps: int, nesting_rules: int = 0) -> None:
-        """A small schema can have exponentially many ways through its anyOfs and allOfs."""
+        """A small schema can have exponentially many paths through its anyOfs and allOfs."""
         self._steps_left -= steps
         self._nesting_rules += nesting_rules
         if self._steps_left < 0 or self._nesting_rules > _MAX_NESTING_RULES:
@@ -258,22 +314,22 @@ class _Compiler:
         return choices
 
     def _numbers(self, kind: str, schemas: Schemas) -> list[str]:
-        bounds = _with_only(_OF_NUMBERS, schemas)
+        bounds = _with_only(_NUMBER_KEYWORDS, schemas)
         if not _is_grammar(_scalar(kind, bounds)):
             self._loosen(f"a grammar has no rule for the numbers in {bounds!r:.80}")
             bounds = []
         choices = [self._rules.rule(_scalar(kind, bounds))]
-        if kind == "number" and bounds and all(map(_holds_all_fractions, bounds)):
+        if kind == "number" and bounds and all(map(_allows_all_fractions, bounds)):
             # llguidance writes no exponent within bounds, which would turn 1e-05 into 1.
             choices.append(r"/[1-9](\.[0-9]+)?[eE]-0?[1-9][0-9]?/")
         return choices
 
     def _string(self, schemas: Schemas) -> str:
         bounds: list[Json] = []
-        if least := max(self._count(schemas, "minLength"), default=0):
-            bounds.append({"minLength": least})
-        if most := self._count(schemas, "maxLength"):
-            bounds.append({"maxLength": min(most)})
+        if min_length := max(self._count(schemas, "minLength"), default=0):
+            bounds.append({"minLength": min_length})
+        if max_lengths := self._count(schemas, "maxLength"):
+            bounds.append({"maxLength": min(max_lengths)})
         for schema in schemas:
             if pattern := self._get(schema, "pattern", str, None):
                 bounds.append({"pattern": pattern})
@@ -287,7 +343,7 @@ class _Compiler:
             else:
                 self._loosen(f"a grammar has no rule for the strings with {bound!r:.80}")
         if self._quote:
-            return self._between_quotes(" & ".join(map(_text_regex, kept)) or ANY_TEXT)
+            return self._between_quotes(" & ".join(map(_text_regex, kept)) or _ANY_TEXT)
         return self._rules.rule(_scalar("string", kept))
 
     def _format(self, name: str) -> list[Json]:
@@ -316,30 +372,30 @@ class _Compiler:
         assert self._quote
         if CONTROL.fullmatch(self._quote):  # No terminal matches a control token.
             return body
-        return f"({body}) & ~({ANY_TEXT} {quoted(self._quote)} {ANY_TEXT})"
+        return f"({body}) & ~({_ANY_TEXT} {quoted(self._quote)} {_ANY_TEXT})"
 
     def _arrays(self, schemas: Schemas) -> list[str]:
         layouts = list(map(self._layout, schemas))
-        least = max(self._count(schemas, "minItems"), default=0)
-        most = min(self._count(schemas, "maxItems"), default=_MAX_COUNT)
+        min_items = max(self._count(schemas, "minItems"), default=0)
+        max_items = min(self._count(schemas, "maxItems"), default=_MAX_COUNT)
         length = max([1, *(len(prefix) for prefix, _ in layouts)])
         items = []  # The rule of each place, and lastly of all further places.
         for place in range(length + 1):
             own = [prefix[place] if place < len(prefix) else rest for prefix, rest in layouts]
             if any(schema is False for schema in own):
-                most = min(most, place)
-            if place < most:
+                max_items = min(max_items, place)
+            if place < max_items:
                 items.append(self._value(own))
         self._spend(length * len(schemas), nesting_rules=1 + length)
-        if least > most:
+        if min_items > max_items:
             return []
         body = ""
-        if most > length:
-            upper = "" if most == _MAX_COUNT else most - length
-            body = f"({self._comma} {items.pop()}){{{max(least - length, 0)},{upper}}}"
+        if max_items > length:
+            upper = "" if max_items == _MAX_COUNT else max_items - length
+            body = f"({self._comma} {items.pop()}){{{max(min_items - length, 0)},{upper}}}"
         for place, item in reversed(list(enumerate(items))):
             body = f"{self._comma if place else ''} {item} {body}"
-            if place >= least:
+            if place >= min_items:
                 body = f"{self._rules.rule(body)}?"
         return [f"{self._open['[']} {body} {self._close[']']}"]
 
@@ -406,7 +462,7 @@ class _Compiler:
 
         if not self._quote:
             return f"{self._rules.terminal(but(_JSON_KEY, _json_spellings(listed)))} {self._colon}"
-        in_quotes = self._between_quotes(but(ANY_TEXT, " | ".join(map(quoted, listed))))
+        in_quotes = self._between_quotes(but(_ANY_TEXT, " | ".join(map(quoted, listed))))
         bare = but(_BARE_KEY_START, " | ".join(quoted(key + ":") for key in listed))
         start, more = (self._rules.terminal(self._without_quote(t)) for t in (bare, _AFTER_A_COLON))
         return self._rules.rule(f"{start} {more}* | {in_quotes} {self._colon}")
@@ -415,7 +471,7 @@ class _Compiler:
 def _without_unlisted_arguments(schema: Json) -> Json:
     """A function takes no arguments but its own, though JSON Schema allows others by default."""
     listed, required = schema.get("properties"), schema.get("required") or []
-    is_composed = not schema.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf", *_NO_RULE))
+    is_composed = not schema.keys().isdisjoint(("$ref", "allOf", "anyOf", "oneOf", *_UNSUPPORTED))
     if is_composed or not isinstance(listed, dict) or not isinstance(required, list):
         return schema
     if all(isinstance(key, str) and key in listed for key in required):
@@ -428,7 +484,7 @@ def _with_only(keywords: Sequence[str], schemas: Schemas) -> list[Json]:
     return [part for part in parts if part]
 
 
-def _holds_all_fractions(bounds: Json) -> bool:
+def _allows_all_fractions(bounds: Json) -> bool:
     """Whether every number between 0 and 1 fits."""
     lows = [bounds.get(keyword, 0) for keyword in ("minimum", "exclusiveMinimum")]
     highs = [bounds.get(keyword, 1) for keyword in ("maximum", "exclusiveMaximum")]
@@ -462,8 +518,8 @@ def _text_regex(bound: Json) -> str:
         return ""  # A flag holds for the later branches too.
     searches = []
     for parts in branches:  # A pattern matches anywhere, unless it is anchored.
-        before = "" if parts[:1] == ["^"] else ANY_TEXT
-        after = "" if parts[-1:] == ["$"] else ANY_TEXT
+        before = "" if parts[:1] == ["^"] else _ANY_TEXT
+        after = "" if parts[-1:] == ["$"] else _ANY_TEXT
         core = parts[0 if before else 1 : None if after else -1]
         if not {"^", "$", r"\A", r"\z"}.isdisjoint(core):
             return ""
@@ -475,62 +531,3 @@ def _text_regex(bound: Json) -> str:
 @functools.lru_cache(maxsize=1024)
 def _is_grammar(body: str) -> bool:
     return bool(body) and not llguidance.LLMatcher.validate_grammar(f"start: {body}")
-
-
-def calls_grammar(form: CallFormat, callables: Callables, free: Iterable[int] | None) -> str:
-    """Calls of the functions in `callables`, if it has any.
-
-    `free` are the control tokens that text may have, before the calls or in place of them. With
-    None, there is no text.
-    """
-    trigger = form.marker or form.opening
-    more = ""
-    if callables.several and form.separator is not None:
-        more = f"({_literal(form.separator)} call)*"
-    calls = f"{_literal(form.opening.removeprefix(trigger))} call {more} {_literal(form.last)}"
-    rules: list[str] = []
-    if free is None:
-        start = f"{_literal(trigger)} {calls}"
-    else:
-        start = _text_then(form, calls if callables.schemas else None, sorted(free), rules)
-    if callables.schemas:
-        rules.append(_call_rules(form, json.dumps(callables.schemas), callables.strict))
-    return "\n".join([f"start: {start}", *rules])
-
-
-@functools.lru_cache(maxsize=8)  # An agent sends the same tools with every request.
-def _call_rules(form: CallFormat, schemas_json: str, strict: frozenset[str]) -> str:
-    rules = Rules()
-    choices = []
-    for name, schema in json.loads(schemas_json).items():
-        arguments = arguments_rule(schema, form.quote, name in strict, rules)
-        choices.append(f"{_literal(name + form.middle)} {arguments}")
-    return "\n".join([f"call: ({' | '.join(choices)}) {_literal(form.closing)}", *rules.lines])
-
-
-def _text_then(form: CallFormat, calls: str | None, free: list[int], rules: list[str]) -> str:
-    """Text can't hold what opens a call, so that `CallReader` finds just the calls."""
-    trigger = form.marker or form.opening
-    if CONTROL.fullmatch(trigger):
-        rules.append(f"TEXT: {ANY_TEXT}")
-        opened = f"TEXT {_literal(trigger)}"
-    else:
-        before = ANY_TEXT if form.marker else r"/[ \n]*/"
-        plain, *rest = re.split(f"(?=[\ud800{CALL_ID}])", trigger, maxsplit=1)
-        rules.append(f"TEXT: {ANY_TEXT} & ~({before} {quoted(plain)} {ANY_TEXT})")
-        rules.append(f"OPENED: {'TEXT' if form.marker else before} {quoted(plain)}")
-        opened = f"OPENED {_literal(''.join(rest))}"
-    ending = f"(TEXT | {opened} {calls})" if calls else "TEXT"
-    if not free or form.marker is None:
-        return ending
-    return f"(TEXT <[{','.join(map(str, free))}]>)* {ending}"
-
-
-def _literal(text: str) -> str:
-    symbols = []
-    for part in filter(None, re.split(f"(\ud800[0-9]+\ud801|{CALL_ID})", text)):
-        if token := CONTROL.fullmatch(part):
-            symbols.append(f"<[{token[1]}]>")
-        else:
-            symbols.append(f"/{CALL_ID_PATTERN}/" if part == CALL_ID else quoted(part))
-    return " ".join(symbols)

@@ -1,4 +1,4 @@
-"""The two tokenizer libraries behind one interface."""
+"""SentencePiece and Hugging Face's tokenizers library, behind one interface."""
 
 import codecs
 import functools

@@ -19,7 +19,7 @@ from gemma_jax.api.options import GenerationOptions
 from gemma_jax.batch import runner
 from gemma_jax.batch.prompts import Prompter
 from gemma_jax.batch.results import NumberedRecord
-from gemma_jax.batch.rows import BatchRun, Notes
+from gemma_jax.batch.rows import BatchRun
 from gemma_jax.checkpoints.atomic import sole_writer
 from tests import tiny
 
@@ -179,7 +179,7 @@ def test_two_processes_resume_together_and_only_one_writes(spawn):
     write_prompts(2)
     run_both()
     expected = write_prompts(4)
-    # As if the first row had been mended since.
+    # As if the first row had been fixed since.
     first, second = rows()
     failed = {"line": 1, "error": "It was bad.", "run": first["run"]}
     Path("out.jsonl").write_text(f"{json.dumps(failed)}\n{json.dumps(second)}\n")
@@ -320,18 +320,18 @@ def test_parquet_and_nan_give_strict_json(cli):
 @pytest.fixture
 def generated(monkeypatch):
     """The ids of the rows that runs have prepared."""
-    seen, prepared = [], runner.prepared
+    seen, prepare = [], BatchRun.prepare
 
-    def watched(run, record, notes):
+    def watched(run, record, notes=None):
         seen.append((record.fields or {}).get("id"))
-        return prepared(run, record, notes)
+        return prepare(run, record, notes)
 
-    monkeypatch.setattr(runner, "prepared", watched)
+    monkeypatch.setattr(BatchRun, "prepare", watched)
     return seen
 
 
 @pytest.mark.parametrize(
-    ("mended", "new"),
+    ("fixed", "new"),
     [
         ([0, 1, 2, 3, 4], [1, 3]),
         ([0, 2, 4], []),
@@ -339,23 +339,23 @@ def generated(monkeypatch):
         ([0, 2, 3, 4], [3]),
     ],
 )
-def test_only_mended_rows_are_generated_again(cli, generated, mended, new):
+def test_only_fixed_rows_are_generated_again(cli, generated, fixed, new):
     good = [{"id": i, "prompt": count_to(2 + i)} for i in range(7)]
     write_rows(good[0], "{broken", good[2], {"id": 3}, good[4])
     assert cli(*RUN).status == 1
     Path("out.jsonl").chmod(0o640)
     generated.clear()
-    write_rows(*(good[i] for i in mended))
+    write_rows(*(good[i] for i in fixed))
     piped = Path("in.jsonl").read_bytes()
     for _ in range(2):
         assert cli(*RUN, "--prompts", "-", stdin=piped).status == 0
     assert generated == new
-    assert answers() == [(i, " " + NUMBERS[2 + i]) for i in mended]
-    assert [row["line"] for row in rows()] == list(range(1, len(mended) + 1))
+    assert answers() == [(i, " " + NUMBERS[2 + i]) for i in fixed]
+    assert [row["line"] for row in rows()] == list(range(1, len(fixed) + 1))
     assert Path("out.jsonl").stat().st_mode & 0o777 == 0o640
 
 
-def test_mending_that_fails_or_is_stopped_loses_nothing(cli, monkeypatch):
+def test_fixing_rows_that_fails_or_is_stopped_loses_nothing(cli, monkeypatch):
     write_rows("{broken", {"prompt": "one"})
     cli(*RUN)
     before = Path("out.jsonl").read_bytes()
@@ -366,7 +366,7 @@ def test_mending_that_fails_or_is_stopped_loses_nothing(cli, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner, "completed", interrupted)
+    monkeypatch.setattr(BatchRun, "generate", interrupted)
     assert cli(*RUN).status == 130
     assert Path("out.jsonl").read_bytes() == before
     assert not list(Path().glob(".*partial"))
@@ -426,8 +426,8 @@ def test_no_value_under_an_options_name_ends_the_run():
     names = [*GenerationOptions.specs(), *GenerationOptions.RENAMED]
     for name, cell, tabular in itertools.product(names, cells, (False, True)):
         record = NumberedRecord(1, {"prompt": "one", name: cell}, tabular=tabular)
-        row = runner.prepared(run, record, Notes(None))
-        assert row.error or row.ids, (name, cell)
+        row = run.prepare(record)
+        assert row.error or row.request.prompt, (name, cell)
 
 
 @pytest.mark.parametrize(
@@ -457,6 +457,12 @@ def test_a_name_that_promises_another_format_is_refused(cli, name):
     write_prompts(1)
     assert "Name a .jsonl file" in cli(*RUN, "--output", name).err
     assert not Path(name).exists()
+
+
+def test_a_url_is_not_taken_for_a_local_output(cli):
+    write_prompts(1)
+    assert "Name a local file" in cli(*RUN, "--output", "gs://bucket/out.jsonl").err
+    assert not Path("gs:").exists()
 
 
 def test_a_reply_cut_under_a_constraint_fails_and_a_higher_limit_redoes_it(cli, generated):
@@ -495,7 +501,7 @@ def test_the_copies_of_a_prompt_get_a_seeds_next_samples_even_after_a_resume(cli
     assert found == samples(6)
 
 
-def test_a_mended_copy_does_not_repeat_a_later_copys_sample(cli):
+def test_a_fixed_copy_does_not_repeat_a_later_copys_sample(cli):
     good = {"prompt": "one", "temperature": 9, "seed": 1}
     write_rows(good | {"id": 0}, good | {"temperature": -1}, good | {"id": 2})
     cli(*RUN)

@@ -13,7 +13,9 @@ from gemma_jax.data.rows import (
     Tokens,
     read_example,
     read_prompt,
+    read_templated_example,
 )
+from gemma_jax.data.template import PromptTemplate
 
 S, U, A = ({"role": role, "content": role[0]} for role in ("system", "user", "assistant"))
 FUNCTION = {"name": "f", "parameters": {}}
@@ -115,3 +117,12 @@ def test_a_request_of_a_hosted_api_is_its_conversation(wrapped):
     fields = opened({"custom_id": "7", **wrapped})
     assert read_prompt(fields, chat=False) == Conversation([S, U])
     assert fields.unused() == ["custom_id"]
+
+
+@pytest.mark.parametrize(
+    ("chat", "expected"), [(False, Continuation("u", "a")), (True, Conversation([U, A]))]
+)
+def test_a_template_makes_the_prompt_and_the_answer_comes_from_its_field(chat, expected):
+    given = {"Question Text": "u", "answer": "a", "topic": "t"}
+    row, fields = read_templated_example(PromptTemplate("{Question Text}"), given, chat)
+    assert (row, fields.unused()) == (expected, ["topic"])

@@ -70,7 +70,15 @@ def smollm():
     return Path(snapshot_download(real.SMOLLM, allow_patterns=["*token*.json"]))
 
 
-@pytest.fixture(scope="session", params=["gemma_model", "gemma_json", "llama_model", "smollm"])
+@pytest.fixture(
+    scope="session",
+    params=[
+        "gemma_model",
+        "gemma_json",
+        "llama_model",
+        pytest.param("smollm", marks=pytest.mark.slow),
+    ],
+)
 def tokenizer(request):
     return load_tokenizer(request.getfixturevalue(request.param))
 

@@ -47,6 +47,7 @@ def test_any_part_of_a_text_stops_it_just_before_that_part(tokenizer):
     stops()
 
 
+@pytest.mark.slow
 def test_text_is_held_only_while_it_could_become_a_stop_string(smollm):
     tokenizer = load_tokenizer(smollm)
     ids = tokenizer.encode("the fox ran the fox")

@@ -2,6 +2,7 @@ import json
 import pickle
 import shutil
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import sentencepiece
@@ -10,6 +11,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+import gemma_jax as gj
 from gemma_jax import GemmaJaxError
 from gemma_jax.text.tokenizer import load_tokenizer
 
@@ -42,7 +44,7 @@ def test_a_tokenizer_model_agrees_with_sentencepiece(name, request, texts):
     agrees()
 
 
-@pytest.mark.parametrize("name", ["gemma_json", "smollm"])
+@pytest.mark.parametrize("name", ["gemma_json", pytest.param("smollm", marks=pytest.mark.slow)])
 def test_a_tokenizer_json_agrees_with_tokenizers(name, request, texts):
     folder = request.getfixturevalue(name)
     ours, theirs = (
@@ -59,6 +61,7 @@ def test_a_tokenizer_json_agrees_with_tokenizers(name, request, texts):
     agrees()
 
 
+@pytest.mark.slow
 def test_any_byte_level_ids_decode_as_in_tokenizers(smollm):
     ours, theirs = (
         load_tokenizer(smollm),
@@ -81,6 +84,7 @@ def test_control_tokens_are_recognised_and_a_prompt_has_one_bos(name, request):
     assert ours.token_id("<no such piece>") is None
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_no_bos_gets_none(smollm):
     ours = load_tokenizer(smollm)
     assert ours.bos_id is None
@@ -168,3 +172,34 @@ def test_a_damaged_file_is_named(name, content, message, copy_of):
 def test_what_is_not_text_is_refused(tokenizer, text, message):
     with pytest.raises(GemmaJaxError, match=message):
         tokenizer.encode(text)
+
+
+def test_decode_batch_gives_the_text_of_generate():
+    model = gj.load("demo")
+    question = model.encode([{"role": "user", "content": "Count to two."}])
+    completions = model.generate(["one, two,", "ten", list(question)], max_new_tokens=8)
+    assert {completion.finish_reason for completion in completions} == {"stop", "length"}
+    tokens = jnp.array([(each.tokens + [7] * 8)[:8] for each in completions])
+    mask = jnp.arange(8) < jnp.array([[len(each.tokens)] for each in completions])
+    assert model.tokenizer.decode_batch(tokens, mask) == [each.text for each in completions]
+
+
+def test_decode_batch_keeps_a_leading_space_and_all_but_a_last_control_token(llama_model):
+    ours = load_tokenizer(llama_model)
+    ids = [*ours.encode("the fox"), ours.eos_id, ours.eos_id]
+    assert ours.decode_batch(np.array([ids])) == [" the fox</s>"]
+    assert ours.decode_batch(np.array([ids]), np.zeros((1, len(ids)), bool)) == [""]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "mask", "message"),
+    [
+        ([5, 6], None, r"\[batch, time\], not \(2,\)"),
+        ([[5, 6], [5]], None, "differ in length"),
+        ([[5, 6]], [[True]], "mask has the shape"),
+        ([[5.5, 6.5]], None, "whole number"),
+    ],
+)
+def test_decode_batch_refuses_what_is_no_batch_of_ids(gemma_model, tokens, mask, message):
+    with pytest.raises(GemmaJaxError, match=message):
+        load_tokenizer(gemma_model).decode_batch(tokens, mask)

@@ -97,6 +97,7 @@ def test_only_answers_are_learned(with_template, source, middle, last):
     assert learned(with_template(source), messages) == expected
 
 
+@pytest.mark.slow
 def test_the_learned_ids_are_those_that_transformers_marks(demo, smollm):
     source = template(
         "<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
