@@ -112,7 +112,7 @@ class Backend:
 
     def attend(self, queries: Queries, kv: KeyValues) -> Float[Array, "batch time heads head_dim"]:
         """Attention with no cache. It has a gradient."""
-        return portable.attend(queries, kv, kv.keys.dtype)
+        return blockwise.attend_causal(queries, kv, kv.keys.dtype)
 
     def attend_cache(
         self, queries: Queries, kv: KeyValues, rows: CacheRows | None

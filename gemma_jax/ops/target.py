@@ -23,6 +23,8 @@ AnyMesh = Mesh | AbstractMesh
 _CPU_OPTIONS = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # LLVM's default is 256 bits even with AVX-512, where an int8 row then takes 1.8 times as long.
+    "xla_cpu_prefer_vector_width": 512,
 }
 
 

@@ -88,6 +88,16 @@ def test_a_cpu_loses_nothing_by_narrowing_a_long_row(kind, monkeypatch):
     assert_close(ours, x.astype(weight.dtype).astype(np.float64) @ matrix.T)
 
 
+def test_a_cpu_rounds_to_bfloat16_as_numpy_does():
+    bits = np.random.default_rng(0).integers(1 << 23, 255 << 23, 4096, np.uint32)
+    ties = bits & 0xFFFF0000 | 0x8000
+    special = np.array([0, np.inf, np.finfo(F32).max, np.nan], F32).view(np.uint32)
+    values = np.concatenate([bits, ties, special, np.uint32([0x7FFFFFFF])]).view(F32)
+    values = np.concatenate([values, -values])
+    ours = jax.jit(cpu.narrowed, static_argnums=1)(values, BF16)
+    np.testing.assert_array_equal(np.asarray(ours, F32), values.astype(BF16).astype(F32))
+
+
 @pytest.mark.parametrize("mode", [None, "int8", "int4"])
 def test_a_cpu_expands_narrow_weights_one_at_a_time(mode, either_cpu):
     def layers(x, weights):

@@ -1,4 +1,4 @@
-"""The forms that XLA's CPU backend runs well. Most need `Program`'s options, and one device."""
+"""The CPU backend. Most of its fast paths need `Program`'s compiler options, and one device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class CpuBackend(Backend):
     def attend(self, queries: Queries, kv: KeyValues) -> Array:
         if self.target.tuned and self.target.mesh is None and attention.suits(queries.time):
             return attention.attend_tiled(queries, kv)
-        return portable.attend(queries, kv, jnp.float32)
+        return blockwise.attend_causal(queries, kv, jnp.float32)
 
     def attend_cache(self, queries: Queries, kv: KeyValues, rows: CacheRows | None) -> Array:
         narrow = queries.time >= _LONG_CHUNK and not matmul.emulates_bfloat16()

@@ -1,15 +1,12 @@
 """Attention on a CPU: over the KV cache in blocks of slots, and with no cache in tiles of scores.
 
-A start that all the rows share is read from the first alone, as one product for all their queries.
-
-The scores stay in the processor's cache and are never kept for the gradient. A layer of Gemma 3
-270M at 1,024 tokens takes 65 ms with its gradient, in place of 180.
+Both use an online softmax, so the scores stay in the processor's cache. Tiles are recomputed for
+the gradient: a layer of Gemma 3 270M at 1,024 tokens then takes 65 ms in place of 180.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -28,80 +25,101 @@ from gemma_jax.ops.attention import (
     soft_cap,
     visible,
 )
-from gemma_jax.ops.portable import einsum
+from gemma_jax.ops.blockwise import Sums
+from gemma_jax.ops.cpu.matmul import narrowed
+from gemma_jax.ops.weights import Int8
 
 _BLOCK_VALUES = 1 << 17  # Of all the rows' keys in a block, which then stays in the CPU's cache.
-_SHORTEST_BLOCK, _LONGEST_BLOCK = 32, 256
-_SHARED_BLOCK, _MIN_SHARED = 512, 64
+_MIN_BLOCK, _MAX_BLOCK = 32, 256
+_DECODE_BLOCK = 32
+_PREFIX_BLOCK, _MIN_PREFIX = 512, 64
 
 TILE = 128
 
 State = TypeVar("State")
+Scores: TypeAlias = Float[Array, "batch kv_heads group*time block"]
 
-_float32_product = functools.partial(einsum, dtype=jnp.float32)
+_float32_product = functools.partial(portable.einsum, dtype=jnp.float32)
 
 
-class _Sums(NamedTuple):
-    """A running softmax."""
+class _Block(NamedTuple):
+    """Some slots of the KV cache, as the softmax needs them."""
 
-    peak: Float[Array, "batch kv_heads group*time 1"]
-    total: Float[Array, "batch kv_heads group*time 1"]
-    gathered: Float[Array, "batch kv_heads group*time head_dim"]
+    scores: Scores
+    positions: Int[Array, "batch block"]
+    weigh_values: Callable[[Scores], Array]
 
 
 def attend_cache(
     queries: Queries, kv: KeyValues, rows: CacheRows, dtype: DTypeLike, tuned: bool
 ) -> Float[Array, "batch time heads head_dim"]:
+    """Reads only the filled slots, and reads a prefix that all the rows share once."""
     vectors = portable.grouped(queries, kv)
-    tokens = jnp.where(queries.positions == NOWHERE, 0, queries.positions + 1).max()
-    filled = jnp.minimum(tokens, kv.slots)
-    one_pass = tuned and queries.time == 1
+    lengths = jnp.where(queries.positions == NOWHERE, 0, queries.positions + 1).max(1)
+    filled = jnp.minimum(lengths.max(), kv.slots)
+    decoding = tuned and queries.time == 1
 
-    def add(sums: _Sums, block: KeyValues) -> _Sums:
-        keys, key_scales = portable.codes_and_scales(block.keys)
-        values, value_scales = portable.codes_and_scales(block.values)
-        if one_pass and len(keys) == len(vectors):
-            scores = _loop_scores(vectors, keys)
-        else:
-            scores = _product("qd,sd->qs", vectors, keys, dtype)
-        scores = portable.masked(scores * key_scales, queries, block.positions)
-        peak = jnp.maximum(sums.peak, scores.max(-1, keepdims=True))
-        weights = lax.optimization_barrier(jnp.exp(scores - peak))
-        decay = jnp.exp(sums.peak - peak)
-        total = decay * sums.total + weights.sum(-1, keepdims=True)
-        gathered = _product("qs,sd->qd", weights * value_scales, values, dtype)
-        return _Sums(peak, total, decay * sums.gathered + gathered)
+    def add_slots(
+        sums: Sums, read: Callable[[Array, int], _Block], start: Array, stop: Array, size: int
+    ) -> Sums:
+        size = min(size, kv.slots)
 
-    def over(sums: _Sums, index: Array, start: Array | int, stop: Array, size: int) -> _Sums:
-        def visit(number: Array, sums: _Sums) -> _Sums:
-            return add(sums, _block(kv, index, start + number * size, stop, size))
+        def add(number: Array, sums: Sums) -> Sums:
+            # The last block is moved back to fit, and then starts with slots that were added.
+            first_new = start + number * size
+            first = jnp.minimum(first_new, kv.slots - size)
+            slot = first + jnp.arange(size)
+            block = read(first, size)
+            positions = jnp.where((first_new <= slot) & (slot < stop), block.positions, NOWHERE)
+            scores = portable.masked(block.scores, queries, positions)
+            return _add_block(sums, scores, block.weigh_values)
 
-        return lax.fori_loop(0, (stop - start + size - 1) // size, visit, sums)
+        return lax.fori_loop(0, (stop - start + size - 1) // size, add, sums)
 
     zeros = jnp.zeros_like(vectors[..., :1])
-    sums = _Sums(zeros + HIDDEN, zeros, jnp.zeros_like(vectors))
-    shared: Array | int = 0
+    sums = Sums(zeros + HIDDEN, zeros, jnp.zeros_like(vectors))
+    copy = functools.partial(_copied_block, vectors, kv, dtype, decoding)
+    prefix = jnp.int32(0)
     if len(vectors) > 1:
-        # Once a ring wraps, its first slots no longer hold the first tokens.
-        usable = (tokens <= kv.slots) & (rows.shared >= _MIN_SHARED)
-        shared = jnp.where(usable, rows.shared, 0)
-        sums = over(sums, rows.index[:1], 0, shared, min(_SHARED_BLOCK, kv.slots))
-    sums = over(sums, rows.index, shared, filled, _block_size(kv, len(vectors)))
+        # Once a sliding-window cache wraps, its first slots no longer hold the first tokens.
+        usable = (lengths.max() <= kv.slots) & (rows.shared >= _MIN_PREFIX)
+        prefix = jnp.where(usable, rows.shared, 0)
+        first_row = functools.partial(copy, rows.index[:1])
+        sums = add_slots(sums, first_row, jnp.int32(0), prefix, _PREFIX_BLOCK)
+    if decoding and len(vectors) > 1:
+        read = functools.partial(_block_in_place, vectors, kv, rows.index, lengths)
+        size = _DECODE_BLOCK
+    else:
+        read = functools.partial(copy, rows.index)
+        size = _block_size(kv, len(vectors))
+    sums = add_slots(sums, read, prefix, filled, size)
     return portable.ungrouped(sums.gathered / jnp.maximum(sums.total, 1), queries)
 
 
+def _add_block(sums: Sums, scores: Scores, weigh_values: Callable[[Scores], Array]) -> Sums:
+    peak = jnp.maximum(sums.peak, scores.max(-1, keepdims=True))
+    weights = lax.optimization_barrier(jnp.exp(scores - peak))
+    decay = jnp.exp(sums.peak - peak)
+    total = decay * sums.total + weights.sum(-1, keepdims=True)
+    return Sums(peak, total, decay * sums.gathered + weigh_values(weights))
+
+
 def _block_size(kv: KeyValues, rows: int) -> int:
-    _, kv_heads, slots, head_dim = kv.keys.shape
+    _, kv_heads, _, head_dim = kv.keys.shape
     fitting = _BLOCK_VALUES // (rows * kv_heads * head_dim)
-    whole = fitting - fitting % _SHORTEST_BLOCK
-    return min(max(_SHORTEST_BLOCK, whole), _LONGEST_BLOCK, slots)
+    return min(max(_MIN_BLOCK, fitting - fitting % _MIN_BLOCK), _MAX_BLOCK)
 
 
-def _block(
-    kv: KeyValues, rows: Int[Array, "batch"], start: Array, stop: Array, size: int
-) -> KeyValues:
-    """`size` slots of each row, of which only those from `start` to `stop` can be seen."""
-    first = jnp.minimum(start, kv.slots - size)
+def _copied_block(
+    vectors: Array,
+    kv: KeyValues,
+    dtype: DTypeLike,
+    decoding: bool,
+    rows: Int[Array, "batch"],
+    first: Array,
+    size: int,
+) -> _Block:
+    """`size` slots of each row from `first` on, copied out of the cache for a matrix product."""
 
     def cut(leaf: Array) -> Array:
         def of_row(row: Array) -> Array:
@@ -111,26 +129,70 @@ def _block(
 
         return of_row(rows[0])[None] if len(rows) == 1 else jax.vmap(of_row)(rows)
 
+    def weigh_values(weights: Scores) -> Array:
+        return _product("qs,sd->qd", weights * value_scales, values, dtype)
+
     block = jax.tree.map(cut, kv)
-    slot = first + jnp.arange(size)
-    wanted = (start <= slot) & (slot < stop)
-    return dataclasses.replace(block, positions=jnp.where(wanted, block.positions, NOWHERE))
+    keys, key_scales = portable.codes_and_scales(block.keys)
+    values, value_scales = portable.codes_and_scales(block.values)
+    if decoding and len(vectors) == 1:
+        scores = _summed_scores(vectors, keys[:, :, None])
+    else:
+        scores = _product("qd,sd->qs", vectors, keys, dtype)
+    return _Block(scores * key_scales, block.positions, weigh_values)
 
 
-def _loop_scores(vectors: Array, keys: Array) -> Array:
-    """One pass over the keys, which a dot would repack: 17 ms in place of 141 for 16 rows."""
-    products = vectors[:, :, :, None] * keys[:, :, None].astype(jnp.float32)
+def _block_in_place(
+    vectors: Array,
+    kv: KeyValues,
+    rows: Int[Array, "batch"],
+    lengths: Int[Array, "batch"],
+    first: Array,
+    size: int,
+) -> _Block:
+    """The same slots for one query a row, with no copy.
+
+    XLA fuses a gather into the arithmetic if each gathered value is used once. So every query head
+    gathers for itself, and the sum over values is unrolled.
+    """
+    _, kv_heads, slots, _ = kv.keys.shape
+    # A row that ends before this block has it masked, so it may as well read cached memory.
+    heads = jnp.where(first < lengths, rows, rows[0])[:, None] * kv_heads + jnp.arange(kv_heads)
+    starts = jnp.broadcast_to(heads[..., None] * slots + first, vectors.shape[:3])
+    starts = lax.optimization_barrier(starts)
+
+    def read(stored: Array | Int8, index: Array) -> Array:
+        def gather(leaf: Array) -> Array:
+            by_slot = leaf.reshape(-1, leaf.shape[-1])
+            return by_slot.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+        found = jax.tree.map(gather, stored)
+        return found.dense() if isinstance(found, Int8) else found
+
+    def weigh_values(weights: Scores) -> Array:
+        terms = (weights[..., i, None] * read(kv.values, starts + i) for i in range(size))
+        return functools.reduce(jnp.add, terms)
+
+    keys = read(kv.keys, starts[..., None] + jnp.arange(size))
+    positions = kv.positions[rows[:, None], first + jnp.arange(size)]
+    return _Block(_summed_scores(vectors, keys), positions, weigh_values)
+
+
+def _summed_scores(vectors: Array, keys: Array) -> Scores:
+    """One pass over the keys, which a dot would first repack."""
+    products = vectors[:, :, :, None] * keys.astype(jnp.float32)
     return lax.optimization_barrier(products.sum(-1))
 
 
 def _product(pattern: str, left: Array, right: Array, dtype: DTypeLike) -> Array:
     """`pattern` for each row and head. A `right` of one row serves every row of `left`."""
-    ours, theirs, result = pattern.replace("->", ",").split(",")
+    lhs, rhs, result = pattern.replace("->", ",").split(",")
+    left, right = narrowed(left, dtype), narrowed(right, dtype)
     if len(right) == len(left):
-        return portable.einsum(f"bh{ours},bh{theirs}->bh{result}", left, right, dtype)
+        return portable.einsum(f"bh{lhs},bh{rhs}->bh{result}", left, right, dtype)
     batch, heads, count, size = left.shape
     stacked = lax.optimization_barrier(left.swapaxes(0, 1).reshape(heads, batch * count, size))
-    found = portable.einsum(f"h{ours},h{theirs}->h{result}", stacked, right[0], dtype)
+    found = portable.einsum(f"h{lhs},h{rhs}->h{result}", stacked, right[0], dtype)
     return lax.optimization_barrier(found).reshape(heads, batch, count, -1).swapaxes(0, 1)
 
 

@@ -1,4 +1,4 @@
-"""Matrix products for XLA's CPU backend, where the plain forms copy the weights to float32.
+"""Matrix products for XLA's CPU backend, where a plain dot copies the weights to float32.
 
 Timings are for a [9216, 2304] matrix on two cores, with AVX-512 unless they name AVX2.
 """
@@ -14,8 +14,6 @@ from jax.typing import DTypeLike
 from gemma_jax.ops.portable import dot, einsum, rounded, summed_dot
 from gemma_jax.ops.weights import Int4, Int8, Quantized
 
-# Up to this many rows a loop over the weights beats the library, which repacks them in each call.
-_FEW_ROWS = 3
 # Up to this many the weight goes on the left, which isn't repacked: 3 ms in place of 6 for 16 rows.
 _SOME_ROWS = 32
 # From this many on, a CPU that emulates bfloat16 does better to convert the weights first.
@@ -27,11 +25,19 @@ _BLOCK = 1 << 21
 
 
 @functools.cache
+def _cpu_info() -> str:
+    info = Path("/proc/cpuinfo")
+    return info.read_text() if info.exists() else ""
+
+
 def emulates_bfloat16() -> bool:
     """Whether this is an x86 with no bfloat16 product. With AVX2, 512 rows take 210 ms, not 140."""
-    info = Path("/proc/cpuinfo")
-    flags = info.read_text() if info.exists() else ""
-    return "avx2" in flags and "bf16" not in flags
+    return "avx2" in _cpu_info() and "bf16" not in _cpu_info()
+
+
+def _max_loop_rows() -> int:
+    """Up to so many rows, a loop over the weights beats the library, which repacks them."""
+    return 4 if "avx512f" in _cpu_info() else 3
 
 
 def matmul(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
@@ -42,7 +48,7 @@ def matmul(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
 
 
 def _product(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
-    if tuned and len(x) <= _FEW_ROWS:
+    if tuned and len(x) <= _max_loop_rows():
         return _loop(x, weight)
     if len(x) == 1:  # One row takes a path that converts the weights: 40 ms; two rows take 5.
         return _product(jnp.pad(x, ((0, 1), (0, 0))), weight, tuned)[:1]
@@ -50,12 +56,12 @@ def _product(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
         return _expanded_product(x, weight, tuned)
     if _weight_goes_left(len(x), weight):
         # Without the first barrier, the transpose of the product before this one is folded into
-        # it, and that form converts the weights: five times as slow in bfloat16.
-        x = lax.optimization_barrier(x.astype(weight.dtype))
+        # it, and that dot converts the weights: five times as slow in bfloat16.
+        x = lax.optimization_barrier(narrowed(x, weight.dtype))
         return lax.optimization_barrier(einsum("oi,ri->or", weight, x, weight.dtype)).T
     if tuned and weight.dtype != jnp.float32 and len(x) >= _MANY_ROWS and emulates_bfloat16():
         return _widened_product(x, weight)
-    return dot(x, weight)
+    return dot(narrowed(x, weight.dtype), weight)
 
 
 def _weight_goes_left(rows: int, weight: Array) -> bool:
@@ -70,16 +76,17 @@ def _weight_goes_left(rows: int, weight: Array) -> bool:
 
 def _expanded_product(x: Array, weight: Quantized, tuned: bool) -> Array:
     count, size = _blocks(weight, _BLOCK)
-    x, dtype = rounded(x, weight.dtype), jnp.float32 if emulates_bfloat16() else weight.dtype
+    dtype = jnp.float32 if emulates_bfloat16() else weight.dtype
+    x = rounded(x, weight.dtype) if dtype == jnp.float32 else narrowed(x, dtype)
     # Without the barrier, all of a model's matrices of one block are expanded before the first use.
     x, weight = lax.optimization_barrier((x, weight))
 
     def fill(index: Array, out: Array) -> Array:
         block = _block(weight, index * size, size)
         if isinstance(block, Int8):
-            part = _product(x, _narrowed(block.codes, dtype), tuned) * block.scales[:, 0]
+            part = _product(x, narrowed(block.codes, dtype), tuned) * block.scales[:, 0]
         else:
-            part = _product(x, _narrowed(block.dense(), dtype), tuned)
+            part = _product(x, narrowed(block.dense(), dtype), tuned)
         return lax.dynamic_update_slice_in_dim(out, part, index * size, 1)
 
     return lax.fori_loop(0, count, fill, jnp.zeros((len(x), weight.shape[0]), jnp.float32))
@@ -126,12 +133,12 @@ def _int4_sums(x: Array, weight: Int4) -> Array:
     return (products * for_each_byte(weight.scales)).sum(-1)
 
 
-def _narrowed(values: Array, dtype: DTypeLike) -> Array:
-    """`astype` for finite values. XLA's own rounding to bfloat16 takes longer than the product."""
-    if dtype == jnp.float32:
+def narrowed(values: Array, dtype: DTypeLike) -> Array:
+    """`astype`, to float32 or bfloat16. XLA's own conversion takes three times as long."""
+    if dtype == jnp.float32 or values.dtype == dtype:
         return values.astype(dtype)
-    bits = values.astype(jnp.float32).view(jnp.uint32)
-    return ((bits + 0x8000) >> 16).astype(jnp.uint16).view(dtype)
+    exact = values.astype(jnp.float32) if values.dtype == jnp.int8 else rounded(values, dtype)
+    return (exact.view(jnp.uint32) >> 16).astype(jnp.uint16).view(dtype)
 
 
 def _blocks(weight: Array | Quantized, values: int) -> tuple[int, int]:
