@@ -13,7 +13,7 @@ from jax.stages import Lowered
 
 import gemma_jax as gj
 from gemma_jax.devices.catalog import GIB, parse_devices
-from gemma_jax.devices.lowering import lower_decode, lower_prefills, lower_scorings
+from gemma_jax.devices.lowering import lower_chunks, lower_decode, lower_step
 from gemma_jax.devices.placement import settle, target_for
 from gemma_jax.devices.plan import Plan, device_bytes
 from gemma_jax.engine.runner import Weights
@@ -59,26 +59,32 @@ def compile_case(
     }
     if not prefill:
         return row
-    lowered = lower_prefills(plan, mesh, target)
-    long, long_seconds = timed_compile(lambda: next(lowered))
-    prefills: list[Any] = [long, *(packed.compile() for packed in lowered)]
-    scorings = [each.compile() for each in lower_scorings(plan, mesh, target)] if scoring else []
-    # Prefill never reads the last layer's output weights, but they are on the device all the same.
-    largest = max(map(temporary_bytes, prefills + scorings))
+    prefills = lower_chunks(plan, mesh, target)
+    scorings = lower_chunks(plan, mesh, target, scoring=True) if scoring else []
+    step = lower_step(plan, mesh, target) if plan.batch == 1 else []
+    stages = [(name, lowered.compile()) for name, lowered in prefills + scorings + step]
+    largest = max(working_bytes(stage) for _, stage in stages)
     estimates = [plan.temporaries.decode(plan.pool), plan.temporaries.prefill(plan.pool)]
     estimates += [plan.temporaries.scoring(plan.pool)] if scoring else []
-    copies = [table_copies(each.as_text(), plan, mesh) for each in prefills + scorings]
+    copies = [table_copies(stage.as_text(), plan, mesh) for _, stage in stages]
+    layers = [stage.as_text() for name, stage in stages[: len(prefills)] if name == "run_layer"]
     return row | {
         "peak": max(peak_bytes(decode), memory.argument_size_in_bytes + largest),
         "planned": plan.memory["weights"] + plan.memory["cache"] + max(estimates),
         "planned_temporary_bytes": estimates,
-        "prefill_temporary_bytes": list(map(temporary_bytes, prefills)),
-        "scoring_temporary_bytes": list(map(temporary_bytes, scorings)),
+        "stage_bytes": [(name, working_bytes(stage)) for name, stage in stages],
         "table_copies": row["table_copies"] + sum(copies),
-        "prefill_kernels": kernels(long.as_text()),
-        "prefill_layers": len(layers_given(long.as_text())),
-        "compile_seconds": decode_seconds + long_seconds,
+        "prefill_kernels": kernels(layers[0]),  # In one layer.
     }
+
+
+def first_token_seconds(case: str, mesh: Mesh) -> float:
+    """The CPU time of all that is compiled before one long prompt's first sampled token."""
+    plan = plan_of(case, mesh)
+    target, start = target_of(plan, mesh), sum(os.times()[:4])
+    lower_chunks(plan, mesh, target)
+    lower_step(plan, mesh, target)
+    return sum(os.times()[:4]) - start
 
 
 def plan_of(case: str, mesh: Mesh) -> Plan:
@@ -113,7 +119,6 @@ def target_of(plan: Plan, mesh: Mesh) -> Target:
 
 def shortened(config: gj.ModelConfig, layers: int) -> gj.ModelConfig:
     """With both kinds of layer, and one more that shares keys if any of the model's do."""
-    # Prefill skips the last layer's attention, so a global one, which needs most, goes first.
     kinds = ["global", *config.layer_kinds[: layers - 1]]
     shared = min(1, config.shared_layers)
     return dataclasses.replace(config, layer_kinds=(*kinds, *kinds[:shared]), shared_layers=shared)
@@ -125,8 +130,9 @@ def timed_compile(lower: Callable[[], Lowered]) -> tuple[Any, float]:
     return lower().compile(), sum(os.times()[:4]) - start
 
 
-def temporary_bytes(compiled: Any) -> int:
-    return compiled.memory_analysis().temp_size_in_bytes
+def working_bytes(compiled: Any) -> int:
+    """What a program takes beside its arguments."""
+    return peak_bytes(compiled) - compiled.memory_analysis().argument_size_in_bytes
 
 
 def peak_bytes(compiled: Any) -> int:
@@ -193,11 +199,6 @@ def readers(text: str, sizes: set[int]) -> list[str]:
         if shape and math.prod(map(int, shape.split(","))) in sizes:
             large.add(name)
     return sorted(found)
-
-
-def layers_given(text: str) -> set[int]:
-    """The layers of which a program is given any weight."""
-    return set(map(int, re.findall(r"params\.layers\[(\d+)\]", text)))
 
 
 def kernels(text: str) -> int:

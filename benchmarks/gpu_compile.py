@@ -108,6 +108,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--layers", type=int, help="compile only the first layers")
     parser.add_argument("--decode-only", action="store_true", help="compile no other program")
     parser.add_argument("--no-scoring", action="store_true", help="only decode and prefill")
+    parser.add_argument("--first-token", action="store_true", help="only time that compiling")
     parser.add_argument("--json", action="store_true", help="print a list of rows")
     return parser.parse_intermixed_args()
 
@@ -123,7 +124,7 @@ def main() -> None:
     import numpy as np
     from jax.experimental import topologies
 
-    from benchmarks.compiled import compile_case, table
+    from benchmarks.compiled import compile_case, first_token_seconds, table
     from benchmarks.parts import PARTS
     from gemma_jax.devices.catalog import CHIPS, parse_devices
     from gemma_jax.sharding import AXES
@@ -143,6 +144,8 @@ def main() -> None:
         ):
             if part := PARTS.get(case.split(",")[0]):
                 rows.append(part(case, mesh))
+            elif args.first_token:
+                rows.append({"case": case, "first_token_seconds": first_token_seconds(case, mesh)})
             else:
                 prefill, scoring = not args.decode_only, not args.no_scoring
                 rows.append(compile_case(case, mesh, args.layers, prefill, scoring))

@@ -13,6 +13,8 @@ import hypothesis
 import jax
 import pytest
 
+from gemma_jax import progress
+
 # On some CPUs, importing bitsandbytes would look for a kernel on the hub.
 with mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True):
     import bitsandbytes  # noqa: F401
@@ -38,6 +40,7 @@ def kept_programs(pytestconfig):
     """Workers and later runs share compiled programs, apart from the user's own cache."""
     folder = str(pytestconfig.cache.mkdir("compiled"))
     os.environ["GEMMA_JAX_CACHE"] = folder
+    progress.NOTICE_SECONDS = 3600  # A busy machine adds nothing to standard error.
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)

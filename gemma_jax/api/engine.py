@@ -238,7 +238,7 @@ class Engine:
             self._arrivals += [request_from_json(self.loras, fields) for fields in sent]
 
     def _await_work(self) -> None:
-        """The rest of a burst gets a moment to arrive, so that the cache is sized for it at once."""
+        """The rest of a burst gets a moment to arrive, so that the cache is sized only once."""
         with self._changed:
             timeout = _HEARTBEAT_SECONDS if processes.several() else None
             self._changed.wait_for(lambda: self._arrivals or self.stopped_by, timeout)
@@ -312,6 +312,11 @@ def request_from_json(loras: LoRARegistry, fields: Json) -> Request:
 
 def _adapted(base: Model, name: str, path: str | os.PathLike[str]) -> Model:
     model = base.with_adapter(path)
+    if model.origin.legacy_int4 and not base.origin.legacy_int4:
+        raise GemmaJaxError(
+            f"The adapter {name!r} was trained on an earlier release's int4 rounding of this base, "
+            "so it can't share this one. Load the adapter itself as the model."
+        )
     before, specs = named_tensors(base.params), tensor_specs(model.config)
     for tensor, weight in named_tensors(model.params).items():
         same_base = tensor in before and _same_arrays(base_of(weight), base_of(before[tensor]))

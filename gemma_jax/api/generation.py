@@ -1,4 +1,4 @@
-"""Generating and scoring on the caller's thread: lists of requests, run on an engine of their own."""
+"""Generating and scoring on the caller's thread: a list of requests on an engine of its own."""
 
 import collections
 import sys

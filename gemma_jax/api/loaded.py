@@ -17,7 +17,7 @@ from gemma_jax.checkpoints.hf.sentence_transformers import EmbeddingSettings
 from gemma_jax.checkpoints.peft.factors import AdapterState
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.placement import spare_memory
-from gemma_jax.engine.edits import HeldEdits, check_edits
+from gemma_jax.engine.edits import FrozenEdits, check_edits
 from gemma_jax.engine.runner import Weights
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.checks import check_ids
@@ -49,7 +49,7 @@ class LoadedModel:
     target: Target
     cache_dtype: str
     history: tuple[Json, ...] = ()  # The adapters that were merged in.
-    edits: HeldEdits = field(default_factory=dict, kw_only=True)
+    edits: FrozenEdits = field(default_factory=dict, kw_only=True)
     suppressed_ids: tuple[int, ...] = field(default=(), kw_only=True)  # Never generated.
     sampling: Json = field(default_factory=dict, kw_only=True)  # From generation_config.json.
     origin: Origin = field(default_factory=Origin)

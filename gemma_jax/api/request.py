@@ -1,7 +1,7 @@
 """`Request`: one prompt with its options, from its checks to its result.
 
 Every way of generating or scoring makes one: `generate`, `stream`, a chat, a batch file's row and
-the server. It gives the engine a `Sequence` for each sample or beam, and reads their tokens as text.
+the server. It gives the engine a `Sequence` for each sample or beam, and decodes their tokens.
 """
 
 import collections
@@ -70,7 +70,7 @@ class Request(Generic[Result]):
         """Encode the prompt, and refuse what the model can't do before anything is computed.
 
         The prompt's own tokens are scored from the index `scored_from` on. `add_bos` puts a BOS
-        before ids that have none. `subject` and `remedy` word the error of a prompt that is too long.
+        before ids that have none. `subject` and `remedy` word a `ContextLengthError`.
         """
         model.config.check_generates("Generating or scoring")
         ids = prompt_ids(model, prompt, options.tools, options.thinking)

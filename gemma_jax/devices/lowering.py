@@ -25,6 +25,13 @@ def lower_decode(plan: Plan, mesh: AnyMesh, target: Target) -> Lowered:
     return scan
 
 
+def lower_step(plan: Plan, mesh: AnyMesh, target: Target, compiles: bool = True) -> Stages:
+    """One decode step, stage by stage."""
+    runner = dry_runner(plan, mesh, target, compiles)
+    runner.decode(Decode({0: Sequence([0], 1, _FILTERED)}, plan.batch, 1, 0, 0, top_logprobs=0))
+    return runner.lowered
+
+
 def lower_chunks(
     plan: Plan, mesh: AnyMesh, target: Target, scoring: bool = False, compiles: bool = True
 ) -> Stages:

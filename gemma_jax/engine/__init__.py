@@ -1,1 +1,1 @@
-"""Continuous batching on one pool of rows: ids in, ids out. Start at `scheduler.py`."""
+"""Continuous batching on one KV cache: token ids in, token ids out. Start at `scheduler.py`."""

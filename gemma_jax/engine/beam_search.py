@@ -1,6 +1,6 @@
 """Beam search in a compiled loop, by the rules of transformers with `early_stopping=False`.
 
-It reorders the rows of its cache at each step, so it runs on a pool of its own.
+It reorders the rows of its KV cache at each step, so it has one of its own.
 """
 
 from collections import abc
@@ -48,7 +48,7 @@ class BeamGroup(NamedTuple):
 
     @property
     def settings(self) -> tuple[object, ...]:
-        """Groups that agree on these can share a pool."""
+        """Groups that agree on these can share a KV cache."""
         first = self.sequences[0]
         return len(self.sequences), self.length_penalty, first.sampling, first.max_new_tokens
 

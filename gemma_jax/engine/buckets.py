@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-BLOCK = 256  # Slots are copied in and out of the pool this many at a time.
+BLOCK = 256  # Slots are copied in and out of the KV cache this many at a time.
 MIN_CACHE_LENGTH = 2 * BLOCK
 
 _CACHE_SHARE, _SNAPSHOT_SHARE = 0.6, 0.15  # Of the memory, at most. Resizing needs some too.
@@ -18,7 +18,7 @@ _RESERVED_ROWS = 8  # Where a step runs the idle rows too.
 
 
 class Shape(NamedTuple):
-    """Of the pool, or of a chunk of tokens."""
+    """Of the KV cache, or of a chunk of tokens."""
 
     rows: int
     length: int
@@ -36,10 +36,10 @@ class SchedulerConfig:
     max_rows: int
     context_length: int
     window: int | None  # Of the local layers, if there are any.
-    spare_slots: int  # A ring has this many more than its window.
+    spare_slots: int  # A sliding-window layer has this many more than its window.
     memory: float  # Bytes on each device, beside the weights.
     row_bytes: Callable[[int], int]  # On each device, for a row of some length.
-    temporary_bytes: Callable[[Shape], int] = lambda pool: 0  # Of the largest call on a pool.
+    temporary_bytes: Callable[[Shape], int] = lambda cache_shape: 0  # Of the largest call.
     row_shards: int = 1  # The rows are split among this many devices.
     in_place: bool  # Whether a call costs only the rows and slots that it uses.
     single_chunks: tuple[Shape, ...]
@@ -48,7 +48,7 @@ class SchedulerConfig:
     call_tokens: int  # What a chunk costs before its first token, as a count of tokens.
     step_rows: int  # The same for a decode step, as a count of rows.
     fixed_shapes: bool = False  # Use one shape of each call, so that nothing compiles later.
-    reserved_shape: Shape = NO_CACHE  # The pool's shape whenever the sequences fit in it.
+    reserved_shape: Shape = NO_CACHE  # The cache's shape whenever the sequences fit in it.
 
     @property
     def snapshot_bytes(self) -> float:
@@ -57,7 +57,9 @@ class SchedulerConfig:
     def with_reserved_shape(self, tokens: int) -> "SchedulerConfig":
         """Each new shape compiles while every client waits, so a server keeps one for most."""
         length = self.cache_length(tokens)
-        rows = self.cache_rows(self.max_rows if self.in_place else _RESERVED_ROWS, length)
+        rows = self.cache_rows(
+            self.max_rows if self.in_place or self.fixed_shapes else _RESERVED_ROWS, length
+        )
         return replace(self, reserved_shape=Shape(rows, length))
 
     def cache_length(self, tokens: int, rows: int = 1) -> int:
@@ -80,39 +82,39 @@ class SchedulerConfig:
         length = self.cache_length(tokens)
 
         def is_too_many(rows: int) -> bool:
-            pool = Shape(rows, length)
-            over_its_share = self.cache_bytes(pool) > _CACHE_SHARE * self.memory
-            return over_its_share or self.spare_bytes(pool) < self.snapshot_bytes
+            cache_shape = Shape(rows, length)
+            over_its_share = self.cache_bytes(cache_shape) > _CACHE_SHARE * self.memory
+            return over_its_share or self.spare_bytes(cache_shape) < self.snapshot_bytes
 
         counts = range(self.row_shards, self.max_rows + self.row_shards, self.row_shards)
         if not is_too_many(counts[-1]):
             return counts[-1]
         return bisect.bisect_left(counts, True, key=is_too_many) * self.row_shards
 
-    def spare_bytes(self, pool: Shape) -> float:
-        """What is left beside a pool while its largest call runs."""
-        return self.memory - self.cache_bytes(pool) - self.temporary_bytes(pool)
+    def spare_bytes(self, cache_shape: Shape) -> float:
+        """What is left beside a KV cache while its largest call runs."""
+        return self.memory - self.cache_bytes(cache_shape) - self.temporary_bytes(cache_shape)
 
-    def snapshot_bytes_beside(self, pool: Shape) -> float:
+    def snapshot_bytes_beside(self, cache_shape: Shape) -> float:
         """Less than `snapshot_bytes` only where a single row takes most of the memory."""
-        return max(0, min(self.snapshot_bytes, self.spare_bytes(pool)))
+        return max(0, min(self.snapshot_bytes, self.spare_bytes(cache_shape)))
 
-    def cache_bytes(self, pool: Shape) -> int:
-        return -(-pool.rows // self.row_shards) * self.row_bytes(pool.length)
+    def cache_bytes(self, cache_shape: Shape) -> int:
+        return -(-cache_shape.rows // self.row_shards) * self.row_bytes(cache_shape.length)
 
-    def widths(self, pool: Shape) -> list[int]:
+    def widths(self, cache_shape: Shape) -> list[int]:
         """The counts of rows that a decode step may have, in rising order."""
         if self.fixed_shapes or not self.in_place:
-            return [pool.rows]
-        doubling = (1 << bit for bit in range(pool.rows.bit_length()))
-        # Two rows take nearly as long as four, which isn't worth a compilation to a large pool.
-        useful = [rows for rows in doubling if rows != 2 or pool.rows <= 4]
-        return [*(rows for rows in useful if rows < pool.rows), pool.rows]
+            return [cache_shape.rows]
+        doubling = (1 << bit for bit in range(cache_shape.rows.bit_length()))
+        # Two rows take nearly as long as four, which isn't worth a compilation to a large cache.
+        useful = [rows for rows in doubling if rows != 2 or cache_shape.rows <= 4]
+        return [*(rows for rows in useful if rows < cache_shape.rows), cache_shape.rows]
 
-    def best_width(self, pool: Shape, ready: int) -> int:
+    def best_width(self, cache_shape: Shape, ready: int) -> int:
         """The one that gives most tokens for its cost, even if some rows must then take turns."""
         return max(
-            self.widths(pool), key=lambda width: min(ready, width) / (width + self.step_rows)
+            self.widths(cache_shape), key=lambda width: min(ready, width) / (width + self.step_rows)
         )
 
     def steps_before_scan(self, width: int) -> float:
@@ -124,12 +126,14 @@ class SchedulerConfig:
         # A CPU's batch gains nothing from the scan, and a server's clients would wait for it.
         return SCAN_AFTER if width == 1 and self.reserved_shape == NO_CACHE else math.inf
 
-    def chunk_shapes(self, pool: Shape, scoring: bool, running: int = 1) -> tuple[Shape, ...]:
-        if pool.rows == 1:
+    def chunk_shapes(
+        self, cache_shape: Shape, scoring: bool, running: int = 1
+    ) -> tuple[Shape, ...]:
+        if cache_shape.rows == 1:
             return self.single_chunks[:1] if self.fixed_shapes else self.single_chunks
         packed = self.packed_scoring if scoring else self.packed_prefill
         if not self.in_place:
-            packed = packed._replace(rows=min(packed.rows, pool.rows))
+            packed = packed._replace(rows=min(packed.rows, cache_shape.rows))
         if self.fixed_shapes:
             return (packed,)
         short, long = self.single_chunks
@@ -137,7 +141,7 @@ class SchedulerConfig:
         return (short, long, packed) if running == 1 else (long, packed)
 
     def wraps(self, tokens: int) -> bool:
-        """Whether a ring has overwritten anything, once it was given so many tokens."""
+        """Whether a sliding-window layer has overwritten anything after so many tokens."""
         return self.window is not None and tokens > self.window + self.spare_slots
 
     def can_resume(self, length: int, furthest: int) -> bool:
@@ -160,7 +164,7 @@ def power_of_two(count: int) -> int:
 
 
 class Segment(NamedTuple):
-    """Tokens that continue a row of the pool."""
+    """Tokens that continue a row of the KV cache."""
 
     row: int
     start: int  # The position of the first.

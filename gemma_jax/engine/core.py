@@ -1,4 +1,4 @@
-"""`EngineCore`: the engine with no thread of its own. Submit sequences, and step it while it is busy."""
+"""`EngineCore`: the engine with no thread of its own. Add sequences, and then step it."""
 
 import collections
 import dataclasses
@@ -25,7 +25,7 @@ class EngineCore:
         cache_prompts: bool = False,
         reserved_tokens: int = 0,
     ) -> None:
-        """A `batch_size` must fit with rows of `longest` tokens. Longer sequences get fewer rows."""
+        """A `batch_size` must fit with rows of `longest` tokens. Longer ones get fewer rows."""
         self.weights = weights
         # An engine that keeps prompts serves clients, who may ask for a prompt's top logprobs.
         self.limits = weights.limits(batch_size, fixed_shapes, scores_top=cache_prompts)
@@ -53,7 +53,7 @@ class EngineCore:
         return len(self.scheduler.waiting) + len(self._waiting_groups)
 
     def stats(self) -> dict[str, int]:
-        running = len(self.scheduler.pool.running) + len(self._running_groups)
+        running = len(self.scheduler.cache.running) + len(self._running_groups)
         counters = dataclasses.asdict(self.scheduler.counters)
         return counters | {"running": running, "waiting": self.waiting}
 
@@ -79,7 +79,7 @@ class EngineCore:
             self._waiting_groups.append(group)
 
     def step(self) -> None:
-        """One call for the pool, and one for any beam search."""
+        """One call for the scheduler, and one for any beam search."""
         self.scheduler.step()
         if not self._running_groups and self._waiting_groups:
             self._start_search()
@@ -94,7 +94,7 @@ class EngineCore:
             self.step()
 
     def close(self) -> None:
-        """Free the pool and the snapshots."""
+        """Free the KV cache and the prefix cache."""
         self.scheduler = Scheduler(Runner(self.weights), self.limits)
         self._search = iter(())
 

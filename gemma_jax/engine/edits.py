@@ -18,7 +18,7 @@ from gemma_jax.sharding import NO_MESH
 _TRIAL = 7, 13, 512
 
 
-class HeldEdit:
+class FrozenEdit:
     """An edit as it was when the model was made.
 
     A new shape needs a new trace, which reads the function's variables again. If they had changed,
@@ -51,7 +51,7 @@ class HeldEdit:
     def _meaning(self) -> Hashable:
         with jax.set_mesh(NO_MESH):
             ready = stage(self._site, self._edit, self._trial)
-        return ready.form.outline.steps, tuple(map(mark, ready.numbers))
+        return ready.structure.outline.steps, tuple(map(mark, ready.numbers))
 
     def _placed(self, number: Array, sharding: Sharding) -> Array:
         """Once for all shapes: it may be an autoencoder of a gigabyte."""
@@ -63,22 +63,24 @@ class HeldEdit:
         return self._copies[key]
 
 
-HeldEdits: TypeAlias = Mapping[str, tuple[HeldEdit, ...]]  # By site, in the order that they apply.
+FrozenEdits: TypeAlias = Mapping[
+    str, tuple[FrozenEdit, ...]
+]  # By site, in the order that they apply.
 
 
-def with_more(config: ModelConfig, held: HeldEdits, given: Mapping[str, Edit]) -> HeldEdits:
+def with_more(config: ModelConfig, held: FrozenEdits, given: Mapping[str, Edit]) -> FrozenEdits:
     trials, joined = site_shapes(config, *_TRIAL), dict(held)
-    new: dict[tuple[int, SiteShape], HeldEdit] = {}  # A pattern gives one edit to many sites.
+    new: dict[tuple[int, SiteShape], FrozenEdit] = {}  # A pattern gives one edit to many sites.
     for site, edits in edits_by_site(config, given).items():
         for edit in edits:
             key = id(edit), trials[site]
             if key not in new:
-                new[key] = HeldEdit(site, edit, trials[site])
+                new[key] = FrozenEdit(site, edit, trials[site])
             joined[site] = (*joined.get(site, ()), new[key])
     return joined
 
 
-def check_edits(config: ModelConfig, held: HeldEdits) -> None:
+def check_edits(config: ModelConfig, held: FrozenEdits) -> None:
     if not held:
         return
     if lost := held.keys() - site_shapes(config, *_TRIAL).keys():
@@ -91,7 +93,7 @@ def check_edits(config: ModelConfig, held: HeldEdits) -> None:
 
 
 def for_call(
-    config: ModelConfig, held: HeldEdits, batch: int, time: int, keys: int, sharding: Sharding
+    config: ModelConfig, held: FrozenEdits, batch: int, time: int, keys: int, sharding: Sharding
 ) -> StagedEdits:
     shapes = site_shapes(config, batch, time, keys) if held else {}
     return {site: [edit.for_call(shapes[site], sharding) for edit in held[site]] for site in held}

@@ -38,9 +38,9 @@ def max_texts(length: int) -> int:
 def packed_rows(counts: Sequence[int]) -> Iterator[PackedRow]:
     """Rows that hold each text once, the longest first, given how many tokens each has."""
     waiting = _Waiting(counts)
-    least = _holding(sum(counts)) if sum(counts) <= ONE_ROW else _USUAL
+    min_length = _holding(sum(counts)) if sum(counts) <= ONE_ROW else _USUAL
     while waiting.lengths:
-        shortest = max(least, _holding(waiting.lengths[-1]))
+        shortest = max(min_length, _holding(waiting.lengths[-1]))
         # Texts of 600 tokens would leave much of a row of 1,024 empty, so try a longer one.
         longer = [length for length in LENGTHS if shortest < length <= 2 * shortest]
         tried = {length: waiting.filling(length) for length in (shortest, *longer)}
@@ -120,10 +120,10 @@ def compiled(config: ModelConfig, target: Target) -> Program:
 def _calls(target: Target, rows: list[PackedRow]) -> list[list[PackedRow]]:
     """Rows of one length together: as many as pay, or else one for each device."""
     length = rows[0].length
-    fewest = target.mesh.shape["data"] if target.mesh else 1
+    min_rows = target.mesh.shape["data"] if target.mesh else 1
     tokens = _READS_A_CALL * ops.backend_for(target).sizes.call_tokens
-    most = fewest * max(1, tokens // length)
-    size = most if len(rows) >= most else fewest
+    max_rows = min_rows * max(1, tokens // length)
+    size = max_rows if len(rows) >= max_rows else min_rows
     rows = rows + [PackedRow(length, [])] * (-len(rows) % size)
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 

@@ -1,4 +1,4 @@
-"""What the pool and the programs that run on it take on each device, from shapes alone.
+"""What the KV cache and the engine's programs take on each device, from shapes alone.
 
 `plan` and the engine both go by this. `benchmarks.gpu_compile` compares it with the compiler.
 """
@@ -17,7 +17,7 @@ _TPU_ON_CHIP = 64 << 20  # Bytes of temporaries that its compiler keeps out of m
 
 
 def row_bytes(config: ModelConfig, dtype: str, model_shards: int, length: int) -> int:
-    """What one row of the pool takes on each device."""
+    """What one row of the KV cache takes on each device."""
     total = 0
     for spec in config.cached_layers:
         _, heads, slots, head_dim = entry_shape(spec, 1, length)
@@ -29,7 +29,7 @@ def row_bytes(config: ModelConfig, dtype: str, model_shards: int, length: int) -
 
 @dataclass(frozen=True)
 class Temporaries:
-    """Bytes that a call takes beside the weights and the pool.
+    """Bytes that a call takes beside the weights and the KV cache.
 
     The stages of a call reuse one another's memory, so each figure is that of the largest stage.
     """
@@ -43,26 +43,26 @@ class Temporaries:
     model_shards: int
     scores_top: bool = False  # Whether scoring may record the likeliest tokens, as a server's does.
 
-    def largest(self, pool: Shape) -> int:
-        return max(self.decode(pool), self.prefill(pool), self.scoring(pool))
+    def largest(self, cache_shape: Shape) -> int:
+        return max(self.decode(cache_shape), self.prefill(cache_shape), self.scoring(cache_shape))
 
-    def decode(self, pool: Shape) -> int:
-        rows = -(-pool.rows // self.data_shards)
+    def decode(self, cache_shape: Shape) -> int:
+        rows = -(-cache_shape.rows // self.data_shards)
         stages = [_SAMPLED_LOGIT_BYTES * rows * self.config.vocab_size]
-        if pool.rows > gpu.MAX_SUMMED_ROWS:
+        if cache_shape.rows > gpu.MAX_SUMMED_ROWS:
             stages += map(self._expanded_mlp, set(self.config.layers))
         return self._in_main_memory(max(stages))
 
-    def prefill(self, pool: Shape) -> int:
+    def prefill(self, cache_shape: Shape) -> int:
         layers = set(self.config.cached_layers)  # It runs no others.
         packed = Shape(*self.backend.sizes.packed_prefill)
-        return self._in_main_memory(self._layers(layers, pool, packed))
+        return self._in_main_memory(self._layers(layers, cache_shape, packed))
 
-    def scoring(self, pool: Shape) -> int:
+    def scoring(self, cache_shape: Shape) -> int:
         if self.config.embedding_size:
             return 0
         packed = Shape(*self.backend.sizes.packed_scoring)
-        layers = self._layers(set(self.config.layers), pool, packed)
+        layers = self._layers(set(self.config.layers), cache_shape, packed)
         return self._in_main_memory(max(layers, self._scored_logits()))
 
     def _in_main_memory(self, size: int) -> int:
@@ -80,11 +80,11 @@ class Temporaries:
         copy = whole + _BESIDE_LOGITS if self.scores_top else 0
         return whole + max(own, head, copy) + _BESIDE_LOGITS
 
-    def _layers(self, layers: set[LayerSpec], pool: Shape, packed: Shape) -> int:
+    def _layers(self, layers: set[LayerSpec], cache_shape: Shape, packed: Shape) -> int:
         # A chunk's per-layer embeddings, in float32, are held through every stage.
         width = self.config.num_layers * self.config.layer_input_width
         layer_inputs = 4 * self.backend.sizes.long_chunk * width
-        attention = [self._attention(spec, pool, packed) for spec in layers]
+        attention = [self._attention(spec, cache_shape, packed) for spec in layers]
         return layer_inputs + max(self._experts(), *map(self._mlp, layers), *attention)
 
     def _experts(self) -> int:
@@ -117,21 +117,25 @@ class Temporaries:
         at_once = values if values <= gpu.MAX_EXPANDED_VALUES else gpu.BLOCK_VALUES
         return (2 if narrow else 4) * at_once
 
-    def _attention(self, spec: LayerSpec, pool: Shape, packed: Shape) -> int:
+    def _attention(self, spec: LayerSpec, cache_shape: Shape, packed: Shape) -> int:
         """Scores and weights unless a kernel hides them, and the rows that are copied."""
         target = self.backend.target
         if self.backend.reads_in_place:
             return 0
-        scored = min(pool.length, gpu.MAX_SCORED_SLOTS) if target.platform == "gpu" else pool.length
+        scored = (
+            min(cache_shape.length, gpu.MAX_SCORED_SLOTS)
+            if target.platform == "gpu"
+            else cache_shape.length
+        )
         for_a_token = 8 * spec.num_heads // self.model_shards * scored
         long = 0 if target.attention == "fused" else self.backend.sizes.long_chunk * for_a_token
         value_bytes = 4 if self.cache_dtype == "float32" else 2
         kv_heads = -(-spec.num_kv_heads // self.model_shards)
-        for_a_row = 2 * value_bytes * kv_heads * spec.head_dim * pool.length
-        if pool.rows == 1:
+        for_a_row = 2 * value_bytes * kv_heads * spec.head_dim * cache_shape.length
+        if cache_shape.rows == 1:
             expands_cache = target.attention == "fused" and self.cache_dtype == "int8"
             return for_a_row if expands_cache else long
-        rows = min(pool.rows, packed.rows)
+        rows = min(cache_shape.rows, packed.rows)
         if self.data_shards == 1:
-            rows = min(rows, max(1, COPIED_SLOTS // pool.length))
+            rows = min(rows, max(1, COPIED_SLOTS // cache_shape.length))
         return max(long, rows * max(for_a_row, packed.length * for_a_token))

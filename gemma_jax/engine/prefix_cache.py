@@ -1,4 +1,8 @@
-"""The host's record of the KV cache: which tokens each row holds, and the prefix cache beside it."""
+"""The host's record of the KV cache: what each row holds, and the prefix cache beside it.
+
+A new sequence reuses the longest prefix that any row or snapshot has computed already. A snapshot
+is a copy of a row, taken where prompts branch, since a sliding window would later overwrite it.
+"""
 
 from collections import abc
 from collections.abc import Iterable, Iterator
@@ -17,7 +21,7 @@ _HEADROOM = 256  # New tokens that a sequence gets room for at first. Most end s
 @dataclass(eq=False)
 class CachedPrefix:
     ids: list[int] = field(default_factory=list)
-    furthest: int = 0  # The most tokens that its rings were given. It may have gone back since.
+    furthest: int = 0  # The most tokens that it has held. It may have rolled back since.
     adapter: int = 0  # The same ids have other keys and values under another.
     cache_salt: str | None = None
 
@@ -35,13 +39,12 @@ class Snapshot(CachedPrefix):
 
 @dataclass(eq=False)
 class CacheRow(CachedPrefix):
-    """A row of the pool. When its sequence ends it keeps the tokens, which another may want."""
+    """A row of the KV cache. When its sequence ends it keeps the tokens, for another to reuse."""
 
     index: int = 0
     sequence: Sequence | None = None
-    branch_points: set[int] = field(
-        default_factory=set
-    )  # Lengths at which other prompts leave this one.
+    # The lengths at which other prompts branch off from this one.
+    branch_points: set[int] = field(default_factory=set)
 
     def extend(self, tokens: list[int]) -> None:
         self.ids += tokens
@@ -49,7 +52,7 @@ class CacheRow(CachedPrefix):
 
 
 class PrefixCache:
-    """The most recently used, within a bound in bytes."""
+    """The most recently used snapshots, within a bound in bytes."""
 
     def __init__(self, max_bytes: float) -> None:
         self.max_bytes = max_bytes
@@ -81,7 +84,7 @@ def may_share(first: CachedPrefix | Sequence, second: CachedPrefix | Sequence) -
 
 
 def shared_length(first: list[int], second: list[int], at_least: int = 1) -> int:
-    """The length of their common start; 0 if that is under `at_least`."""
+    """The length of their common prefix; 0 if that is under `at_least`."""
     low, high = at_least, min(len(first), len(second))
     likeliest_to_differ = slice(max(0, low - MIN_SHARED_PREFIX), low)
     if high < low or first[likeliest_to_differ] != second[likeliest_to_differ]:
@@ -100,7 +103,7 @@ def shared_length(first: list[int], second: list[int], at_least: int = 1) -> int
 class Storage(Protocol):
     """The part of `Runner` that moves keys and values."""
 
-    def allocate(self, pool: Shape) -> None: ...
+    def allocate(self, cache_shape: Shape) -> None: ...
 
     def read(self, row: int, length: int) -> Iterator[object]: ...
 
@@ -108,6 +111,8 @@ class Storage(Protocol):
 
 
 class KVCacheManager:
+    """Gives sequences their rows, copies cached prefixes into them, and resizes the cache."""
+
     def __init__(self, storage: Storage, limits: SchedulerConfig) -> None:
         self._storage, self._limits = storage, limits
         self.shape = Shape(0, 0)
@@ -121,7 +126,7 @@ class KVCacheManager:
         return [holder for holder in everyone if may_share(holder, sequence)]
 
     def best_source(self, ids: list[int], sequence: Sequence) -> tuple[CachedPrefix | None, int]:
-        """Where the longest usable start of `ids` is, and its length."""
+        """Where the longest usable prefix of `ids` is, and its length."""
         best, longest = None, 0
         for holder in self.holders(sequence):
             worthwhile = 1 if _is_free(holder) else MIN_SHARED_PREFIX

@@ -1,4 +1,4 @@
-"""`Runner` owns the KV cache on the devices, and turns the scheduler's decisions into compiled calls.
+"""`Runner` owns the KV cache on the devices, and turns the scheduler's decisions into calls.
 
 All padding is done here in NumPy, so that only whole stages are ever compiled.
 """
@@ -21,7 +21,7 @@ from gemma_jax import ops, sharding
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine import programs
 from gemma_jax.engine.buckets import BLOCK, Chunk, SchedulerConfig, Segment, Shape, power_of_two
-from gemma_jax.engine.edits import HeldEdits, for_call
+from gemma_jax.engine.edits import FrozenEdits, for_call
 from gemma_jax.engine.memory import Temporaries, row_bytes
 from gemma_jax.engine.penalties import stack_penalties
 from gemma_jax.engine.programs import (
@@ -57,7 +57,7 @@ class Weights:
     cache_dtype: str
     memory: float  # Bytes that are free on each device.
     stacked: bool = False  # Whether it has several adapters, as `lora.stacked` joins them.
-    edits: HeldEdits = field(default_factory=dict)
+    edits: FrozenEdits = field(default_factory=dict)
 
     def limits(
         self, max_rows: int | None = None, fixed_shapes: bool = False, scores_top: bool = False

@@ -1,7 +1,7 @@
 """Decides what runs next. It is plain Python, reads no clock, and never touches a device.
 
-A row holds all of its sequence's tokens but the last, which the next step feeds in. So prefill needs
-no logits, and the first token is drawn by the same code as the rest.
+A row holds all of its sequence's tokens but the last, which the next step feeds in. So prefill
+needs no logits, and the first token is drawn by the same code as the rest.
 """
 
 import collections
@@ -22,7 +22,7 @@ from gemma_jax.engine.prefix_cache import (
 )
 from gemma_jax.engine.sequence import MAX_STEPS, SampledToken, Sequence
 
-LOOKAHEAD = 256  # Waiting sequences that are looked at, for shared starts and for the pool's size.
+LOOKAHEAD = 256  # Waiting sequences that are considered, for shared prefixes and the cache's size.
 _PREFILL_PER_STEP = 128  # Tokens of prefill for each step that running sequences will go unseen.
 _TURN_STEPS = 4  # Where more rows are ready than a step takes, they take turns of this many.
 _MIN_SAVED_ROW_STEPS = 256  # For a narrower step at the end of the work, which must be compiled.
@@ -71,9 +71,9 @@ class Scheduler:
     def __init__(
         self, device: Device, limits: SchedulerConfig, *, cache_prompts: bool = False
     ) -> None:
-        """`cache_prompts` takes a snapshot of each prompt that its ring would lose."""
+        """`cache_prompts` takes a snapshot of each prompt that a sliding window would lose."""
         self._device, self.limits, self._cache_prompts = device, limits, cache_prompts
-        self.pool = KVCacheManager(device, limits)
+        self.cache = KVCacheManager(device, limits)
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.counters = Counters()
         self._record: Callable[[], None] | None = None  # Takes in the call that is in flight.
@@ -84,7 +84,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self.pool.running)
+        return bool(self.waiting or self.cache.running)
 
     def submit(self, sequence: Sequence) -> None:
         if sequence.finish_reason is None:
@@ -94,7 +94,7 @@ class Scheduler:
         """Take in the last call, and start the next. The caller's own work then overlaps it."""
         self.collect()
         self._admit()
-        if self.pool.running:
+        if self.cache.running:
             self._dispatch()
         else:
             self._top_logprobs = self._width = 0
@@ -104,14 +104,14 @@ class Scheduler:
         if self._record:
             record, self._record = self._record, None
             record()
-        for row in list(self.pool.running):
+        for row in list(self.cache.running):
             if _sequence(row).finish_reason:
-                self.pool.release(row)
+                self.cache.release(row)
 
     def _admit(self) -> None:
         ahead = [self.waiting.popleft() for _ in range(min(LOOKAHEAD, len(self.waiting)))]
         queue = [sequence for sequence in ahead if sequence.finish_reason is None]
-        active = [_sequence(row) for row in self.pool.running]
+        active = [_sequence(row) for row in self.cache.running]
         longest = max((sequence.final_length for sequence in active), default=0)
         next_up: list[Sequence] = []
         for sequence in queue:  # Strictly in order, so that a long one isn't passed over for ever.
@@ -131,27 +131,27 @@ class Scheduler:
         self.waiting.extendleft(reversed(queue))
 
     def _fit_cache(self, active: list[Sequence], queued: list[Sequence]) -> None:
-        shape, wanted = self.pool.shape, self.pool.wanted_shape(active, queued)
+        shape, wanted = self.cache.shape, self.cache.wanted_shape(active, queued)
         needed = max(sequence.length - 1 + _next_tokens(sequence) for sequence in active)
         too_small = len(active) > shape.rows or needed > shape.length
         # Where unused rows and slots cost only memory, a new shape is rarely worth compiling.
         excess, patience = (4, 256) if self.limits.in_place else (2, 32)
         if self.limits.fixed_shapes or wanted.size * excess > shape.size:
             self._oversized_steps = 0
-        idle_and_long = not self.pool.running and wanted.length * excess <= shape.length
+        idle_and_long = not self.cache.running and wanted.length * excess <= shape.length
         if (
             too_small
             or self._oversized_steps >= patience
             or (idle_and_long and not self.limits.fixed_shapes)
         ):
-            self.pool.resize(wanted)
+            self.cache.resize(wanted)
             self._oversized_steps = 0
 
     def _start(self, sequence: Sequence, queue: abc.Sequence[Sequence]) -> bool:
         """Give it a row, unless another row is about to compute much of its prompt."""
         ids = sequence.ids[:-1]
-        source, reused = self.pool.best_source(ids, sequence)
-        for row in filter(_needs_prefill, self.pool.running):
+        source, reused = self.cache.best_source(ids, sequence)
+        for row in filter(_needs_prefill, self.cache.running):
             if not may_share(row, sequence):
                 continue
             at_least = max(reused + MIN_SHARED_PREFIX, len(row.ids) + 1)
@@ -161,20 +161,20 @@ class Scheduler:
 
         alike = [other for other in queue if may_share(other, sequence)]
         others = [other.prompt for other in alike if other is not sequence]
-        others += [holder.ids for holder in self.pool.holders(sequence)]
+        others += [holder.ids for holder in self.cache.holders(sequence)]
         branch_points = {
             shared_length(ids, other, reused + MIN_SHARED_PREFIX) for other in others
         } - {0}
         if self._cache_prompts and self.limits.wraps(sequence.final_length):
             branch_points |= {len(ids)} if len(ids) >= reused + MIN_SHARED_PREFIX else set()
-        self.pool.occupy(sequence, source, reused).branch_points = branch_points
+        self.cache.occupy(sequence, source, reused).branch_points = branch_points
         sequence.cached_tokens = reused
         self.counters.reused_tokens += reused
         return True
 
     def _dispatch(self) -> None:
-        filling = [row for row in self.pool.running if _needs_prefill(row)]
-        ready = [row for row in self.pool.running if not _needs_prefill(row)]
+        filling = [row for row in self.cache.running if _needs_prefill(row)]
+        ready = [row for row in self.cache.running if not _needs_prefill(row)]
         scoring = [row for row in ready if _sequence(row).forced is not None]
         writing = [row for row in ready if _sequence(row).forced is None]
         stream_interval = min(
@@ -200,7 +200,7 @@ class Scheduler:
             for row in rows:
                 if len(row.ids) in row.branch_points:
                     row.branch_points.remove(len(row.ids))
-                    self.pool.take_snapshot(row)
+                    self.cache.take_snapshot(row)
 
         chunk = self._feed(rows, list(map(wanted, rows)), scoring=False)
         result, self._record = self._device.prefill(chunk), record
@@ -221,7 +221,7 @@ class Scheduler:
         result, self._record = self._device.score(chunk, self._top_logprobs), record
 
     def _feed(self, rows: list[CacheRow], wanted: list[Segment], scoring: bool) -> Chunk:
-        shapes = self.limits.chunk_shapes(self.pool.shape, scoring, len(self.pool.running))
+        shapes = self.limits.chunk_shapes(self.cache.shape, scoring, len(self.cache.running))
         chunk = next_chunk(wanted, shapes, self.limits)
         by_index = {row.index: row for row in rows}
         fed = [by_index[segment.row] for segment in chunk.segments]
@@ -239,7 +239,7 @@ class Scheduler:
             return
         self._width = width = self._next_width(rows)
         rows, left_out = rows[:width], rows[width:]
-        self.pool.move_to_back(rows)
+        self.cache.move_to_back(rows)
         sequences = {row.index: _sequence(row) for row in rows}
         steps = min(map(_steps_unseen, sequences.values()))
         if left_out:
@@ -275,9 +275,9 @@ class Scheduler:
         result, self._record = self._device.decode(call), record
 
     def _next_width(self, rows: list[CacheRow]) -> int:
-        best = self.limits.best_width(self.pool.shape, len(rows))
+        best = self.limits.best_width(self.cache.shape, len(rows))
         last = self._width
-        if last not in self.limits.widths(self.pool.shape) or best >= last:
+        if last not in self.limits.widths(self.cache.shape) or best >= last:
             return best
         steps_left = max(_sequence(row).remaining for row in rows)
         worth_compiling = self.waiting or (last - best) * steps_left >= _MIN_SAVED_ROW_STEPS
@@ -286,10 +286,10 @@ class Scheduler:
     def _min_live_for(self, width: int, live: int) -> int:
         """The count of live rows at which a narrower step would be better."""
         counts = range(live - 1, 0, -1)
-        return next((n for n in counts if self.limits.best_width(self.pool.shape, n) < width), 0)
+        return next((n for n in counts if self.limits.best_width(self.cache.shape, n) < width), 0)
 
     def _speculate(self, row: CacheRow) -> bool:
-        """Check the row's guesses, if it has any. They stand as far as they equal what is drawn."""
+        """Verify the row's draft tokens, if any. They stand as far as they equal what is drawn."""
         sequence = _sequence(row)
         if sequence.proposer is None or not sequence.tokens or sequence.remaining == 1:
             return False

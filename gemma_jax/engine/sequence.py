@@ -10,7 +10,7 @@ import numpy as np
 
 from gemma_jax.errors import GemmaJaxError, NonFiniteError
 
-# Steps in one call. No more than a ring's spare slots, so that any of them can be undone.
+# Steps in one call. No more than a sliding window's spare slots, so that any can be undone.
 MAX_STEPS = 16
 
 NO_TOKEN = -1
@@ -49,7 +49,7 @@ class Constraint(Protocol):
 
 
 class Proposer(Protocol):
-    max_tokens: int  # Guesses in one round; under MAX_STEPS.
+    max_tokens: int  # Draft tokens in one round; under MAX_STEPS.
 
     def propose(self, sequence: "Sequence", count: int) -> list[int]: ...
 

@@ -1,8 +1,8 @@
-"""Speculative decoding: guess some tokens cheaply, then check them all in one pass.
+"""Speculative decoding: propose draft tokens cheaply, then verify them all in one pass.
 
-At each place the model draws its token just as it would without guesses, with the same key, and a
-guess stands if it equals that token. So the output is the plain loop's, sampled or greedy. A draft
-model draws with that key too, which makes the two agree as often as their distributions allow.
+At each place the model draws its token just as it would with no draft, with the same key, and a
+draft token is accepted if it equals that one. So the output is the plain loop's, sampled or greedy.
+A draft model draws with that key too, so the two agree as often as their distributions allow.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from gemma_jax.engine.sequence import Sequence
 
 
 class PromptLookup:
-    """Guesses that the text goes on as it did when its last few tokens last appeared."""
+    """Proposes that the text goes on as it did when its last few tokens last appeared."""
 
     max_tokens = 15
     _SHORTEST, _LONGEST = 3, 12
@@ -26,7 +26,9 @@ class PromptLookup:
 
     def propose(self, sequence: Sequence, count: int) -> list[int]:
         ids = sequence.ids
-        if self._last:  # A check costs a CPU three steps, so after a poor guess ask for more proof.
+        if (
+            self._last
+        ):  # Verifying costs a CPU three steps, so after a poor draft want a longer match.
             at, expected = self._last
             good = ids[at : at + 3] == expected[:3]
             self._needed = self._SHORTEST if good else min(self._needed + 1, self._LONGEST)
@@ -46,7 +48,7 @@ class PromptLookup:
 
 
 class DraftModel:
-    """Guesses with a smaller model that has the same tokenizer, on a pool of one row."""
+    """Proposes with a smaller model that has the same tokenizer, on an engine of one row."""
 
     max_tokens = 4
 
@@ -59,7 +61,7 @@ class DraftModel:
         too_long = sequence.length + count >= self._draft.config.context_length
         if too_long or max(sequence.ids) >= self._vocab_size:
             return []
-        # One step more than is used: if all guesses stand, the cache then holds the last of them.
+        # One step more than is used: if all are accepted, the cache then holds the last of them.
         ahead = sequence.continued([])
         ahead.max_new_tokens = len(sequence.tokens) + count + 1
         ahead.sampling = dataclasses.replace(sequence.sampling, stop_ids=(), top_logprobs=0)

@@ -23,7 +23,7 @@ from gemma_jax.model.params import float_dtype
 from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, slot_axis
 from gemma_jax.ops.weights import Int8
 
-# The fewest slots that a ring has beyond its window: how far a row can go back with no prefill.
+# The fewest slots beyond a sliding window: how far a row can roll back with no prefill.
 SPARE_SLOTS = 16
 _ALIGNMENT = 128  # The kernels take whole blocks, and a GPU copies a ring of 4,112 to pad it.
 

@@ -85,8 +85,8 @@ def check_prompts(config: ModelConfig, mask: _AnyArray, new_tokens: int) -> None
         raise GemmaJaxError(f"Row {lengths.argmin()} has no real token. Give at least a BOS.")
     if lengths.max() + new_tokens > config.context_length:
         raise ContextLengthError(
-            f"A prompt ({lengths.max():,} tokens) plus max_new_tokens ({new_tokens:,}) exceeds this "
-            f"model's context of {config.context_length:,}. Shorten it, or lower max_new_tokens."
+            f"A prompt ({lengths.max():,} tokens) plus max_new_tokens ({new_tokens:,}) exceeds "
+            f"this model's context of {config.context_length:,}. Shorten it, or ask for fewer."
         )
 
 

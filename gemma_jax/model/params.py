@@ -242,7 +242,8 @@ def param_shardings(config: ModelConfig, params: Params, mesh: Mesh) -> Params:
 
     Example:
         >>> mesh = jax.make_mesh((1, 1), ("data", "model"))
-        >>> params = jax.device_put(model.params, gj.param_shardings(model.config, model.params, mesh))
+        >>> shardings = gj.param_shardings(model.config, model.params, mesh)
+        >>> params = jax.device_put(model.params, shardings)
     """
     if not isinstance(mesh, Mesh) or "model" not in mesh.shape:
         raise GemmaJaxError(

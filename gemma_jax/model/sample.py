@@ -1,4 +1,4 @@
-"""`sample`: generation as a pure function. It is one prefill, and one `lax.scan` of decode steps."""
+"""`sample`: generation as a pure function: one prefill, and one `lax.scan` of decode steps."""
 
 import dataclasses
 import functools

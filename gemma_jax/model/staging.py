@@ -1,7 +1,7 @@
 """An edit as an argument of a compiled program, and the comparison of two edits' jaxprs.
 
 A Python function can only be compiled in, and each new closure would compile the model again. So an
-edit is traced alone, and split into its form and the numbers in it. Equal forms share a program.
+edit is traced alone, and split into its structure and its numbers. Equal ones share a program.
 """
 
 import functools
@@ -96,10 +96,10 @@ class Staged:
     """An `Edit` for one shape, as a pytree."""
 
     numbers: list[Array]
-    form: EditStructure = field(metadata={"static": True})
+    structure: EditStructure = field(metadata={"static": True})
 
     def __call__(self, x: Array, positions: Int[Array, "batch time"]) -> Array:
-        (edited,) = core.jaxpr_as_fun(self.form.traced)(*self.numbers, x, positions)
+        (edited,) = core.jaxpr_as_fun(self.structure.traced)(*self.numbers, x, positions)
         return edited
 
 

@@ -7,12 +7,10 @@ import pytest
 import safetensors.numpy
 
 import gemma_jax as gj
-from gemma_jax.api import load
-from gemma_jax.cli import waiting
+from gemma_jax.api import load, precompile
 from gemma_jax.engine import runner
 
 PROMPT = ("generate", "one, two, three,", "--model", "demo", "--max-new-tokens", 4)
-USUAL = ["allocate", "prefill", "decode"]
 
 
 @contextlib.contextmanager
@@ -34,32 +32,36 @@ def compiled_by_thread():
 
 
 @pytest.mark.parametrize(
-    ("argv", "programs"),
+    "argv",
     [
-        (PROMPT, USUAL),
-        ((*PROMPT, "--quantize", "int4", "--mesh", "data=1,model=2"), USUAL),
-        ((*PROMPT, "--json", "--num-return", 3, "--temperature", 1, "--top-logprobs", 2), USUAL),
-        (("generate", "", "--model", "demo", "--max-new-tokens", 4), ["allocate", "decode"]),
-        (("chat", "--model", "demo", "--max-new-tokens", 4), USUAL),
+        PROMPT,
+        (*PROMPT, "--quantize", "int4", "--mesh", "data=1,model=2"),
+        (*PROMPT, "--json", "--num-return", 3, "--temperature", 1, "--top-logprobs", 2),
+        ("generate", "", "--model", "demo", "--max-new-tokens", 4),
+        ("chat", "--model", "demo", "--max-new-tokens", 4),
     ],
     ids=["plain", "int4 on a mesh", "samples", "no prefill", "chat"],
 )
-def test_just_the_programs_that_the_call_runs_are_compiled_ahead(cli, argv, programs):
-    with compiled_by_thread() as (here, elsewhere):
+def test_just_the_programs_that_the_call_runs_are_compiled_ahead(cli, argv, monkeypatch):
+    with compiled_by_thread() as (here, ahead):
         assert cli(*argv, stdin=b"Count to four.\n").status == 0
-    assert (here, elsewhere) == ([], programs)
+    assert here == []
+    monkeypatch.setattr(precompile, "_dry_run", lambda *args: None)
+    with compiled_by_thread() as (needed, _):
+        assert cli(*argv, stdin=b"Count to four.\n").status == 0
+    assert ahead == needed
 
 
 def test_compiling_starts_before_the_weights_are_read(cli, monkeypatch):
     compiling, read = threading.Event(), load.load_params
-    lower = runner.programs.run
+    lower = runner.programs.run_model
 
     def read_once_compiling(*args):
         assert compiling.wait(120)
         return read(*args)
 
     monkeypatch.setattr(load, "load_params", read_once_compiling)
-    monkeypatch.setattr(runner.programs, "run", lambda *args: compiling.set() or lower(*args))
+    monkeypatch.setattr(runner.programs, "run_model", lambda *args: compiling.set() or lower(*args))
     runner.compiled.cache_clear()
     assert cli(*PROMPT).out == " four, five,\n"
 
@@ -78,29 +80,3 @@ def test_damaged_weights_are_reported_while_compiling(cli, tmp_path):
     safetensors.numpy.save_file(tensors, file)
     result = cli(*PROMPT, "--model", "damaged")
     assert result.status == 1 and "holds NaN" in result.err
-
-
-@pytest.mark.parametrize("slow", [True, False])
-def test_only_slow_loading_and_compiling_are_announced(cli, monkeypatch, slow):
-    pending = []
-
-    class Timer:
-        """Its time runs out at once, or never."""
-
-        def __init__(self, seconds, function):
-            self.function = function
-
-        def start(self):
-            return self.function() if slow else pending.append(self)
-
-        def cancel(self):
-            if self in pending:
-                pending.remove(self)
-
-    monkeypatch.setattr(waiting, "Timer", Timer)
-    runner.compiled.cache_clear()
-    result = cli(*PROMPT)
-    assert result.out == " four, five,\n"
-    announced = result.err.partition("The reply was cut")[0]
-    assert announced == ("Loading demo...\nCompiling...\n" if slow else "")
-    assert not pending

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 import gemma_jax as gj
 from benchmarks import compiled
-from gemma_jax.devices.lowering import lower_decode, lower_prefills
+from gemma_jax.devices.lowering import lower_chunks, lower_decode
 from gemma_jax.devices.plan import Plan, device_bytes
 from gemma_jax.ops.target import Target
 from gemma_jax.sharding import AXES
@@ -50,9 +50,12 @@ def test_a_step_neither_copies_nor_gathers_the_experts_or_the_table(quantize, de
     assert set(readers) - {"convert", "gather"} == {"dynamic-slice"}
 
 
-def test_prefill_is_given_no_weight_of_a_layer_that_shares_keys():
-    text = next(lower_prefills(*arguments(None, 1))).as_text(debug_info=True)
-    assert compiled.layers_given(text) == {0}
+def test_prefill_runs_no_layer_that_shares_keys():
+    def layer_programs(scoring):
+        stages = lower_chunks(*arguments(None, 1), scoring, compiles=False)
+        return [name for name, _ in stages].count("run_layer")
+
+    assert (layer_programs(scoring=False), layer_programs(scoring=True)) == (1, 2)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, AxisType
 import gemma_jax as gj
 from benchmarks.compiled import CONTEXT, shortened
 from gemma_jax import sharding
-from gemma_jax.devices.lowering import lower_decode, lower_prefills
+from gemma_jax.devices.lowering import lower_chunks, lower_decode
 from gemma_jax.devices.placement import target_for
 from gemma_jax.devices.plan import Plan
 
@@ -39,6 +39,9 @@ def test_the_engines_programs_lower_with_their_kernels(
     target = target_for(plan, mesh if chips > 1 else None, "fused")
     products = {"int4_matmul"} if quantize else set()
     assert kernels_in(lower_decode(plan, mesh, target)) == {"decode_attention", *products}
-    (prefill,) = lower_prefills(plan, mesh, target)
-    (attention,) = kernels_in(prefill) - products
-    assert attention.startswith("splash")
+    stages = lower_chunks(plan, mesh, target, compiles=False)
+    layers = [lowered for name, lowered in stages if name == "run_layer"]
+    assert len(layers) == 2
+    for layer in layers:
+        (attention,) = kernels_in(layer) - products
+        assert attention.startswith("splash")
