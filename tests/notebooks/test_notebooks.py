@@ -11,12 +11,22 @@ from scripts import refresh_notebooks as refresh
 
 # By a notebook's number: its pictures, and text that it must print.
 EXPECTED = {
-    "1": (0, [" four, five, six,", "three, four, five, six, seven, eight, nine.", "<table>"]),
+    "1": (
+        0,
+        [
+            " four, five, six,",
+            "three, four, five, six, seven, eight, nine.",
+            "<table>",
+            "No token twice",
+            "Step 2",
+        ],
+    ),
     "2": (0, ["Changed by the adapter", "Sound: False", "It says: 'two, one, go.'"]),
     "3": (1, ["LEARNED", "after: 'one four: four, one.'", "adapter_model.safetensors"]),
     "4": (3, ["The same as on one device: True", "model=4"]),
     "5": (3, ["one, two, three, → four", "forty-one, forty-two"]),
     "6": (1, ["thirteen.", "were computed.", "Madrid has ordered five new buses."]),
+    "7": (1, ["Held-out reward", "adapter_model.safetensors"]),
 }
 each_notebook = pytest.mark.parametrize("path", refresh.NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -25,6 +35,7 @@ def pictures(notebook):
     return json.dumps(notebook).count('"image/png": "')
 
 
+@pytest.mark.slow
 @each_notebook
 def test_a_notebook_runs_on_the_demo(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
