@@ -89,6 +89,11 @@ def test_a_merged_export_runs_in_transformers_and_verify_tells_it_from_the_base(
     assert not gj.verify(RUN, hf_base, config=CONFIG).sound
 
 
+def test_verify_refuses_to_hand_the_librarys_factors_to_peft(hf_base):
+    with pytest.raises(gj.GemmaJaxError, match="peft can.t read the adapter"):
+        gj.verify(hf_base, adapter=FACTORS, reference="transformers")
+
+
 def test_a_lora_is_never_applied_twice(tmp_path):
     assert_is_trained(gj.load(RUN, adapter=STEP, config=CONFIG, dtype="float32"))
     merged = gj.load(RUN, config=CONFIG, dtype="float32")

@@ -14,6 +14,7 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
+from gemma_jax.checkpoints.sources import fetch_towers, local_path
 from gemma_jax.data.readers import read_records
 from tests import producers
 from tests.checkpoints.test_google_lora import CONFIG, FACTORS, RUN, assert_is_trained
@@ -92,6 +93,17 @@ def test_googles_checkpoint_comes_from_a_bucket_with_the_tokenizer_beside_it(nam
 def test_our_own_exports_come_from_a_bucket(name, bucket, base):
     gj.convert(base if "ours" in name else "demo", bucket / name.split("/")[0], progress=False)
     np.testing.assert_equal(values(f"gs://bucket/{name}"), values(bucket / name))
+
+
+def test_towers_come_from_a_bucket_only_when_an_export_needs_them(bucket, storage):
+    shards = {"model.norm.weight": "text.safetensors", "vision_tower.weight": "tower.safetensors"}
+    for name in (*shards.values(), "processor_config.json", "model.safetensors.index.json"):
+        (bucket / name).write_text(json.dumps({"weight_map": shards}))
+    index = local_path("gs://bucket") / "model.safetensors.index.json"
+    assert storage.sent == [index.name, "text.safetensors"]
+    fetch_towers("gs://bucket", index)
+    assert storage.sent[2:] == ["tower.safetensors", "processor_config.json"]
+    assert (index.parent / "tower.safetensors").exists()
 
 
 def test_a_data_file_comes_from_a_bucket(bucket):
