@@ -90,7 +90,7 @@ def test_a_merged_export_runs_in_transformers_and_verify_tells_it_from_the_base(
 
 
 def test_verify_refuses_to_hand_the_librarys_factors_to_peft(hf_base):
-    with pytest.raises(gj.GemmaJaxError, match="peft can.t read the adapter"):
+    with pytest.raises(gj.GemmaJaxError, match="peft can't read the adapter"):
         gj.verify(hf_base, adapter=FACTORS, reference="transformers")
 
 
