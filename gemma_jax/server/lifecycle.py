@@ -47,14 +47,14 @@ def serve_completions(
     if listener is None:
         _follow(engine, options.grace)
         return 0
-    if options.warm_up:
-        warm_up(engine, options.warm_up)
+    if options.warm_up_seconds:
+        warm_up(engine, options.warm_up_seconds)
     return _serve(CompletionService(engine, name, options.max_queue), options, listener)
 
 
 def serve_embeddings(model: Model, name: str, options: ServerOptions, listener: "Listener") -> int:
     with EmbeddingWorker(model) as worker:
-        worker.warm_up(options.warm_up)
+        worker.warm_up(options.warm_up_seconds)
         return _serve(EmbeddingService(worker, model, name, options.max_queue), options, listener)
 
 

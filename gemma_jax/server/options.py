@@ -1,5 +1,6 @@
 """The server's flags, and the limits on one request. This module imports without the extra."""
 
+import math
 from dataclasses import dataclass
 
 from gemma_jax.option_table import OptionTable, option
@@ -48,9 +49,13 @@ class ServerOptions(OptionTable):
     pool_tokens: int = option(
         1024, int, "keep the KV cache allocated for sequences of N tokens, or 0"
     )
-    warm_up: float = option(
-        20.0, float, "seconds to spend compiling before it is ready", metavar="S"
+    warm_up: float | None = option(
+        None, float, "the most seconds to compile at the start (default: no limit)", metavar="S"
     )
     grace: float = option(
         8.0, float, "seconds that requests get to finish after SIGTERM", high=86400, metavar="S"
     )
+
+    @property
+    def warm_up_seconds(self) -> float:
+        return math.inf if self.warm_up is None else self.warm_up

@@ -1,19 +1,29 @@
 """Compiles the programs that ordinary traffic needs, before the server says that it is ready.
 
-It sends real requests, so they have the shardings of later ones and reach every process.
+It sends real requests, so they have the shardings of later ones and reach every process. The
+requests of a round arrive together, and are sized so that the scheduler picks one shape for them.
 """
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Iterator
-from typing import Any
 
+from gemma_jax import ops
 from gemma_jax.api.engine import Engine
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.request import Request
+from gemma_jax.engine.buckets import Shape
 from gemma_jax.engine.prefix_cache import MIN_SHARED_PREFIX
 from gemma_jax.errors import GemmaJaxError
+from gemma_jax.text.messages import Json
+
+_SAMPLED: Json = {"temperature": 1.0}
+_FILTERED: Json = _SAMPLED | {"top_p": 0.5}
+_PENALIZED: Json = {"presence_penalty": 1.0}
+_GRAMMAR: Json = {"regex": "a", "ignore_eos": False}
+_LOGPROBS: Json = {"top_logprobs": 1}
 
 
 def warm_up(engine: Engine, seconds: float) -> None:
@@ -30,7 +40,7 @@ def warm_up(engine: Engine, seconds: float) -> None:
 
 def _prepare_text(engine: Engine) -> None:
     """Start the template's process, and index the vocabulary for grammars."""
-    options = GenerationOptions(max_new_tokens=1, regex="a")
+    options = GenerationOptions(max_new_tokens=1, **_GRAMMAR)
     for model in engine.loras.models:
         with contextlib.suppress(GemmaJaxError):  # The model may have no template.
             Request(model, [{"role": "user", "content": "a"}], options)
@@ -38,24 +48,48 @@ def _prepare_text(engine: Engine) -> None:
 
 def _rounds(engine: Engine) -> Iterator[list[Request]]:
     """The most needed come first."""
-    limits, pool = engine.scheduler_config, engine.scheduler_config.reserved_shape
-    longest = (pool.length or limits.context_length) - 2
-    model = engine.loras.models[0]
+    limits, model = engine.scheduler_config, engine.loras.models[0]
+    cache = limits.reserved_shape
+    if not cache.rows:  # With --pool-tokens 0, only a single request's shape is known.
+        cache = Shape(1, limits.cache_length(1))
     tokens = itertools.cycle(range(model.config.vocab_size))
 
-    def request(length: int, scored_from: int | None = None, **options: Any) -> Request:
-        """No two begin alike, so each is computed."""
-        prompt = [next(tokens)] * max(1, min(length, longest))
-        checked = GenerationOptions(max_new_tokens=2, ignore_eos=True, **options)
-        return Request(model, prompt, checked, streamed=True, scored_from=scored_from)
+    def batch(shape: Shape, options: Json, scored_from: int | None = None) -> list[Request]:
+        """Prompts that fill a call of `shape`. No two begin alike, so none is a cache hit."""
+        checked = GenerationOptions(**{"max_new_tokens": 1, "ignore_eos": True} | options)
+        length = min(shape.length + 1, cache.length - checked.max_new_tokens)
+        return [
+            Request(model, [next(tokens)] * length, checked, scored_from=scored_from)
+            for _ in range(min(shape.rows, limits.max_rows))
+        ]
 
-    yield [request(2, temperature=1.0)]
-    yield [request(2), request(2)]  # They are packed into one call.
-    yield [
-        request(2 * MIN_SHARED_PREFIX, temperature=1.0, num_return=2)
-    ]  # One row is copied to another.
-    for width in reversed(limits.widths(pool)):
-        yield [request(2) for _ in range(min(width, limits.max_rows))]
-    yield [request(limits.single_chunks[-1].length)]
-    yield [request(2, temperature=1.0, top_p=0.5)]
-    yield [request(2, scored_from=1, top_logprobs=1)]
+    def decode_rounds(options: Json) -> Iterator[list[Request]]:
+        for width in limits.widths(cache):
+            before_scan = limits.steps_before_scan(width)
+            steps = 1 if before_scan == math.inf else min(int(before_scan) + 1, cache.length - 1)
+            yield batch(Shape(width, 0), options | {"max_new_tokens": steps})
+
+    greedy, *others = _sampling_options(ops.backend_for(model.target).fixed_steps is not None)
+    yield from decode_rounds(greedy)
+    for shape in limits.chunk_shapes(cache, scoring=False):
+        yield batch(shape, greedy)
+    for options in others:
+        yield from decode_rounds(options)
+    # The second sample's prefix is copied from the first one's row.
+    yield batch(Shape(1, 2 * MIN_SHARED_PREFIX), _SAMPLED | {"num_return": 2})
+    for options in (_LOGPROBS, greedy):
+        for shape in limits.chunk_shapes(cache, scoring=True):
+            yield batch(shape, options | {"max_new_tokens": 0}, scored_from=1)
+
+
+def _sampling_options(compiles_each_mix: bool) -> list[Json]:
+    """Options that need every program of the sampler between them, with greedy decoding first."""
+    if not compiles_each_mix:  # A grammar's bans are applied by the program of the penalties.
+        return [{}, _FILTERED | _PENALIZED | _LOGPROBS]
+    # A GPU's decode loop has no branches, so each combination is a program of its own.
+    return [
+        logprobs | processor | sampling
+        for logprobs in ({}, _LOGPROBS)
+        for processor in ({}, _GRAMMAR, _PENALIZED)
+        for sampling in ({}, _SAMPLED, _FILTERED)
+    ]

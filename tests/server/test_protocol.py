@@ -5,9 +5,11 @@ import contextlib
 import functools
 import json
 import os
+import random
 import re
 import select
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pydantic
@@ -35,7 +37,7 @@ COUNT = [{"role": "user", "content": "Count from three to six."}]
 COUNTED = "three, four, five, six."
 ENDS = ["<eos>", "<end_of_turn>"]
 PROMPT = "one, two, three,"
-LONG = " ".join(soak.WORDS * 32)  # It wraps the demo's ring twice.
+LONG = " ".join(soak.WORDS * 32)  # It fills the demo's sliding-window cache twice.
 ENDLESS = {"prompt": "one two", "max_tokens": 900, "ignore_eos": True, "temperature": 0}
 
 
@@ -65,14 +67,7 @@ def log(tmp_path_factory):
 def server(references, log):
     """The demo with two adapters and a key."""
     flags = [f"--lora={name}={folder}" for name, (_, folder) in references.items() if folder]
-    flags += [
-        "--batch-size=2",
-        "--warm-up=600",
-        "--allow-origin",
-        PAGE,
-        "--allow-host",
-        "gemma.example",
-    ]
+    flags += ["--batch-size=8", "--allow-origin", PAGE, "--allow-host", "gemma.example"]
     environment = os.environ | {"GEMMA_JAX_API_KEY": KEY}
     with log.open("w") as file, started(*flags, key=KEY, env=environment, stderr=file) as running:
         yield running
@@ -117,16 +112,33 @@ def chat_ids(tokenizer, messages):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
-def test_after_the_warm_up_usual_requests_compile_nothing(server, chat, complete):
-    before = server.metric("gemma_jax_compilations_total")
+def test_once_it_is_ready_200_ordinary_requests_compile_nothing(server, chat, complete):
+    samplers = [{"temperature": 0}, {}, {"top_p": 0.9}, {"top_k": 5, "min_p": 0.1}]
+    processors = [{}, {"presence_penalty": 1}, {"logit_bias": {"9": 1}}, {"regex": "[a-z ]+"}]
+    outputs = [{}, {"logprobs": 5}, {"stream": True}, {"echo": True, "logprobs": 1}]
+    outputs += [{"echo": True, "logprobs": 0}]
+    chooser = random.Random(0)
+
+    def ordinary():
+        words = chooser.choices(soak.WORDS, k=chooser.choice([1, 10, 30, 450]))
+        sizes = {"n": chooser.choice([1, 1, 3, 8]), "max_tokens": chooser.randint(1, 6)}
+        body = {"model": chooser.choice(["demo", "a"]), "prompt": " ".join(words), **sizes}
+        for options in (samplers, processors, outputs):
+            body |= chooser.choice(options)
+        return body
+
+    for clients in (1, 2, 5, 12):
+        with ThreadPoolExecutor(clients) as threads:
+            bodies = [ordinary() for _ in range(50)]
+            replies = threads.map(functools.partial(server.ask, TEXT), bodies)
+        assert [reply for status, reply in replies if status != 200] == []
     chat(model="a", temperature=0.7, top_p=0.9, n=3, presence_penalty=1)
     chat(response_format={"type": "json_object"}, max_tokens=4)
     complete(prompt=[LONG, PROMPT], model="b")
-    first_choice(server, prompt=PROMPT, echo=True, logprobs=5)
-    complete(n=4, temperature=1)  # It mustn't inherit the need for the likeliest tokens.
-    assert server.metric("gemma_jax_compilations_total") == before
-    complete(max_tokens=1, logprobs=1, n=2, temperature=1)  # This is less usual.
-    assert server.metric("gemma_jax_compilations_total") > before
+    complete(max_tokens=300, extra_body={"ignore_eos": True})
+    assert server.metric("gemma_jax_compilations_total") == 0
+    complete(max_tokens=2, extra_body={"num_beams": 2})  # This is unusual.
+    assert server.metric("gemma_jax_compilations_total") > 0
 
 
 def test_a_chat_equals_transformers(chat, references, tokenizer):
