@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from gemma_jax import gcs, processes
 from gemma_jax.api.model import Model
@@ -75,7 +75,7 @@ def open_batch(
 def run_batch(
     model: Model,
     files: BatchFiles,
-    given: Mapping[str, object],
+    given: Mapping[str, Any],
     prompter: Prompter,
     *,
     row_options: bool = False,
