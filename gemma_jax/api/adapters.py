@@ -143,7 +143,7 @@ def with_adapter(model: AnyModel, source: str | os.PathLike[str]) -> AnyModel:
         merged.origin, update_sizes=model.origin.update_sizes | parts.update_sizes
     )
     # The adapter stays out of the history until an export merges it.
-    metadata = metadata_of(merged) | {"origin": origin, "history": model.history}
+    metadata = metadata_of(dataclasses.replace(merged, origin=origin, history=model.history))
     return dataclasses.replace(
         model,
         **metadata,

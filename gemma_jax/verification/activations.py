@@ -83,13 +83,12 @@ def compare_traces(
     limit = _FLOAT32_NOISE + _GROWTH * rounding
     parting = next((name for name, gap in gaps.items() if not gap <= limit), None)
     agreement = float(np.mean(ours.argmax(1) == theirs.argmax(1)))
-    report.comparison.update(
-        tokens=len(ours),
-        activations=gaps,
-        first_parting=parting,
-        kl_divergence=float(np.mean([_kl(*rows) for rows in zip(ours, theirs, strict=True)])),
-        top1_agreement=agreement,
-    )
+    report.comparison["tokens"] = len(ours)
+    report.comparison["activations"] = gaps
+    report.comparison["first_parting"] = parting
+    divergences = [_kl(*rows) for rows in zip(ours, theirs, strict=True)]
+    report.comparison["kl_divergence"] = float(np.mean(divergences))
+    report.comparison["top1_agreement"] = agreement
     if parting:
         # Where our own forward pass ran both, on weights that agree, only rounding can have grown.
         wrong = report.problems or by_reference

@@ -3,12 +3,22 @@
 import dataclasses
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 from gemma_jax.errors import counted
 
 _SHOWN_TENSORS = 8
 _SHOWN_FINDINGS = 24
+
+
+class Comparison(TypedDict, total=False):
+    """How two models' activations and logits differ on the sample."""
+
+    tokens: int
+    activations: dict[str, float]
+    first_parting: str | None
+    kl_divergence: float
+    top1_agreement: float
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,8 +47,8 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     tensors: dict[str, dict[str, float]] = field(default_factory=dict)
     adapter: dict[str, dict[str, float]] = field(default_factory=dict)
-    generations: list[dict[str, Any]] = field(default_factory=list)
-    comparison: dict[str, Any] = field(default_factory=dict)
+    generations: list[dict[str, str | list[int]]] = field(default_factory=list)
+    comparison: Comparison = field(default_factory=lambda: Comparison())
 
     @property
     def sound(self) -> bool:
@@ -48,7 +58,7 @@ class Report:
     def __bool__(self) -> bool:
         return self.sound
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         """Plain JSON values, with None for a number that isn't finite.
 
         Example:

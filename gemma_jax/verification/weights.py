@@ -140,7 +140,7 @@ def compare_settings(report: Report, a: Checkpoint, b: Checkpoint, text: str) ->
         harmless = name in ("context_length", "tied_head")  # The heads are compared as tensors.
         if name == "vocab_size":  # Formats pad the embedding differently.
             known = [each.tokenizer for each in (a, b) if each.tokenizer]
-            rows = min(ours, theirs)
+            rows = min(a.config.vocab_size, b.config.vocab_size)
             harmless = bool(known) and not any(pieces_without_rows(each, rows) for each in known)
         findings = report.warnings if harmless else report.problems
         findings.append(f"The configs differ in {name}: {ours!r:.200} against {theirs!r:.200}.")

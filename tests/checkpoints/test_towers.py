@@ -4,7 +4,6 @@ import copy
 import functools
 import json
 import shutil
-import tracemalloc
 import warnings
 
 import huggingface_hub
@@ -171,7 +170,7 @@ def test_a_fine_tune_keeps_the_towers_and_the_lora_that_was_on_them(source, tmp_
     adapted(base, tmp_path / "lora", target_modules=["q_proj"])
     model = gj.load(source, dtype="float32").with_adapter(tmp_path / "lora")
     shutil.rmtree(tmp_path / "lora")
-    options = {"steps": 1, "batch_size": 1, "learning_rate": 0.05, "output_format": "hf"}
+    options = {"steps": 1, "batch_size": 1, "learning_rate": 0.05, "format": "hf"}
     run = gj.finetune(model, [{"text": "one, two, three"}], output=tmp_path / "run", **options)
     run.model.save(tmp_path / "trained", "peft")
     theirs = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "trained")
@@ -239,15 +238,16 @@ def test_an_embedding_model_keeps_its_towers_too(tmp_path):
 
 
 def test_a_tower_is_never_held_whole(source, tmp_path, monkeypatch):
-    monkeypatch.setattr(tensor, "BLOCK_VALUES", 20_000)
-    large = torch.ones(2048, 2048)
+    def counted(path, offset, count, dtype):
+        counts.append(count)
+        return read_values(path, offset, count, dtype)
+
+    large, counts, read_values = torch.ones(100, 20, 30), [], tensor.read_values
     edit_tensors(source / WEIGHTS, lambda found: found | {tower_weight(found): large})
-    export(source, tmp_path / "text", text_only=True)  # So that no import is counted.
-    tracemalloc.start()
+    monkeypatch.setattr(tensor, "read_values", counted)
     export(source, tmp_path / "out")
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert peak < large.nbytes / 2
+    assert sum(counts) > 2 * large.numel()  # Written, and read back.
+    assert max(counts) < 2 * tensor.BLOCK_VALUES
 
 
 def test_text_only_writes_the_text_model_and_replaces_the_processor(source, tmp_path):

@@ -95,7 +95,7 @@ def read_towers(weights: Path) -> Towers:
         if not jnp.issubdtype(tensor.dtype, jnp.floating) or 0 in tensor.shape:
             raise GemmaJaxError(
                 f"{tensor.label} is {tensor.dtype} {list(tensor.shape)}, which isn't a tower's "
-                "weight in a form that we know. Use the model's bfloat16 release."
+                "weight in a format that we read. Use the model's bfloat16 release."
             )
     shapes = {key: () if _BOUND.search(key) else tensor.shape for key, tensor in found.items()}
     tensors = {key: _flattened(tensor) for key, tensor in found.items()}
@@ -140,7 +140,7 @@ def _merged(towers: Towers, adapter: Adapter) -> Towers:
                 parts["magnitude"] = Tensor(
                     magnitude.label, vector.shape, vector.dtype, vector.__getitem__
                 )
-            module = dataclasses.replace(stored, **parts)
+            module = stored.with_parts(parts)
             base = tensors[keys[key]]
             tensors[keys[key]] = changed_tensor("matrix", base, adapter, module, None, whole_reads)
     return dataclasses.replace(towers, tensors=tensors)

@@ -117,7 +117,7 @@ def _with_factors_read(module: Module) -> Module:
         for part, tensor in module.parts.items()
         if part in ("a", "b", "magnitude")
     }
-    return dataclasses.replace(module, **factors)
+    return module.with_parts(factors)
 
 
 def _merge_weights(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:

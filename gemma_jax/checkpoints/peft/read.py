@@ -61,6 +61,10 @@ class Module:
         """The tensors that it has, by field."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def with_parts(self, parts: dict[str, Tensor]) -> "Module":
+        """A copy in which these tensors replace its own."""
+        return Module(self.path, **self.parts | parts)
+
     @property
     def transposed(self) -> bool:
         """PEFT sees an embedding as a matrix from the vocabulary to the width."""
