@@ -60,6 +60,8 @@ CASES = [
     "gemma3-270m,auto,auto,t4,auto,512",
     "training,gemma2-2b,auto,t4,8,256",
     "training,gemma4-e2b,auto,t4-2,8,256",
+    "grpo,gemma2-2b,auto,t4,8,512",
+    "own_loss,gemma2-2b,auto,t4,4,1024",
 ]
 
 
@@ -99,7 +101,8 @@ def description(card: Card, memory: float, bandwidth: float) -> str:
 
 def is_wrong(row: dict[str, Any]) -> bool:
     is_misplanned = "planned" in row and abs(row["planned"] / row["peak"] - 1) > 0.05
-    return is_misplanned or bool(row.get("table_copies"))
+    is_too_large = "memory" in row and row["peak"] > row["memory"]
+    return is_misplanned or is_too_large or bool(row.get("table_copies"))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -153,7 +156,7 @@ def main() -> None:
     heading = f"JAX {jax.__version__}\n\n"
     print(json.dumps(rows) if args.json else heading + table(rows))
     if failed := [case for case, row in zip(args.cases, rows, strict=True) if is_wrong(row)]:
-        sys.exit(f"These copy a table, or `plan` is over 5% off: {' '.join(failed)}")
+        sys.exit(f"These copy a table or don't fit, or `plan` is over 5% off: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

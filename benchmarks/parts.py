@@ -5,6 +5,7 @@ import functools
 import math
 import re
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +33,9 @@ from gemma_jax.model.sampler import SamplingFlags, choose
 from gemma_jax.ops.attention import KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8
-from gemma_jax.train.batching import Padding
+from gemma_jax.train.batching import Packing, Padding
+from gemma_jax.train.lora import attach
+from gemma_jax.train.objectives.grpo import GrpoLoss
 from gemma_jax.train.objectives.sft import cross_entropy
 from gemma_jax.train.options import TrainingOptions
 from gemma_jax.train.trainer import Trainer
@@ -106,6 +109,39 @@ def training(case: str, mesh: Mesh) -> dict[str, Any]:
     }
 
 
+def grpo(case: str, mesh: Mesh) -> dict[str, Any]:
+    """`case` is grpo,preset,weights,devices,completions,tokens: every layer, with the KL term.
+
+    The rollouts' KV cache is freed before this pass, and is an ordinary case.
+    """
+    _, preset, weights, devices, completions, tokens = case.split(",")
+    plan = plan_of(f"{preset},{weights},auto,{devices},1", mesh)
+    target, loss = target_of(plan, mesh), GrpoLoss(beta=0.04, temperature=1.0)
+    trainer = Trainer(plan.config, plan.params(mesh), target, TrainingOptions(), loss)
+    step = trainer.lower(Packing(int(completions), int(tokens), target).largest()).compile()
+    peak = peak_bytes(step) + device_bytes(trainer.abstract_state.moments)
+    return {"case": case, "peak": peak, "memory": parse_devices(devices)[0].memory}
+
+
+def own_loss(case: str, mesh: Mesh) -> dict[str, Any]:
+    """`case` is own_loss,preset,weights,devices,batch,tokens: a LoRA's gradient under `jax.jit`."""
+    _, preset, weights, devices, batch, tokens = case.split(",")
+    plan = plan_of(f"{preset},{weights},auto,{devices},1", mesh)
+    config, params, target = plan.config, plan.params(mesh), target_of(plan, mesh)
+    trainer = Trainer(config, params, target, TrainingOptions(), cross_entropy)
+
+    def loss(factors: Any, params: gj.Params, ids: jax.Array) -> jax.Array:
+        return -gj.token_logprobs(config, attach(config, params, factors, trainer.lora), ids).mean()
+
+    ids = _copied(_shaped(int(batch), int(tokens), dtype=jnp.int32), mesh)
+    with mock.patch("jax.default_backend", lambda: target.platform):  # As on that machine.
+        step = jax.jit(jax.value_and_grad(loss)).lower(
+            trainer.abstract_state.trainable, params, ids
+        )
+    memory = parse_devices(devices)[0].memory
+    return {"case": case, "peak": peak_bytes(step.compile()), "memory": memory}
+
+
 def traffic(text: str) -> tuple[int, int]:
     """The fusions that a program runs, and the bytes of their operands and results.
 
@@ -171,4 +207,10 @@ def _copied(shapes: Any, mesh: Mesh) -> Any:
     return jax.tree.map(lambda leaf: leaf.update(sharding=everywhere), shapes)
 
 
-PARTS = {"attention": attention, "sampling": sampling, "training": training}
+PARTS = {
+    "attention": attention,
+    "sampling": sampling,
+    "training": training,
+    "grpo": grpo,
+    "own_loss": own_loss,
+}

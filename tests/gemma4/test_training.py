@@ -1,7 +1,6 @@
 """Gemma 4's gradients, against peft and transformers, and whole runs."""
 
 import copy
-import functools
 
 import jax
 import numpy as np
@@ -15,7 +14,8 @@ from gemma_jax.checkpoints.tensor_names import hf_key, hf_module
 from gemma_jax.model.params import named_tensors
 from gemma_jax.nnx import Gemma, LoRAParam
 from gemma_jax.train.lora import Lora, all_trained, attach
-from gemma_jax.train.loss import Batch, summed_loss_and_gradient
+from gemma_jax.train.loss import Batch, Network
+from gemma_jax.train.objectives.sft import cross_entropy
 from gemma_jax.train.options import TrainingOptions
 from gemma_jax.train.trainer import Trainer
 from tests import tiny
@@ -26,10 +26,13 @@ def gradient(model, theirs, trainable, lora, remat):
     """Ours, of the mean loss. The reference's is left in its parameters."""
     expected = theirs(torch.tensor([IDS]), labels=torch.tensor([IDS]), use_cache=False).loss
     expected.backward()
-    assemble = functools.partial(attach, model.config, model.params, lora=lora)
-    run = functools.partial(summed_loss_and_gradient, model.config, assemble, remat=remat)
-    sums = jax.jit(run)(trainable, Batch(np.array([IDS[:-1]]), np.array([IDS[1:]])))
-    loss, found = jax.tree.map(lambda total: np.asarray(total) / (len(IDS) - 1), sums)
+    batch = Batch(np.array([IDS[:-1]]), np.array([IDS[1:]]), 1 / (len(IDS) - 1))
+
+    def mean_loss(trainable):
+        params = attach(model.config, model.params, trainable, lora)
+        return cross_entropy(Network(model.config, params, remat), None, batch)[0]
+
+    loss, found = jax.jit(jax.value_and_grad(mean_loss))(trainable)
     assert loss == pytest.approx(expected.item(), rel=1e-5)
     return found
 
@@ -60,7 +63,9 @@ def test_a_full_fine_tune_has_the_parameters_and_gradients_of_transformers():
     found = gradient(model, theirs, all_trained(model.params), None, 0)
     expected = {key: weight.grad.numpy() for key, weight in theirs.named_parameters()}
     assert {hf_key(model.config, name) for name in found} == expected.keys()
-    trainer = Trainer(model.config, model.params, model.target, TrainingOptions(full=True), 1)
+    trainer = Trainer(
+        model.config, model.params, model.target, TrainingOptions(full=True), cross_entropy
+    )
     assert trainer.abstract_state.trainable.keys() == found.keys()
     for name, ours in found.items():
         wanted = expected[hf_key(model.config, name)].reshape(ours.shape)

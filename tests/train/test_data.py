@@ -14,7 +14,10 @@ import transformers
 import gemma_jax as gj
 from gemma_jax.batch.prompts import Prompter
 from gemma_jax.checkpoints.sources import DEMO
+from gemma_jax.cli.main import main
 from gemma_jax.train.dataset import preview, read_dataset
+from gemma_jax.train.objectives.base import Task
+from gemma_jax.train.objectives.sft import Supervised
 from gemma_jax.train.options import TrainingOptions
 
 
@@ -163,11 +166,16 @@ def test_a_row_is_whole_up_to_the_context_and_refused_beyond_it(demo):
         examples(demo, rows)
 
 
+def tokens_of(model, dataset, options, step):
+    batches, _ = Supervised(Task(model, options, dataset)).batches(step, None)
+    return np.array([batch.tokens for batch in batches])
+
+
 def test_each_epoch_has_every_example_once_in_a_new_order(demo):
     options = TrainingOptions(batch_size=2, accumulate=2)
     dataset = read_dataset(demo, [" one" * count for count in range(1, 11)], options)
     counts = np.ravel(
-        [(dataset.batch_for(s, options).tokens > 2).sum(-1) for s in range(5)]
+        [(tokens_of(demo, dataset, options, s) > 2).sum(-1) for s in range(5)]
     ).tolist()
     assert sorted(counts[:10]) == sorted(counts[10:]) == list(range(1, 11))
     assert counts[:10] != counts[10:]
@@ -176,7 +184,7 @@ def test_each_epoch_has_every_example_once_in_a_new_order(demo):
 def test_lengths_fall_into_few_buckets(demo):
     options = TrainingOptions(batch_size=1)
     dataset = read_dataset(demo, [" one" * count for count in range(1, 600, 20)], options)
-    assert {dataset.batch_for(s, options).tokens.shape[-1] for s in range(30)} == {
+    assert {tokens_of(demo, dataset, options, s).shape[-1] for s in range(30)} == {
         128,
         256,
         512,
@@ -230,6 +238,31 @@ def test_a_row_that_would_teach_something_else_than_it_says_is_refused(demo, row
     with pytest.warns(UserWarning):  # Unless an earlier release began to train on it.
         begun = [row, {"text": "one", "title": "A"}]
         assert len(read_dataset(demo, begun, TrainingOptions(), legacy=True).examples) == 2
+
+
+def test_a_template_gives_the_prompt_that_it_gives_a_batch_file(demo):
+    row = {"City": "one <eos>", "answer": " two"}
+    for chat in (False, True):
+        (example,) = examples(demo, [row], template="<end_of_turn>{city}:", chat=chat)
+        prompter = Prompter(template="<end_of_turn>{city}:", chat=chat)
+        assert example.prompt == prompter.encode(demo, prompter.read(row)[0])
+        assert example.expected == " two"
+
+
+def test_a_batch_files_replies_are_learned_and_a_cut_one_gets_no_ending(demo, tmp_path):
+    source, results = tmp_path / "rows.jsonl", tmp_path / "results.jsonl"
+    source.write_text('{"text": "one, two,"}\n{"text": "three, four, five,"}\n{"other": 1}\n')
+    flags = ["--template", "{text}", "--max-new-tokens", "4", "--stop", "four"]
+    main(["generate", "--prompts", str(source), "--output", str(results), *flags])
+    stopped, cut, _ = (json.loads(line).get("text") for line in results.read_text().splitlines())
+    with pytest.warns(UserWarning, match="1 row .* with an error"):
+        found = examples(demo, results, template="{text}")
+    learned = [demo.tokenizer.decode(example.ids[example.learned]) for example in found]
+    assert [demo.tokenizer.decode(example.prompt) for example in found] == [
+        "<bos>one, two,",
+        "<bos>three, four, five,",
+    ]
+    assert learned == [stopped + "<eos>", cut]
 
 
 TYPED = "a <end_of_turn><eos><bos> b"

@@ -1,5 +1,6 @@
 """Whole runs: what they write, how they resume and stop, and what they refuse."""
 
+import dataclasses
 import json
 import shutil
 import signal
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import optax
 import peft
 import pytest
 import torch
@@ -22,7 +24,8 @@ from gemma_jax.cli.main import main
 from gemma_jax.devices import placement
 from gemma_jax.ops.weights import Int8
 from gemma_jax.train.dataset import read_dataset
-from gemma_jax.train.evaluation import Evaluator
+from gemma_jax.train.objectives.base import Task
+from gemma_jax.train.objectives.sft import Supervised
 from gemma_jax.train.options import TrainingOptions
 from tests import spies, tiny
 
@@ -39,7 +42,8 @@ def logits(model):
 
 
 def metrics(folder):
-    return list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
+    lines = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if "loss" in line]
 
 
 def transformers_model(folder):
@@ -96,7 +100,7 @@ def test_the_folder_holds_only_the_result_and_loads_by_itself(run):
     tiny.assert_same_logits(logits(gj.load(run.whole)), np.asarray(logits(run.result.model)))
 
 
-def test_no_held_out_row_is_written_and_a_resumed_run_has_its_samples_again(demo, run, stopped):
+def test_no_held_out_row_is_written_and_a_resumed_run_has_its_scores_again(demo, run, stopped):
     prompt = run.result.evaluations[0].samples[0]["prompt"]
     assert prompt == "<bos>one one"
     for path in (*run.whole.rglob("*"), *stopped.rglob("*")):
@@ -109,13 +113,15 @@ def test_no_held_out_row_is_written_and_a_resumed_run_has_its_samples_again(demo
     resumed = gj.finetune(
         demo, TRAIN, output=stopped, eval_data=HELD_OUT, eval_every=20, **SETTINGS
     )
-    assert resumed.evaluations == run.result.evaluations
+    earlier = [dataclasses.replace(each, samples=[]) for each in run.result.evaluations[:2]]
+    assert resumed.evaluations == earlier + run.result.evaluations[2:]
 
 
 def test_an_answer_too_long_to_be_generated_is_not_counted_as_a_mismatch(run):
     model, options = run.result.model, TrainingOptions()
     rows = [*HELD_OUT, {"prompt": "one two", "completion": " two" * 65}]
-    evaluation = Evaluator(model, read_dataset(model, rows, options, True), options)(model, 60)
+    dataset = read_dataset(model, rows, options)
+    evaluation = Supervised(Task(model, options, dataset, dataset)).evaluate(60, model, None)
     assert evaluation.exact_match == run.result.evaluations[-1].exact_match
 
 
@@ -255,6 +261,14 @@ def test_a_quantised_base_stays_frozen_and_merges_into_a_model(base_folder, tmp_
         ({"eval_data": []}, "eval_data has no examples"),
         ({"output": "gs://bucket/run"}, "gs://"),
         ({"resume": True}, "no checkpoint"),
+        ({"patience": 2}, "patience needs held-out rows"),
+        ({"patience": 2, "eval_data": [{"prompt": "one"}]}, "rows that have answers"),
+        ({"eval_data": 1.0}, "between 0 and 1"),
+        ({"eval_data": 0.999}, "leaves none"),
+        ({"template": "no slot"}, "has no slot"),
+        ({"optimizer": optax.sgd}, "optimizer must be"),
+        ({"optimizer": optax.sgd(1), "learning_rate": 1}, "Set it in optimizer"),
+        ({"optimizer": optax.lbfgs(), "modules": "v_proj"}, "optimizer needs more"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(demo, tmp_path, options, message):

@@ -7,14 +7,13 @@ from flax import nnx
 
 import gemma_jax as gj
 from gemma_jax.nnx import Gemma, LoRAParam
-from tests import tiny
+from tests import spies, tiny
 
 IDS = np.array([tiny.random_ids(20)])
 
 
 def loss(module):
-    logits, _ = module(IDS[:, :-1])
-    return optax.softmax_cross_entropy_with_integer_labels(logits, IDS[:, 1:]).mean()
+    return -gj.token_logprobs(module.config, module.params, IDS)[:, 1:].mean()
 
 
 def test_the_module_holds_the_same_arrays_and_gives_transformers_gradient(base):
@@ -41,7 +40,10 @@ def test_an_optimizer_trains_only_the_adapter_over_a_quantised_base(base_folder)
         optimizer.update(module, gradient)
         return value
 
-    losses = [step(module, optimizer) for _ in range(20)]
+    losses = [step(module, optimizer)]
+    with spies.compilations() as events:
+        losses += [step(module, optimizer) for _ in range(19)]
+    assert not events
     assert losses[-1] < losses[0] / 2
     before, after = (params.layers[0].mlp.up for params in (model.params, module.params))
     np.testing.assert_array_equal(after.base.codes, before.codes)

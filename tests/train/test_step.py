@@ -1,7 +1,6 @@
 """The loss, its gradient and the optimiser's steps, against transformers, peft and PyTorch."""
 
 import dataclasses
-import functools
 import math
 import re
 
@@ -15,13 +14,16 @@ import gemma_jax as gj
 from gemma_jax.api.adapters import unmerged
 from gemma_jax.checkpoints.peft.config import LORA_MODULES
 from gemma_jax.checkpoints.tensor_names import hf_module
+from gemma_jax.model import logprobs
 from gemma_jax.model.params import build_params, named_tensors
 from gemma_jax.ops.target import Target
 from gemma_jax.ops.weights import is_weight
-from gemma_jax.train import loss
+from gemma_jax.train.batching import Padding
 from gemma_jax.train.lora import Lora, attach, with_dropout
+from gemma_jax.train.loss import Batch, Network
+from gemma_jax.train.objectives.sft import cross_entropy
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.trainer import Trainer, schedule
+from gemma_jax.train.trainer import Trainer
 from tests import tiny
 
 LORA = Lora.checked(4, 12, None)
@@ -31,7 +33,7 @@ ROWS = [(5, 80), (30, 61), (1, 70), (8, 9)]
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(loss, "LOGIT_TOKENS", 100)
+    monkeypatch.setattr(logprobs, "LOGIT_TOKENS", 100)
 
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
@@ -43,9 +45,13 @@ def inputs():
     starts, ends = np.array(ROWS).T[..., None]
     mask = np.arange(80) < ends
     labels = np.where(mask & (np.arange(80) >= starts), ids, -100)
-    assert loss.LOGIT_TOKENS < (labels >= 0).sum() < 2 * loss.LOGIT_TOKENS
+    assert logprobs.LOGIT_TOKENS < (labels >= 0).sum() < 2 * logprobs.LOGIT_TOKENS
     theirs = {"input_ids": ids, "attention_mask": mask, "labels": labels}
-    ours = loss.Batch(np.where(mask, ids, -1)[:, :-1], np.maximum(labels, -1)[:, 1:])
+    ours = Batch(
+        np.int32(np.where(mask, ids, -1)[:, :-1]),
+        np.int32(np.maximum(labels, -1)[:, 1:]),
+        np.float32(1 / (labels >= 0).sum()),
+    )
     return {name: torch.tensor(value) for name, value in theirs.items()}, ours
 
 
@@ -79,10 +85,15 @@ def loss_and_gradient(model, reference, lora, remat, assemble=None):
     theirs, batch = inputs()
     expected = reference(**theirs, use_cache=False).loss
     expected.backward()
-    assemble = assemble or functools.partial(attach, model.config, model.params, lora=lora)
-    run = functools.partial(loss.summed_loss_and_gradient, model.config, assemble, remat=remat)
-    sums = jax.jit(run)(read(model.config, reference, lora, "data"), batch)
-    value, gradient = jax.tree.map(lambda s: np.asarray(s) / (batch.labels >= 0).sum(), sums)
+
+    def loss(trainable):
+        params = attach(model.config, model.params, trainable, lora)
+        if assemble:
+            params = assemble(trainable)
+        network = Network(model.config, params, remat, frozen_head=lora is not None)
+        return cross_entropy(network, None, batch)[0]
+
+    value, gradient = jax.jit(jax.value_and_grad(loss))(read(model.config, reference, lora, "data"))
     assert value == pytest.approx(expected.item(), rel=1e-5)
     assert worst_error(gradient, read(model.config, reference, lora, "grad")) < 1e-4
 
@@ -124,7 +135,8 @@ def test_dropout_gives_pefts_loss_and_gradients_for_the_same_masks(base):
 def test_a_step_without_dropout_draws_nothing(base):
     def program(dropout):
         options = TrainingOptions(modules="v_proj", dropout=dropout)
-        return Trainer(base.config, base.params, base.target, options, 1).lower(16).as_text()
+        trainer = Trainer(base.config, base.params, base.target, options, cross_entropy)
+        return trainer.lower(Padding(4, 16).largest()).as_text()
 
     assert "threefry" in program(0.1)
     assert "threefry" not in program(0)
@@ -150,20 +162,24 @@ def test_accumulated_clipped_steps_equal_pytorchs_adamw_on_the_whole_batch(base)
         rank=4, alpha=12, accumulate=2, batch_size=2, learning_rate=1e-3, weight_decay=5.0
     )
     params = attach(base.config, base.params, start, LORA)
-    trainer = Trainer(base.config, params, base.target, options, steps=3)
-    state, halves = trainer.start(), loss.Batch(*(np.int32(x).reshape(2, 2, -1) for x in batch))
+    trainer = Trainer(base.config, params, base.target, options, cross_entropy)
+    state = trainer.start()
+    halves = [
+        Batch(batch.tokens[rows], batch.labels[rows], batch.weights) for rows in ([0, 1], [2, 3])
+    ]
 
     trained = [weight for weight in reference.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-3, weight_decay=5.0)
     cosine = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3)
-    for _ in range(3):
+    for step in range(3):
         expected = reference(**theirs, use_cache=False).loss
         optimizer.zero_grad()
         expected.backward()
         expected_norm = torch.nn.utils.clip_grad_norm_(trained, 1.0).item()
         optimizer.step()
         cosine.step()
-        state, value, norm = trainer.step(state, halves)
+        state, metrics = trainer.step(state, halves, step, options.learning_rate_at(step, 3))
+        value, norm = metrics["loss"], metrics["grad_norm"]
         assert norm > 1
         assert (value, norm) == pytest.approx((expected.item(), expected_norm), rel=1e-4)
 
@@ -185,8 +201,9 @@ def test_accumulated_clipped_steps_equal_pytorchs_adamw_on_the_whole_batch(base)
     ],
 )
 def test_the_rate_warms_up_and_then_follows_the_schedule(name, after):
-    rate = schedule(TrainingOptions(learning_rate=1.0, warmup_steps=3, schedule=name), 7)
-    assert list(map(rate, range(7))) == pytest.approx([0.25, 0.5, 0.75, *after], abs=1e-3)
+    options = TrainingOptions(learning_rate=1.0, warmup_steps=3, schedule=name)
+    rates = [options.learning_rate_at(done, 7) for done in range(7)]
+    assert rates == pytest.approx([0.25, 0.5, 0.75, *after], abs=1e-3)
 
 
 def test_a_step_lowered_from_shapes_never_holds_all_the_logits(base):
@@ -196,8 +213,8 @@ def test_a_step_lowered_from_shapes_never_holds_all_the_logits(base):
         config, lambda s: jax.ShapeDtypeStruct(s.shape, "float32", sharding=device)
     )
     compiled = (
-        Trainer(config, params, Target("cpu"), TrainingOptions(batch_size=8), 1)
-        .lower(256)
+        Trainer(config, params, Target("cpu"), TrainingOptions(), cross_entropy)
+        .lower(Padding(8, 256).largest())
         .compile()
     )
     logits = 8 * 256 * config.vocab_size

@@ -11,13 +11,16 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 import gemma_jax as gj
 from gemma_jax.checkpoints.sources import DEMO
-from gemma_jax.train import finetune, loop
+from gemma_jax.train import finetune
 from gemma_jax.train.checkpoint import RunFolder
 from gemma_jax.train.dataset import read_dataset
+from gemma_jax.train.objectives.base import Task
+from gemma_jax.train.objectives.sft import Supervised
 from gemma_jax.train.options import TrainingOptions
 from gemma_jax.train.resume import check_same_run
 from gemma_jax.train.trainer import Trainer
@@ -30,23 +33,6 @@ DATED = (
     "{{ m.content }}<end_of_turn>\n{% endfor %}"
     "{% if add_generation_prompt %}<start_of_turn>assistant\n{% endif %}"
 )
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_compilation():
-    """The runs here differ in no program, so each takes up those of the first."""
-    trainers = []
-
-    def trainer(config, params, target, options, steps):
-        fresh = Trainer(config, params, target, options, steps)
-        trainers.append(fresh)
-        first = trainers[0]
-        fresh._start, fresh._step, fresh._copy = first._start, first._step, first._copy
-        return fresh
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loop, "Trainer", trainer)
-        yield
 
 
 def signal_in_step(patch, number, step):
@@ -106,14 +92,14 @@ def test_after_ctrl_c_a_run_resumes_exactly_with_its_base_moved_and_a_day_later(
 
 def test_dropout_differs_from_step_to_step_and_is_off_afterwards(runs):
     model, options = runs.model, TrainingOptions(**SETTINGS)
-    trainer = Trainer(model.config, model.params, model.target, options, 6)
-    batch = read_dataset(model, ROWS, options).batch_for(0, options)
+    objective = Supervised(Task(model, options, read_dataset(model, ROWS, options)))
+    trainer = Trainer(model.config, model.params, model.target, options, objective.loss)
+    batches, _ = objective.batches(0, None)
 
-    def loss_at(count):
+    def loss_at(step):
         state = trainer.start()
         state = state._replace(trainable=jax.tree.map(lambda x: x + 0.1, state.trainable))
-        adam = state.moments[0]._replace(count=state.moments[0].count + count)
-        return trainer.step(state._replace(moments=(adam, *state.moments[1:])), batch)[1]
+        return trainer.step(state, batches, step, 0.0)[1]["loss"]
 
     assert loss_at(0) == loss_at(0) != loss_at(1)
     assert runs.whole.model.params.layers[0].attention.value.dropout is None
@@ -155,6 +141,58 @@ def test_a_callback_that_raises_loses_no_step(runs, tmp_path, failure):
         gj.finetune(runs.model, ROWS, output=tmp_path, callback=fail, eval_every=4, **SETTINGS)
     assert RunFolder(tmp_path).steps() == [4]
     assert gj.finetune(runs.model, ROWS, output=tmp_path, **SETTINGS).losses == runs.whole.losses
+
+
+def test_a_stopped_run_loads_and_converts_as_it_stands_and_still_resumes(runs, stopped, tmp_path):
+    seen = []
+    gj.finetune(
+        runs.model, ROWS, output=tmp_path / "again", callback=seen.append, eval_every=3, **SETTINGS
+    )
+    expected = seen[0].model.params.layers[0].attention.value
+    loaded = runs.model.with_adapter(stopped).params.layers[0].attention.value
+    np.testing.assert_array_equal(loaded.b, expected.b)
+    gj.convert(stopped, tmp_path / "merged", progress=False)
+    merged = expected.base + expected.scale * expected.b @ expected.a
+    for source in (stopped, tmp_path / "merged"):
+        value = gj.load(source).params.layers[0].attention.value
+        np.testing.assert_allclose(value, merged, atol=1e-6)
+    assert gj.finetune(runs.model, ROWS, output=stopped, **SETTINGS).losses == runs.whole.losses
+
+
+def test_stop_ends_a_run_with_its_result_and_on_step_has_had_every_line(runs, tmp_path):
+    lines = []
+    steering = {"callback": gj.Finetuned.stop, "eval_every": 2, "on_step": lines.append}
+    run = gj.finetune(runs.model, ROWS, output=tmp_path, eval_data=0.3, **steering, **SETTINGS)
+    assert [(line["step"], "eval_loss" in line) for line in lines] == [
+        (0, True),
+        (1, False),
+        (2, False),
+        (2, True),
+    ]
+    written = list(map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines()))
+    assert lines == written == run.metrics
+    assert len(run.evaluations[0].samples) == 1
+    assert json.loads((tmp_path / "training.json").read_text())["examples"] == 2
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_patience_keeps_the_best_though_the_run_was_stopped_after_it(runs, tmp_path):
+    """The optimiser learns for two steps, and then climbs."""
+    optimizer = optax.adam(lambda step: 0.02 - 0.04 * (step >= 2))
+    options = SETTINGS | {"learning_rate": None, "optimizer": optimizer, "steps": 50}
+    options |= {"eval_data": ROWS, "eval_every": 1, "eval_max_new_tokens": 0, "patience": 3}
+    models = []
+
+    def fail_at_three(run):
+        models.append(run.model)
+        assert len(run.losses) < 3
+
+    with pytest.raises(AssertionError):
+        gj.finetune(runs.model, ROWS, output=tmp_path, callback=fail_at_three, **options)
+    run = gj.finetune(runs.model, ROWS, output=tmp_path, **options)
+    assert (len(run.losses), run.best_step) == (5, 2)
+    for model in (run.model, runs.model.with_adapter(tmp_path)):
+        jax.tree.map(np.testing.assert_array_equal, model.params, models[1].params)
 
 
 def test_a_second_run_into_the_folder_is_refused(runs, tmp_path):
@@ -223,24 +261,22 @@ def test_a_users_file_with_one_of_our_names_is_refused(runs, tmp_path, name):
 FULL_DISK = """
 import resource, sys, numpy as np
 from gemma_jax import GemmaJaxError
-from gemma_jax.train.folder import RunFolder
+from gemma_jax.train.checkpoint import RunFolder
 folder = RunFolder(sys.argv[1])
 state = {str(i): np.random.default_rng(i).random(9000) for i in range(20)}
 folder.begin([])
 resource.setrlimit(resource.RLIMIT_FSIZE, (20000, 20000))
-for step in range(4, 14):  # Whether other writes outlast the first to fail is a race.
-    try:
-        folder.save(step, state, {})
-    except GemmaJaxError as error:
-        print(error, file=sys.stderr)
+try:
+    folder.save(4, {"state": state}, {})
+except GemmaJaxError as error:
+    print(error)
 """
 
 
-def test_a_full_disk_gives_one_message_and_leaves_the_last_checkpoint(stopped):
-    """In a process of its own, since some tracebacks would come only as it exits."""
+def test_a_full_disk_is_reported_and_leaves_the_last_checkpoint(stopped):
+    """In a process of its own, since the limit can't be kept to one thread."""
     # Without -B, the limit would also cut short any bytecode that an import caches.
     command = [sys.executable, "-B", "-c", FULL_DISK, stopped]
     done = subprocess.run(command, capture_output=True, text=True)
-    lines = done.stderr.splitlines()
-    assert [line.partition(" (")[0] for line in lines] == 10 * [f"Can't write to {stopped}"]
+    assert done.stdout.startswith(f"Can't write to {stopped}")
     assert RunFolder(stopped).steps() == [3]
