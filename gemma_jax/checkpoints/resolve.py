@@ -32,7 +32,7 @@ from gemma_jax.checkpoints.sources import (
     model_file,
     no_weights,
 )
-from gemma_jax.checkpoints.stream import held_in
+from gemma_jax.checkpoints.stream import in_precision
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.config import ModelConfig, preset_names
 from gemma_jax.errors import GemmaJaxError, Option
@@ -85,7 +85,7 @@ def open_checkpoint(
         checkpoint = requantized(checkpoint, requantize_base)
     for index, each in enumerate(adapters):
         if not requantize_base and (trained := _base_precision(adapters, index, quantize)).rounds:
-            checkpoint = held_in(checkpoint, trained)
+            checkpoint = in_precision(checkpoint, trained)
         checkpoint = adapted(checkpoint, each, with_tokenizer=tokenizer is None)
     tokenizer = tokenizer or checkpoint.tokenizer
     stop_ids = stop_ids_of(checkpoint, tokenizer)

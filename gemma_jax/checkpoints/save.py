@@ -26,14 +26,14 @@ from gemma_jax.checkpoints.resolve import open_checkpoint
 from gemma_jax.checkpoints.sources import Source, public_name
 from gemma_jax.checkpoints.stream import (
     BLOCKS_AHEAD,
-    WORRYING_LOSS,
+    MAX_UPDATE_LOSS,
     Block,
     Rounding,
     convert_rows,
     in_order,
-    quantize_that_keeps,
     rounding_to,
     shares_lost,
+    stored_quantize,
     update_sizes,
 )
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, WholeReads
@@ -206,9 +206,9 @@ def check_update_is_kept(
     def lost_by(rounded: Rounding) -> list[str]:
         """Nothing, unless it is most of the update: by its size, or by the number of tensors."""
         shares = shares_lost(checkpoint, sizes, rounded)
-        lost = [name for name, share in shares.items() if share > WORRYING_LOSS]
+        lost = [name for name, share in shares.items() if share > MAX_UPDATE_LOSS]
         error = sum(share**2 * sizes[name] for name, share in shares.items())
-        by_size = error > WORRYING_LOSS**2 * sum(sizes.values())
+        by_size = error > MAX_UPDATE_LOSS**2 * sum(sizes.values())
         return lost if by_size or 2 * len(lost) > len(sizes) else []
 
     if not (lost := lost_by(rounded)):
@@ -363,7 +363,7 @@ def as_checkpoint(
         for name, weight in weights.items()
     }
     checkpoint = Checkpoint(config, tensors)
-    return dataclasses.replace(checkpoint, quantize=quantize_that_keeps(checkpoint))
+    return dataclasses.replace(checkpoint, quantize=stored_quantize(checkpoint))
 
 
 def _tensor(name: str, weight: Any, host: Callable[[], Any]) -> Tensor:

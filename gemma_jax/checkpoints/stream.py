@@ -21,7 +21,7 @@ from gemma_jax.ops.weights import Int4, Quantized, Role
 
 THREADS = min(8, os.cpu_count() or 1)
 BLOCKS_AHEAD = 2 * THREADS  # Blocks that may be waiting for the caller.
-WORRYING_LOSS = 0.5  # The share of an adapter's update that rounding may lose.
+MAX_UPDATE_LOSS = 0.5  # The share of an adapter's update that rounding may lose.
 _SAMPLED_ROWS = 64
 
 # From the name of a tensor and float32 rows of it, to those rows as they would be stored.
@@ -124,7 +124,7 @@ def check_finite(tensor: Tensor, rows: slice, values: np.ndarray) -> np.ndarray:
     return values
 
 
-def quantize_that_keeps(checkpoint: Checkpoint) -> str | None:
+def stored_quantize(checkpoint: Checkpoint) -> str | None:
     """The value of `quantize`, if there is one, that leaves every tensor as it is stored."""
     for quantize in rounding.MODES:
         if all(
@@ -135,7 +135,7 @@ def quantize_that_keeps(checkpoint: Checkpoint) -> str | None:
     return None
 
 
-def held_in(checkpoint: Checkpoint, precision: Precision) -> Checkpoint:
+def in_precision(checkpoint: Checkpoint, precision: Precision) -> Checkpoint:
     """The checkpoint with the values that `load` gives for that dtype and quantize."""
 
     def rounded(tensor: Tensor, role: Role) -> Tensor:
@@ -255,7 +255,7 @@ def lost_updates(
     if dtype == FLOAT32 and quantize is None:
         return []
     shares = shares_lost(checkpoint, sizes, rounding_to(checkpoint, dtype, quantize))
-    return [name for name, share in shares.items() if share > WORRYING_LOSS]
+    return [name for name, share in shares.items() if share > MAX_UPDATE_LOSS]
 
 
 def _sampled_rows(tensor: Tensor) -> slice:

@@ -16,7 +16,7 @@ from gemma_jax.checkpoints.checkpoint import (
 )
 from gemma_jax.checkpoints.gguf.write import with_query_scalar
 from gemma_jax.checkpoints.stream import (
-    WORRYING_LOSS,
+    MAX_UPDATE_LOSS,
     convert_rows,
     in_order,
     measure_update,
@@ -101,7 +101,7 @@ def measure_adapter(
             change = math.sqrt(update / base) if base else float(update > 0)
             report.adapter[name] = {"change": change, "lost": share_lost(update, error)}
     if lost := [
-        name for name, figures in report.adapter.items() if figures["lost"] > WORRYING_LOSS
+        name for name, figures in report.adapter.items() if figures["lost"] > MAX_UPDATE_LOSS
     ]:
         report.warnings.append(
             f"Merging into {quantize or dtype.name} loses most of the adapter's update in "
