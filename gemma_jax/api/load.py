@@ -11,7 +11,7 @@ from gemma_jax import sharding
 from gemma_jax.api.adapters import Unmerged
 from gemma_jax.api.model import Model, PathLike
 from gemma_jax.api.options import PlacementOptions
-from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few
+from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few, metadata_of
 from gemma_jax.checkpoints.fake_quant import AS_STORED
 from gemma_jax.checkpoints.load import abstract_params, load_params, load_weight, weight_shapes
 from gemma_jax.checkpoints.peft.config import Precision
@@ -49,7 +49,7 @@ def load(
     `GEMMA_JAX_CACHE` is empty.
 
     Args:
-        source: A folder, a file, a Hugging Face hub name or "demo". The format is detected.
+        source: A folder, a file, a Hugging Face hub name, a gs:// or kaggle:// address, or "demo".
         adapter: A PEFT adapter, or a list of them to apply in order. The base gets the precision
             that it had in training. An adapter is merged, unless that base was quantised or in
             bfloat16, or merging would round its update away.
@@ -191,15 +191,9 @@ def placed_model(
     return Model(
         plan.config,
         params,
-        checkpoint.tokenizer,
-        checkpoint.stop_ids,
-        checkpoint.name,
-        target,
-        plan.cache_dtype,
-        history,
-        origin=checkpoint.origin,
-        sampling=checkpoint.sampling,
+        target=target,
+        cache_dtype=plan.cache_dtype,
         adapter=adapter,
-        embedding_settings=checkpoint.embedding_settings,
         suppressed_ids=checkpoint.suppressed_ids,
+        **metadata_of(checkpoint) | {"history": history},
     )

@@ -28,7 +28,8 @@ DEMO_NOTICE = (
 
 
 def add_model_flags(
-    parser: argparse.ArgumentParser, about: str = "a folder, a file or a hub name (demo)"
+    parser: argparse.ArgumentParser,
+    about: str = "a folder, a file, a hub name, gs:// or kaggle:// (demo)",
 ) -> None:
     group = parser.add_argument_group("model")
     group.add_argument("--model", metavar="M", help=about)

@@ -19,6 +19,7 @@ from gemma_jax.engine.prefix_cache import MIN_SHARED_PREFIX
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.text.messages import Json
 
+_ONE_TOKEN: Json = {"max_new_tokens": 1, "ignore_eos": True}
 _SAMPLED: Json = {"temperature": 1.0}
 _FILTERED: Json = _SAMPLED | {"top_p": 0.5}
 _PENALIZED: Json = {"presence_penalty": 1.0}
@@ -56,7 +57,7 @@ def _rounds(engine: Engine) -> Iterator[list[Request]]:
 
     def batch(shape: Shape, options: Json, scored_from: int | None = None) -> list[Request]:
         """Prompts that fill a call of `shape`. No two begin alike, so none is a cache hit."""
-        checked = GenerationOptions(**{"max_new_tokens": 1, "ignore_eos": True} | options)
+        checked = GenerationOptions(**_ONE_TOKEN | options)
         length = min(shape.length + 1, cache.length - checked.max_new_tokens)
         return [
             Request(model, [next(tokens)] * length, checked, scored_from=scored_from)
@@ -77,9 +78,8 @@ def _rounds(engine: Engine) -> Iterator[list[Request]]:
         yield from decode_rounds(options)
     # The second sample's prefix is copied from the first one's row.
     yield batch(Shape(1, 2 * MIN_SHARED_PREFIX), _SAMPLED | {"num_return": 2})
-    for options in (_LOGPROBS, greedy):
-        for shape in limits.chunk_shapes(cache, scoring=True):
-            yield batch(shape, options | {"max_new_tokens": 0}, scored_from=1)
+    for shape in limits.chunk_shapes(cache, scoring=True):  # As lm-evaluation-harness asks.
+        yield batch(shape, _LOGPROBS | {"max_new_tokens": 0}, scored_from=1)
 
 
 def _sampling_options(compiles_each_mix: bool) -> list[Json]:

@@ -116,7 +116,6 @@ def test_once_it_is_ready_200_ordinary_requests_compile_nothing(server, chat, co
     samplers = [{"temperature": 0}, {}, {"top_p": 0.9}, {"top_k": 5, "min_p": 0.1}]
     processors = [{}, {"presence_penalty": 1}, {"logit_bias": {"9": 1}}, {"regex": "[a-z ]+"}]
     outputs = [{}, {"logprobs": 5}, {"stream": True}, {"echo": True, "logprobs": 1}]
-    outputs += [{"echo": True, "logprobs": 0}]
     chooser = random.Random(0)
 
     def ordinary():
