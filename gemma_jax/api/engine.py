@@ -36,8 +36,8 @@ Adapters = Mapping[str, str | os.PathLike[str]]
 
 _HEARTBEAT_SECONDS = 1.0  # Other processes wait for the leader in a call that can time out.
 _BURST_GAP_SECONDS, _BURST_GAPS = 0.003, 30
-# For a server. Clients can ask for over a thousand shapes, and each program holds 5 MiB or more.
-MAX_PROGRAMS = 256
+# For a server. Clients can ask for over a thousand shapes, and each program holds megabytes.
+MAX_PROGRAMS = 512
 
 
 class Engine:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from gemma_jax.config import ModelConfig, preset_names
-from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.errors import GemmaJaxError, Option, warn
 
 _HINT = ("Set the option ", Option("config"), " to a preset's name or the model's config.json.")
 
@@ -60,8 +60,36 @@ def config_for(shapes: Shapes, vocab_size: int, given: ModelConfig | None) -> Mo
     return dataclasses.replace(given, vocab_size=vocab_size)
 
 
+def resized_gemma(shapes: Shapes, head_dim: int) -> ModelConfig:
+    """A Gemma of no released size. What shapes don't show is its generation's, with a warning."""
+    nearest = preset_for(shapes, any_depth=True)
+    fields = {"num_layers": shapes.layers}
+    if nearest is None:
+        nearest = _typical_release(shapes)
+        fields |= {
+            "width": shapes.width,
+            "mlp_width": shapes.mlp_width,
+            "head_dim": head_dim,
+            "query_scalar": head_dim,
+            "num_heads": shapes.query_rows // head_dim,
+            "num_kv_heads": shapes.key_rows // head_dim,
+        }
+    config = ModelConfig.from_dict(ModelConfig.preset(nearest).to_dict() | fields)
+    warn(
+        f"The checkpoint has no config, and no preset has its shapes. Assuming a head size of "
+        f"{config.head_dim}, a query scalar of {config.query_scalar:g}, and the window, caps and "
+        f"RoPE of {nearest}. {''.join(map(str, _HINT))}"
+    )
+    return config
+
+
+def _typical_release(shapes: Shapes) -> str:
+    if shapes.query_key_norms:
+        return "gemma3-1b"
+    return "gemma2-9b" if shapes.post_norms else "gemma-7b"
+
+
 def _released_gemma(shapes: Shapes, preset: str | None) -> ModelConfig:
-    """Shapes don't show the window, the caps, the query scale or RoPE, so nothing is guessed."""
     if preset is None:
         raise GemmaJaxError(
             f"The checkpoint has no config, and no preset has its shapes ({shapes}). ", *_HINT

@@ -1,6 +1,6 @@
 """Linux limits a process's memory mappings, usually to 65,530, and XLA aborts at that limit.
 
-A program compiled for a CPU holds about 20 for each layer of the model, as long as it is kept.
+A program compiled for a CPU holds about 20 for each layer that it runs, as long as it is kept.
 """
 
 import threading

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, assemble
 from gemma_jax.checkpoints.files import parsing
 from gemma_jax.checkpoints.orbax.arrays import Arrays
-from gemma_jax.checkpoints.shapes import Shapes, config_for
+from gemma_jax.checkpoints.shapes import Shapes, config_for, preset_for, resized_gemma
 from gemma_jax.checkpoints.tensor import Tensor
 from gemma_jax.config import MAX_LAYERS, ModelConfig
 from gemma_jax.errors import GemmaJaxError, Option
@@ -67,6 +67,8 @@ def read_google(folder: Path, given: ModelConfig | None) -> Checkpoint:
             post_norms="layers.0.post_mlp_norm" in found,
             query_key_norms="layers.0.attention.query_norm" in found,
         )
+        if given is None and preset_for(shapes) is None:
+            given = resized_gemma(shapes, _head_dim(arrays))
         config = config_for(shapes, vocab_size, given)
     origin = Origin(skipped_towers=any(map(VISION.search, parameter_names(arrays))))
     return dataclasses.replace(assemble(config, found, lambda name: name), origin=origin)
@@ -104,6 +106,13 @@ def parameter_names(arrays: Arrays) -> dict[str, str]:
     names = {_path(name): name for name in (*factors, *arrays.drivers)}
     in_state = [path for path in names if path.startswith("params.")]
     return {path.removeprefix("params."): names[path] for path in in_state or names}
+
+
+def _head_dim(arrays: Arrays) -> int:
+    """The query projection keeps its heads apart, so its last axis is one head."""
+    names = parameter_names(arrays)
+    query = next(path for path in names if path.endswith(("q_einsum", "qkv_einsum")))
+    return arrays.open(names[query]).shape[-1]
 
 
 def _path(name: str) -> str:
