@@ -64,8 +64,11 @@ def compile_case(
     step = lower_step(plan, mesh, target) if plan.batch == 1 else []
     stages = [(name, lowered.compile()) for name, lowered in prefills + scorings + step]
     largest = max(working_bytes(stage) for _, stage in stages)
-    estimates = [plan.temporaries.decode(plan.pool), plan.temporaries.prefill(plan.pool)]
-    estimates += [plan.temporaries.scoring(plan.pool)] if scoring else []
+    estimates = [
+        plan.temporaries.decode(plan.cache_shape),
+        plan.temporaries.prefill(plan.cache_shape),
+    ]
+    estimates += [plan.temporaries.scoring(plan.cache_shape)] if scoring else []
     copies = [table_copies(stage.as_text(), plan, mesh) for _, stage in stages]
     layers = [stage.as_text() for name, stage in stages[: len(prefills)] if name == "run_layer"]
     return row | {

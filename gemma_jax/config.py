@@ -1,6 +1,7 @@
 """The shape of a model. Gemma 1 to 4 and Llama are different values of one `ModelConfig`."""
 
 import dataclasses
+import functools
 import itertools
 import json
 from dataclasses import dataclass
@@ -232,7 +233,7 @@ class ModelConfig:
     def num_layers(self) -> int:
         return len(self.layer_kinds)
 
-    @property
+    @functools.cached_property
     def layers(self) -> tuple[LayerSpec, ...]:
         """Derived, so that a stored config doesn't change when `LayerSpec` gains a field."""
         return tuple(map(self._layer, range(self.num_layers)))

@@ -23,6 +23,11 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def named(events, *stages):
+    """How many of those programs are one of the engine's `stages`."""
+    return sum(event.get("fun_name") in {f"jit({stage})" for stage in stages} for event in events)
+
+
 def counted(model, prompt, **options):
     """One request's result, and the counters of the engine that ran it."""
     with gj.Engine(model, batch_size=options.pop("batch_size", None)) as engine:

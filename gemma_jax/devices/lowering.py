@@ -50,5 +50,5 @@ def lower_chunks(
 def dry_runner(plan: Plan, mesh: AnyMesh, target: Target, compiles: bool = True) -> DryRunner:
     weights = Weights(plan.config, plan.params(mesh), target, plan.cache_dtype, math.inf)
     runner = DryRunner(weights, compiles)
-    runner.shape, runner.kv_cache = plan.pool, plan.cache(mesh)
+    runner.shape, runner.kv_cache = plan.cache_shape, plan.cache(mesh)
     return runner

@@ -42,7 +42,7 @@ class Plan:
         return ops.backend_for(Target(self.platform, native_bfloat16=self.native_bfloat16))
 
     @property
-    def pool(self) -> Shape:
+    def cache_shape(self) -> Shape:
         """The shape that `generate` would have grown the KV cache to."""
         return Shape(self.batch, cache_length(self.context, self.config.context_length, self.batch))
 
@@ -75,7 +75,9 @@ class Plan:
         """An abstract KV cache."""
         if self.config.embedding_size:
             return ()
-        shapes = jax.eval_shape(lambda: init_cache(self.config, *self.pool, self.cache_dtype))
+        shapes = jax.eval_shape(
+            lambda: init_cache(self.config, *self.cache_shape, self.cache_dtype)
+        )
         return _placed(shapes.layers, sharding.cache_sharding(shapes.layers, mesh))
 
     @functools.cached_property
@@ -85,7 +87,7 @@ class Plan:
         return {
             "weights": device_bytes(self.params(mesh)),
             "cache": device_bytes(self.cache(mesh)),
-            "prefill": self.temporaries.largest(self.pool),
+            "prefill": self.temporaries.largest(self.cache_shape),
         }
 
     @property

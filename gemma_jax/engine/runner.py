@@ -117,16 +117,14 @@ class Runner:
         self.weights = weights
         self.kv_cache: KVCache = ()
         self.shape = Shape(0, 0)
+        self._programs: dict[object, Program] = {}
         backend = ops.backend_for(weights.target)
         self._in_place, self._fixed_steps = backend.reads_in_place, backend.fixed_steps
 
     def launch(self, stage: Callable[..., Any], *arrays: object, **static: object) -> Any:
         """Start a stage's program. Its result is ready when it has been read."""
         with launching(self.weights.target.mesh):
-            return self.program(stage, static)(*arrays)
-
-    def program(self, stage: Callable[..., Any], static: dict[str, object]) -> Program:
-        return compiled(stage, self.weights.config, self.weights.target, **static)
+            return self._call(stage, *arrays, **static)
 
     def allocate(self, shape: Shape) -> None:
         jax.block_until_ready(self.kv_cache)
@@ -219,11 +217,24 @@ class Runner:
             CacheLength(self.shape.length if weights.edits else 0),
         )
 
+    def _call(self, stage: Callable[..., Any], *arrays: object, **static: object) -> Any:
+        return self._program(stage, static)(*arrays)
+
+    def _program(self, stage: Callable[..., Any], static: dict[str, object]) -> Program:
+        """Hashing the config for each layer would add a tenth to the host's time for a step."""
+        key = stage, *static.values()
+        if key not in self._programs:
+            self._programs[key] = compiled(
+                stage, self.weights.config, self.weights.target, **static
+            )
+        return self._programs[key]
+
     def _run_model(self, inputs: ModelInput, only_cache: bool = False) -> HeadInput:
         config, params = self.weights.config, self.weights.params
-        self.kv_cache, head_input = programs.run_model(
-            config, params, self.kv_cache, inputs, self.launch, only_cache
-        )
+        with launching(self.weights.target.mesh):
+            self.kv_cache, head_input = programs.run_model(
+                config, params, self.kv_cache, inputs, self._call, only_cache
+            )
         return head_input
 
     def _sample(
@@ -334,14 +345,13 @@ class DryRunner(Runner):
         self._outputs: dict[object, Any] = {}
         self.lowered: list[tuple[str, Lowered]] = []  # Each distinct program, by its stage's name.
 
-    def launch(self, stage: Callable[..., Any], *arrays: object, **static: object) -> Any:
-        program = self.program(stage, static)
+    def _call(self, stage: Callable[..., Any], *arrays: object, **static: object) -> Any:
+        program = self._program(stage, static)
         leaves, structure = jax.tree.flatten(arrays)
         key = program, structure, tuple(np.shape(leaf) for leaf in leaves)
         if key not in self._outputs:
-            with jax.set_mesh(cast(Mesh, self.weights.target.mesh or sharding.NO_MESH)):
-                lowered = program.jitted.lower(*arrays)
-                outputs = (lowered.compile() if self._compiles else lowered).out_info
+            lowered = program.jitted.lower(*arrays)
+            outputs = (lowered.compile() if self._compiles else lowered).out_info
             self.lowered.append((stage.__name__, lowered))
             self._outputs[key] = jax.tree.map(_without_layout, outputs)
         return self._outputs[key]

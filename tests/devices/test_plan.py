@@ -111,5 +111,5 @@ def test_the_pool_that_the_engine_chooses_for_a_t4_fits_by_plan(preset, quantize
     limits = Weights(config, alone.params(mesh), alone.backend.target, "bfloat16", free).limits()
     for prompts in (17, 128):
         chosen = dataclasses.replace(alone, batch=limits.cache_rows(prompts, 512))
-        snapshots = limits.snapshot_bytes_beside(chosen.pool)
+        snapshots = limits.snapshot_bytes_beside(chosen.cache_shape)
         assert chosen.total + snapshots <= chosen.memory["weights"] + free

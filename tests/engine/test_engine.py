@@ -12,7 +12,7 @@ import pytest
 import gemma_jax as gj
 from gemma_jax.api import loaded
 from tests import tiny
-from tests.spies import compilations, counted
+from tests.spies import compilations, counted, named
 
 OPTIONS = [
     {},
@@ -58,7 +58,7 @@ def test_under_random_load_a_request_equals_itself_alone_and_the_uncached_pass(f
         np.testing.assert_allclose(out.logprobs, chosen, atol=1e-4 * np.abs(logits).max())
 
 
-def test_a_mixed_load_of_200_requests_compiles_at_most_20_programs_and_keeps_rows_busy():
+def test_a_mixed_load_of_200_requests_compiles_each_layer_at_most_20_times_and_keeps_rows_busy():
     _, ours = tiny.pair(max_position_embeddings=8192, intermediate_size=72)
     rng, start = random.Random(0), tiny.random_ids(90)
     with compilations() as events, gj.Engine(ours) as engine:
@@ -74,7 +74,8 @@ def test_a_mixed_load_of_200_requests_compiles_at_most_20_programs_and_keeps_row
         ]
         written = sum(len(request.result().tokens) for request in requests)
         stats = engine.stats()
-    assert len(events) <= 20
+    assert 0 < named(events, "run_layer") <= 20 * len(set(ours.config.layers))
+    assert named(events, "decode") == 0
     assert written == stats["new_tokens"] >= 0.85 * stats["row_steps"]
     assert (stats["running"], stats["waiting"]) == (0, 0)
 
@@ -167,7 +168,7 @@ def test_cancelling_frees_the_row_and_closing_ends_all_that_is_left(demo):
 
 
 def test_if_the_engine_dies_its_requests_fail_and_none_hangs(demo):
-    wrong = dataclasses.replace(demo, params=dataclasses.replace(demo.params, layers=()))
+    wrong = dataclasses.replace(demo, params=dataclasses.replace(demo.params, embedding=None))
     with gj.Engine(wrong) as engine, pytest.raises(gj.GemmaJaxError, match="engine failed"):
         list(engine.submit("one"))
 
@@ -176,7 +177,7 @@ def test_what_cannot_fit_is_refused_with_what_would_and_harms_no_other(demo, mon
     with pytest.raises(gj.GemmaJaxError, match=r"Pass batch_size=\d+ or fewer"):
         demo.generate(["one", "two"], batch_size=10**9)
     row = gj.init_cache(demo.config, 1, 512).nbytes
-    monkeypatch.setattr(loaded, "spare_memory", lambda params: 4 * row)
+    monkeypatch.setattr(loaded, "spare_memory", lambda params: 7 * row)
     with pytest.raises(gj.GemmaJaxError, match="Pass batch_size=2 or fewer"):
         gj.Engine(demo, batch_size=3)
     with gj.Engine(demo, batch_size=2) as engine:

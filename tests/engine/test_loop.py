@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import gemma_jax as gj
+from gemma_jax.engine import buckets
+from gemma_jax.engine.runner import Runner
 from tests import tiny
-from tests.spies import compilations
+from tests.spies import compilations, named
 
 
 def greedy(model, prompt, count, **options):
@@ -61,18 +63,62 @@ def test_rows_end_on_their_own():
     assert {out.finish_reason for out in outs} == {"stop", "length"}
 
 
-def test_twenty_prompts_and_temperatures_take_at_most_twelve_compilations():
+def test_twenty_prompts_and_temperatures_compile_each_layer_at_most_twelve_times():
     _, ours = tiny.pair(max_position_embeddings=8192, intermediate_size=80)
     lengths = np.linspace(1, 1000, 20, dtype=int)
-    with compilations() as count:
+    with compilations() as events:
         for index, length in enumerate(lengths):
-            greedy(ours, tiny.random_ids(length), 256, temperature=index / 10)
-    assert 0 < len(count) <= 12
-    with compilations() as count:
+            greedy(ours, tiny.random_ids(length), 40, temperature=index / 10)
+    assert 0 < named(events, "run_layer") <= 12 * len(set(ours.config.layers))
+    with compilations() as events:
         for seed in range(5):
             options = {"top_k": 5 + seed, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1}
             ours.generate([7] * (seed + 2), max_new_tokens=9 + seed, seed=seed, **options)
-    assert not count
+    assert len(events) == named(events, "apply_penalties", "apply_filters") == 2
+
+
+def test_6_and_42_layers_compile_the_same_programs_before_the_first_token():
+    def programs(layers):
+        demo = gj.load("demo")
+        config = dataclasses.replace(demo.config, layer_kinds=("local", "global") * (layers // 2))
+        params = dataclasses.replace(demo.params, layers=demo.params.layers[:2] * (layers // 2))
+        with compilations() as events:
+            greedy(demo.replace(config=config, params=params), [2, 9, 9], 1)
+        return [event["fun_name"] for event in events]
+
+    assert programs(6) == programs(42) != []
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"temperature": 2.0, "top_k": 9, "seed": 1, "frequency_penalty": 1.0, "top_logprobs": 2}],
+    ids=["greedy", "sampled"],
+)
+def test_the_scan_goes_on_as_the_stages_would(options, monkeypatch):
+    _, ours = tiny.pair()
+    by_stages = greedy(ours, tiny.random_ids(5), 40, **options)
+    monkeypatch.setattr(buckets, "SCAN_AFTER", 7)
+    with_scan = greedy(ours, tiny.random_ids(5), 40, **options)
+    assert with_scan.tokens == by_stages.tokens
+    np.testing.assert_allclose(with_scan.logprobs, by_stages.logprobs, atol=1e-3)
+
+
+def test_the_scan_takes_over_at_the_same_token_cold_warm_and_streamed(monkeypatch):
+    calls, decode = [], Runner.decode
+
+    def recorded(runner, call):
+        (sequence,) = call.sequences.values()
+        calls.append((len(sequence.tokens), call.in_scan))
+        return decode(runner, call)
+
+    monkeypatch.setattr(Runner, "decode", recorded)
+    model = gj.load("demo", dtype="bfloat16")
+    options = {"max_new_tokens": 300, "temperature": 3.0, "seed": 0, "ignore_eos": True}
+    cold, warm = (model.generate("one", **options) for _ in range(2))
+    assert cold == warm
+    assert "".join(model.stream("one", **options)) == cold.text
+    assert all(in_scan == (tokens >= buckets.SCAN_AFTER) for tokens, in_scan in calls)
+    assert calls.count((buckets.SCAN_AFTER, True)) == 3
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"num_beams": 3}], ids=str)

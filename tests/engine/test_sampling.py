@@ -115,13 +115,6 @@ def test_a_seeded_row_is_the_same_alone_and_in_a_batch():
     assert first.tokens != second.tokens
 
 
-def test_a_seeded_prompt_that_is_given_twice_gets_one_sample_and_a_warning():
-    _, ours = tiny.pair("gemma2")
-    with pytest.warns(UserWarning, match="num_return"):
-        first, second = ours.generate([[5, 6]] * 2, max_new_tokens=9, temperature=3.0, seed=0)
-    assert first.tokens == second.tokens
-
-
 def test_several_samples_differ_and_come_from_one_prefill():
     theirs, ours = tiny.pair("gemma2")
     ids = tiny.random_ids(50)

@@ -229,7 +229,7 @@ def test_every_request_equals_the_same_request_alone(seed, rows, window, **chang
         assert found == (
             expected[: len(found)] if sequence.finish_reason == "cancelled" else expected
         )
-    assert engine.pool.snapshots.size <= engine.limits.snapshot_bytes
+    assert engine.cache.snapshots.size <= engine.limits.snapshot_bytes
 
 
 @pytest.mark.parametrize("rows", [1, 4, 32])
@@ -274,8 +274,8 @@ def test_snapshots_stay_within_their_bound_and_the_oldest_go_first():
     engine, _ = scheduler(1, memory=4000)
     prompts = [tokens(100, i // 2) + tokens(30, 100 + i) for i in range(12)]
     finish(engine, [Sequence(prompt, 30) for prompt in prompts])
-    assert engine.pool.snapshots.size == 2 * BLOCK <= engine.limits.snapshot_bytes
-    assert [snapshot.ids[:100] for snapshot in engine.pool.snapshots] == [
+    assert engine.cache.snapshots.size == 2 * BLOCK <= engine.limits.snapshot_bytes
+    assert [snapshot.ids[:100] for snapshot in engine.cache.snapshots] == [
         tokens(100, 4),
         tokens(100, 5),
     ]
