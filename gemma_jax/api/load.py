@@ -176,7 +176,7 @@ def placed_model(
     def shardings(spec: TensorSpec, weight: Any) -> Any:
         return sharding.weight_sharding(plan.config, target.mesh, spec.axes, weight)
 
-    history, adapter = checkpoint.history, None
+    metadata, adapter = metadata_of(checkpoint), None
     if parts is None:
         make_params = abstract_params if abstract else load_params
         params = make_params(checkpoint, plan.dtype, plan.quantize, shardings)
@@ -187,7 +187,8 @@ def placed_model(
             lambda spec, dtype: make_weight(base, spec, dtype, None, shardings),
         )
         if len(checkpoint.adapters) == 1:  # Several can't be written or trained as one adapter.
-            history, adapter = history[:-1], parts.adapter_state()
+            metadata["history"] = checkpoint.history[:-1]
+            adapter = parts.adapter_state()
     return Model(
         plan.config,
         params,
@@ -195,5 +196,5 @@ def placed_model(
         cache_dtype=plan.cache_dtype,
         adapter=adapter,
         suppressed_ids=checkpoint.suppressed_ids,
-        **metadata_of(checkpoint) | {"history": history},
+        **metadata,
     )

@@ -108,7 +108,12 @@ class Model(LoadedModel):
 
     @overload  # An array's type doesn't say whether it is one prompt or several.
     def generate(
-        self, prompt: np.ndarray | jax.Array, **options: object
+        self,
+        prompt: np.ndarray | jax.Array,
+        *,
+        batch_size: int | None = None,
+        progress: bool = False,
+        **options: object,
     ) -> Completion | list[Completion] | list[list[Completion]]: ...
 
     @shows_options(GenerationOptions)

@@ -64,7 +64,7 @@ def _convert(tensor: Tensor, role: Role, rows: slice, dtype: np.dtype, quantize:
             return check_finite(tensor, rows, tensor.read(rows).astype(dtype, copy=False))
         if tensor.codes and tensor.mode == mode:
             kept = tensor.codes(rows)
-            check_finite(tensor, rows, kept.scales)
+            check_finite(tensor, rows, np.asarray(kept.scales))
             return dataclasses.replace(kept, dtype=dtype)
         return rounding.quantize(check_finite(tensor, rows, tensor.floats(rows)), mode, dtype)
 
