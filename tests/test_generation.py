@@ -177,9 +177,13 @@ def test_a_full_context_is_an_error_that_keeps_the_history(demo):
     assert chat.send(QUESTIONS[1], max_new_tokens=9).tokens
 
 
-def test_two_user_messages_in_a_row_are_refused(demo):
+def test_two_user_messages_in_a_row_are_joined_and_an_unknown_role_is_refused(demo):
+    history = [{"role": "user", "content": "a"}, {"role": "user", "content": "b"}]
+    reply = demo.chat(messages=history[:1]).send(history[1], max_new_tokens=3)
+    assert reply == demo.chat().send("a\n\nb", max_new_tokens=3)
+    assert demo.chat(messages=history).messages == history
     with pytest.raises(gj.GemmaJaxError, match=r"(?i)message"):
-        demo.chat(messages=[{"role": "user", "content": "a"}] * 2)
+        demo.chat(messages=[{"role": "narrator", "content": "a"}])
 
 
 def test_turns_from_several_threads_are_taken_one_after_the_other(babbler):
