@@ -23,7 +23,6 @@ from benchmarks.compiled import (
     shortened,
     table_copies,
     target_of,
-    temporary_bytes,
 )
 from gemma_jax import ops, sharding
 from gemma_jax.devices.catalog import parse_devices
@@ -103,7 +102,7 @@ def training(case: str, mesh: Mesh) -> dict[str, Any]:
     return {
         "case": case,
         "peak": peak_bytes(step),
-        "temporary_bytes": temporary_bytes(step),
+        "temporary_bytes": step.memory_analysis().temp_size_in_bytes,
         "table_copies": table_copies(step.as_text(), plan, mesh),
         "largest_gather": largest_gather(step.as_text()),
     }

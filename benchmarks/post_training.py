@@ -41,7 +41,7 @@ def rows_for(method: str) -> list[dict[str, Any]]:
 
     draw = random.Random(0)
     if method == "grpo":
-        return [{"prompt": turn("user", f"Say only the word {w}."), "word": w} for w in WORDS]
+        return [{"prompt": turn("user", f"Repeat this word: {w}"), "word": w} for w in WORDS]
     if method == "dpo":  # The preferred answer is polite.
         sentences = [f"It is {' and '.join(draw.sample(WORDS, draw.randint(1, 8)))}" for _ in WORDS]
         return [
@@ -136,7 +136,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("methods", nargs="*", default=list(RUNS), help=f"of {', '.join(RUNS)}")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float32"))
-    parser.add_argument("--steps", type=int, default=30, help="of our GRPO and DPO runs")
+    parser.add_argument("--steps", type=int, default=40, help="of our GRPO and DPO runs")
     parser.add_argument("--timed", type=int, default=4)
     parser.add_argument("--engine", choices=RUNS["sft"], help="run only this one, in this process")
     args = parser.parse_args()

@@ -27,6 +27,12 @@ _METHOD_OPTIONS: dict[str, dict[str, object]] = {
     "grpo": {"beta": 0.0, "loss_type": "dapo", "num_generations": 8, **_SAMPLING},
     "distill": {"max_length": None, "dropout": None, "beta": 1.0, **_SAMPLING},
 }
+# What a method does anyway, so asking for it is no error.
+_IMPLIED: dict[str, dict[str, object]] = {
+    "dpo": {"pack": True, "dropout": 0, "eval_max_new_tokens": 0},
+    "grpo": {"pack": True, "dropout": 0},
+    "distill": {"pack": True},
+}
 _LOSS_TYPES = {"dpo": ("sigmoid", "ipo", "hinge"), "grpo": ("dapo", "grpo", "dr_grpo")}
 # For a LoRA, and for a full fine-tune.
 _LEARNING_RATES = {
@@ -268,7 +274,9 @@ class TrainingOptions(OptionTable):
     def _apply_method(self) -> None:
         """Refuse the other methods' options, and fill in the defaults of this one's."""
         for method, names in _METHOD_OPTIONS.items():
-            if given := [name for name in self.given(*names) if not self.takes(name)]:
+            foreign = [name for name in self.given(*names) if not self.takes(name)]
+            implied = _IMPLIED.get(self.method, {})
+            if given := [name for name in foreign if getattr(self, name) != implied.get(name)]:
                 raise GemmaJaxError(
                     Option(given[0]),
                     " isn't an option of ",

@@ -103,10 +103,11 @@ def test_the_loss_falls_on_answers_and_their_ending_tokens(demo, tokenizer, row,
         new = tokenizer.encode(part, add_special_tokens=False)
         ids, labels = ids + new, labels + (new if index % 2 else [-1] * len(new))
     options = TrainingOptions(chat=chat, batch_size=1)
-    batch = read_dataset(demo, [row], options).batch_for(0, options)
+    task = Task(demo, options, read_dataset(demo, [row], options))
+    (batch,), _ = Supervised(task).batches(0, None)
     padding = [-1] * (-len(labels) % 16)
-    assert batch.tokens[0, 0].tolist() == ids[:-1] + padding
-    assert batch.labels[0, 0].tolist() == labels + padding
+    assert batch.tokens[0].tolist() == ids[:-1] + padding
+    assert batch.labels[0].tolist() == labels + padding
 
 
 def test_every_kind_of_file_gives_the_same_examples(demo, tmp_path):

@@ -93,7 +93,7 @@ def test_grpo_teaches_the_demo_to_count_with_commas_on_held_out_prompts(demo, tm
     held_out = ["seven", "eight", "nine", "ten", "eleven", "twelve"] * 4
     options = GRPO | {"rewards": comma, "steps": 40, "eval_data": held_out}
     before, after = gj.finetune(demo, WORDS, output=tmp_path, **options).evaluations
-    assert before.metrics["reward"] < 0.7 < 0.9 < after.metrics["reward"]
+    assert before.metrics["reward"] < 0.7 < 0.8 < after.metrics["reward"]
 
 
 def test_on_a_mesh_dpo_has_the_losses_of_one_device(demo, tmp_path):

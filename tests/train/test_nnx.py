@@ -33,6 +33,7 @@ def test_an_optimizer_trains_only_the_adapter_over_a_quantised_base(base_folder)
     module.add_lora(4, modules=["up_proj"], rngs=nnx.Rngs(0))
     assert len(jax.tree.leaves(nnx.state(module, LoRAParam))) == 2 * model.config.num_layers
     optimizer = nnx.Optimizer(module, optax.adam(1e-2), wrt=LoRAParam)
+    nnx.update(optimizer, jax.device_put(nnx.state(optimizer), model.params.final_norm.sharding))
 
     @nnx.jit
     def step(module, optimizer):
