@@ -49,7 +49,8 @@ _BATCH_ROWS = 2
 _HELD_OUT_SHARE = 1 / 16
 # The learning rate is this over the root of the number of steps. Adam moves a scale whose gradient
 # is only noise in a random walk, which then stays as short in a long run as in a short one.
-_STEP_BUDGET = 0.015
+# On SmolLM2-135M, 0.012 still helps, and 0.035 doubles the divergence.
+_STEP_BUDGET = 0.006
 
 
 def calibrated(
@@ -170,6 +171,8 @@ class _Distiller:
 
     def __init__(self, teacher: Model, steps: int) -> None:
         self._params = teacher.params
+        # An array that is left uncommitted at first would make the second step compile again.
+        self._place = functools.partial(jax.device_put, device=teacher.params.final_norm.sharding)
         rate = optax.linear_schedule(_STEP_BUDGET / math.sqrt(steps), 0, steps)
         self._optimizer = optax.adam(rate, eps=1e-12)
         loss = jax.value_and_grad(functools.partial(_mean_divergence, teacher.config))
@@ -183,8 +186,8 @@ class _Distiller:
             updates, state = self._optimizer.update(gradient, state)
             return optax.apply_updates(factors, updates), state
 
-        on_device, factors = jax.device_put((matrices, _ones(matrices)))
-        state = self._optimizer.init(factors)
+        on_device, factors = self._place((matrices, _ones(matrices)))
+        state = self._place(self._optimizer.init(factors))
         title = "Tuning scales"
         with progress_bar(
             total=len(batches), shown=progress, unit="step", description=title
@@ -206,7 +209,7 @@ class _Distiller:
         title, total = "Comparing", len(candidates) * len(batches)
         with progress_bar(total=total, shown=progress, unit="step", description=title) as bar:
             for matrices in candidates:
-                weights = (*jax.device_put((_ones(matrices), matrices)), self._params)
+                weights = (*self._place((_ones(matrices), matrices)), self._params)
                 found = [float(self._loss_and_gradient(*weights, tokens)[0]) for tokens in batches]
                 losses.append(np.mean(found))
                 bar.update(len(batches))
