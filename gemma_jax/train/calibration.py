@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 import warnings
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -158,7 +158,7 @@ def _with_error_feedback(
                 weight, plain = checkpoint.tensors[name].whole().astype(FLOAT32), rounded[name]
                 found = gptq.round_with_feedback(weight, plain.scales, hessians[name], rows.size)
                 codes, scales = jax.device_get(found)
-                packed = pack(codes.reshape(*scales.shape, -1))
+                packed: Any = pack(codes.reshape(*scales.shape, -1))
                 corrected[name] = dataclasses.replace(plain, codes=packed, scales=scales)
             bar.update()
 

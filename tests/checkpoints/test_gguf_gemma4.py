@@ -120,6 +120,18 @@ def test_other_layouts_of_the_tensors_give_the_same_model(whole, tmp_path, monke
     assert_same_model(write_gguf(model, tmp_path / "m.gguf", change), folder)
 
 
+def test_q4_0_experts_keep_their_codes_when_gate_and_up_are_stored_apart(whole, tmp_path):
+    def change(writer, tensors):
+        halves = np.split(tensors.pop("blk.1.ffn_gate_up_exps.weight"), 2, axis=1)
+        for name, half in zip(("gate", "up"), halves, strict=True):
+            stored = gguf.quantize(half, KINDS.Q4_0)
+            writer.add_tensor(f"blk.1.ffn_{name}_exps.weight", stored, raw_dtype=KINDS.Q4_0)
+
+    path = write_gguf(whole[0], tmp_path / "m.gguf", change)
+    kept = gj.load(path, quantize="int4").params.layers[1].experts.gate_and_up
+    np.testing.assert_array_equal(kept.dense(), gj.load(path).params.layers[1].experts.gate_and_up)
+
+
 def test_quantised_experts_have_the_packages_bytes_and_routers_stay_exact(whole, tmp_path):
     model, folder = whole
     convert(folder, tmp_path / "m.gguf", quantize="q4_0", dtype="float16")

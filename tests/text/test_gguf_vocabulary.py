@@ -55,6 +55,15 @@ def test_a_sentencepiece_vocabulary_gives_sentencepieces_ids(name, request, text
     agrees()
 
 
+def test_turn_markers_that_a_file_types_as_ordinary_pieces_are_still_control_tokens(gemma_model):
+    """As has been reported of Google's Gemma 3 QAT files."""
+    right = from_sentencepiece(gemma_model)
+    pairs = zip(right["tokenizer.ggml.tokens"], right["tokenizer.ggml.token_type"], strict=True)
+    wrong = right | metadata(token_type=[1 if "_of_turn" in name else kind for name, kind in pairs])
+    text = "<start_of_turn>user\nHello<end_of_turn>\n"
+    assert tokenizer_from_gguf(wrong).encode(text) == tokenizer_from_gguf(right).encode(text)
+
+
 def test_it_exports_files_that_transformers_reads(gemma_model, tmp_path):
     ours = tokenizer_from_gguf(from_sentencepiece(gemma_model) | {"tokenizer.chat_template": "T"})
     for name, data in ours.files().items():

@@ -71,7 +71,9 @@ def test_weights_that_are_on_a_grid_stay_on_it(tmp_path):
 
 
 def test_gemma_4s_experts_shared_keys_and_per_layer_inputs_calibrate(tmp_path):
-    source = producers.saved(tiny.reference("gemma4", vocab_size=512), tmp_path / "hf")
+    source = producers.saved(
+        tiny.reference("gemma4", vocab_size=512, vocab_size_per_layer_input=512), tmp_path / "hf"
+    )
     producers.add_demo_tokenizer(source)
     gj.convert(source, tmp_path / "rounded", quantize="int4")
     gj.convert(source, tmp_path / "calibrated", quantize="int4", calibrate=ROWS)
