@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WORDS = """
@@ -97,6 +98,9 @@ def ours(method: str, args: argparse.Namespace, output: str) -> dict[str, float]
 
 
 def theirs(method: str, args: argparse.Namespace, output: str) -> dict[str, float]:
+    # On some CPUs, importing bitsandbytes would look for a kernel on the hub.
+    with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        import bitsandbytes  # noqa: F401
     import datasets
     import peft
     import transformers

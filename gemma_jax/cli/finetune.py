@@ -7,6 +7,9 @@ import re
 import sys
 from pathlib import Path
 from types import ModuleType
+from typing import cast
+
+from jax.sharding import Mesh
 
 from gemma_jax.api.load import load
 from gemma_jax.cli import flags
@@ -47,7 +50,8 @@ def run(args: argparse.Namespace) -> None:
     model = load_model(args, unmerged=checked.output_format == "peft")
     teacher = None
     if args.teacher:
-        teacher = load(args.teacher, quantize=args.teacher_quantize, mesh=model.target.mesh)
+        mesh = cast(Mesh | None, model.target.mesh)  # A loaded model's is never abstract.
+        teacher = load(args.teacher, quantize=args.teacher_quantize, mesh=mesh)
     result = finetune(
         model,
         _files(args.data),

@@ -61,10 +61,10 @@ class Network:
 
 
 class Mean(NamedTuple):
-    """A metric's part in one pass. The step's value is all the totals over all the counts."""
+    """A metric's part in one pass. The step's value is all the totals over all the sizes."""
 
     total: Array
-    count: Array
+    size: Array
 
 
 LossAndMetrics: TypeAlias = tuple[Array, dict[str, Mean]]

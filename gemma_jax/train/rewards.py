@@ -43,7 +43,7 @@ class Scored(NamedTuple):
 
 class Rewards:
     def __init__(self, functions: object, prompts: Sequence[Example]) -> None:
-        listed = functions if isinstance(functions, list | tuple) else [functions]
+        listed: Sequence[Any] = functions if isinstance(functions, list | tuple) else [functions]
         if not listed or not all(map(callable, listed)):
             raise GemmaJaxError(
                 Option("rewards"), f" must be a list of functions, not {functions!r:.80}."

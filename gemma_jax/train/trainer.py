@@ -322,7 +322,7 @@ def _summed(results: Sequence[LossAndMetrics]) -> Metrics:
     for _, means in results:
         for name, mean in means.items():
             totals[name] += float(mean.total)
-            counts[name] += float(mean.count)
+            counts[name] += float(mean.size)
     averages = {name: total / max(counts[name], 1) for name, total in totals.items()}
     return {"loss": sum(float(loss) for loss, _ in results)} | averages
 
