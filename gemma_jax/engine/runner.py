@@ -105,10 +105,11 @@ def compiled(
 @contextlib.contextmanager
 def launching(mesh: sharding.AnyMesh | None) -> Iterator[None]:
     """For starting a program on our mesh, even if the caller has set another."""
-    with (
-        _mesh_lock if mesh else contextlib.nullcontext(),
-        jax.set_mesh(cast(Mesh, mesh or sharding.NO_MESH)),
-    ):
+    if not isinstance(mesh, Mesh):  # An abstract mesh has no devices to start anything on.
+        with jax.set_mesh(sharding.NO_MESH):
+            yield
+        return
+    with _mesh_lock, jax.set_mesh(mesh):
         yield
 
 

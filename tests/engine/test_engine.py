@@ -180,7 +180,9 @@ def test_what_cannot_fit_is_refused_with_what_would_and_harms_no_other(demo, mon
     monkeypatch.setattr(loaded, "spare_memory", lambda params: 7 * row)
     with pytest.raises(gj.GemmaJaxError, match="Pass batch_size=2 or fewer"):
         gj.Engine(demo, batch_size=3)
-    with gj.Engine(demo, batch_size=2) as engine:
+    gj.Engine(demo, batch_size=2).close()
+    monkeypatch.setattr(loaded, "spare_memory", lambda params: 4 * row)
+    with gj.Engine(demo) as engine:
         good = engine.submit("one two three", max_new_tokens=1)
         with pytest.raises(gj.GemmaJaxError, match="Shorten the prompt"):
             engine.submit("one", max_new_tokens=4000)

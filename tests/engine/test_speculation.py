@@ -36,7 +36,7 @@ def test_greedy_output_with_a_draft_equals_the_reference_through_many_wraps(draf
 
 def test_the_longest_wrong_guess_is_undone_at_every_place_in_the_ring(monkeypatch):
     theirs, ours = tiny.pair("gemma2")
-    monkeypatch.setattr(PromptLookup, "guess", lambda self, request, count: [9] * count)
+    monkeypatch.setattr(PromptLookup, "propose", lambda self, request, count: [9] * count)
     ids = tiny.random_ids(5)
     out, stats = counted(ours, ids, max_new_tokens=70, ignore_eos=True, draft="prompt")
     assert out.tokens == tiny.reference_greedy(theirs, ids, 70)
