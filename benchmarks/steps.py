@@ -20,7 +20,7 @@ from gemma_jax.engine.runner import Runner
 from gemma_jax.engine.scheduler import Decode
 from gemma_jax.engine.sequence import MAX_STEPS, Sequence
 
-HELD, SHARED = 540, 480  # Tokens in each row, as in the middle of the chats of many_prompts.
+LENGTH, SHARED = 540, 480  # Tokens in each row, as in the middle of the chats of many_prompts.
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
     args = parser.parse_args()
     runner = Runner(weights_of(gj.load(MODEL, dtype=args.dtype)))
     runner.allocate(Shape(max(args.rows), 768))
-    print("| Rows | Step, ms | A row, ms | Attention's share | Step with no shared start, ms |")
+    print("| Rows | Step, ms | A row, ms | Attention's share | Step with no shared prefix, ms |")
     print("|---" * 5 + "|")
     for rows in args.rows:
         sharing, apart = (steps(runner, rows, shared) for shared in (SHARED, 0))
@@ -41,8 +41,8 @@ def main() -> None:
 
 
 def steps(runner: Runner, rows: int, shared: int) -> Callable[[], object]:
-    requests = {row: Sequence([5] * HELD, MAX_STEPS) for row in range(rows)}
-    call = Decode(requests, rows, MAX_STEPS, min_live=0, shared=shared, top_logprobs=0)
+    sequences = {row: Sequence([5] * LENGTH, MAX_STEPS) for row in range(rows)}
+    call = Decode(sequences, rows, MAX_STEPS, min_live=0, shared=shared, top_logprobs=0)
     return lambda: runner.decode(call)()
 
 

@@ -1,4 +1,4 @@
-"""llama.cpp on many sequences: their shared start is run once, and a finished one leaves the batch.
+"""llama.cpp on many sequences: a shared prefix is run once, and a finished one leaves the batch.
 
 Arguments: a float32 GGUF, a type such as Q8_0, where to write it in that type, and the ending id.
 """
@@ -14,7 +14,7 @@ from benchmarks.engines.llama_model import LlamaModel
 BATCH_TOKENS = 2048
 
 source, kind, path, ending_id = sys.argv[1:]
-# A unified cache holds a shared start once. It has room for the largest workload.
+# A unified cache holds a shared prefix once. It has room for the largest workload.
 model = LlamaModel(
     source, kind, path, n_ctx=8192, n_seq_max=64, n_batch=BATCH_TOKENS, kv_unified=True
 )
@@ -54,11 +54,11 @@ def entries_of(row: int, prompt: list[int]) -> list[Entry]:
 
 def shared_length(prompts: list[list[int]]) -> int:
     """Each prompt keeps its last token, for the logits that follow it."""
-    most = min(map(len, prompts)) - 1
-    for position in range(most):
+    max_length = min(map(len, prompts)) - 1
+    for position in range(max_length):
         if len({prompt[position] for prompt in prompts}) > 1:
             return position
-    return most
+    return max_length
 
 
 def generate(prompts: list[list[int]], limit: int) -> int:

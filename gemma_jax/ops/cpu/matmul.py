@@ -66,12 +66,12 @@ def _product(x: Array, weight: Array | Quantized, tuned: bool) -> Array:
 
 def _weight_goes_left(rows: int, weight: Array) -> bool:
     narrow = weight.dtype != jnp.float32
+    costly_to_repack = weight.size >= 1 << 16
     if emulates_bfloat16():
         # In float32 it saves a fifth at 128 rows, unless the matrix is too small for that to count.
-        costly_to_repack = not narrow and weight.size >= 1 << 16
-        return rows <= (_MANY_ROWS if costly_to_repack else _SOME_ROWS)
+        return rows <= (_MANY_ROWS if costly_to_repack and not narrow else _SOME_ROWS)
     # For a matrix as tall as a vocabulary, transposing the result costs more than it saves.
-    return rows <= _SOME_ROWS and narrow and len(weight) < 1 << 16
+    return rows <= _SOME_ROWS and (narrow or costly_to_repack) and len(weight) < 1 << 16
 
 
 def _expanded_product(x: Array, weight: Quantized, tuned: bool) -> Array:
