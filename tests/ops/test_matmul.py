@@ -56,27 +56,40 @@ def either_cpu(request, monkeypatch):
     monkeypatch.setattr(cpu, "emulates_bfloat16", lambda: request.param)
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4", "tpu int4", "lora"])
-def test_every_form_of_the_product_equals_numpy(kind, monkeypatch, either_cpu):
-    monkeypatch.setattr(cpu, "_BLOCK", 4 * IN)  # Three blocks, the last of them overlapping.
+def assert_products_equal_numpy(kind, compilers):
     weight, matrix = weight_and_matrix(kind)
-    # Values that bfloat16 holds exactly, so that every form can be exact.
+    # Values that bfloat16 holds exactly, so that every implementation can be exact.
     x = np.random.default_rng(1).normal(size=(130, IN)).astype(BF16).astype(F32)
 
     def products(x, weight):
         return [matmul(x[:rows], weight) for rows in (1, 2, 9, 130)]
 
-    forms = [Program(products, Target("tpu"))]
-    if kind != "tpu int4":
-        forms += [Program(products, Target("cpu")), jax.jit(products)]
-        forms += [Program(products, Target("gpu", native_bfloat16=False))]
-    for form in forms:
-        for out in form(x, weight):
+    for compiler in compilers:
+        for out in compiler(products)(x, weight):
             assert out.dtype == F32
             assert_close(out, x[: len(out)] @ matrix.T)
-    assert_close(
-        jax.jit(ops.current().take_rows)(weight, np.array([[74, 0]])), matrix[None, [74, 0]]
-    )
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4", "lora"])
+def test_a_cpus_products_equal_numpy(kind, monkeypatch, either_cpu):
+    monkeypatch.setattr(cpu, "_BLOCK", 4 * IN)  # Three blocks, the last of them overlapping.
+    assert_products_equal_numpy(kind, [functools.partial(Program, target=Target("cpu")), jax.jit])
+
+
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4", "tpu int4", "lora"])
+def test_an_accelerators_products_and_lookups_equal_numpy(kind):
+    targets = [Target("tpu")]
+    if kind != "tpu int4":
+        targets.append(Target("gpu", native_bfloat16=False))
+    assert_products_equal_numpy(kind, [functools.partial(Program, target=t) for t in targets])
+    weight, matrix = weight_and_matrix(kind)
+    rows = jax.jit(ops.current().take_rows)(weight, np.array([[74, 0]]))
+    assert_close(rows, matrix[None, [74, 0]])
+
+
+def test_a_batch_times_a_large_float32_matrix_equals_numpy(either_cpu):
+    x, weight = np.split(np.random.default_rng(0).standard_normal((16 + 256, 256), F32), [16])
+    assert_close(Program(matmul, Target("cpu"))(x, weight), x.astype(np.float64) @ weight.T)
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8"])
