@@ -1,11 +1,12 @@
 """GRPO, DPO and packing on SmolLM2-135M-Instruct, beside TRL: what is learned, and a step's cost.
 
 Each run has a process of its own, trains a LoRA of rank 8 on all seven projections, and otherwise
-has its library's defaults. A step's time is the median of steps 2 to `--timed`. Only our runs go on
-from there, to be evaluated.
+has its library's defaults. A step's time is the median of all but the first. TRL takes `--timed`
+steps; our GRPO and DPO runs go on to `--steps`, to be evaluated.
 """
 
 import argparse
+import itertools
 import json
 import os
 import random
@@ -66,8 +67,8 @@ class Clock:
     def __call__(self) -> None:
         self.readings.append((time.perf_counter(), time.process_time()))
 
-    def report(self, steps: int) -> dict[str, float]:
-        pairs = list(zip(self.readings, self.readings[1:steps], strict=False))
+    def report(self) -> dict[str, float]:
+        pairs = list(itertools.pairwise(self.readings))
         wall, cpu = (statistics.median(b[i] - a[i] for a, b in pairs) for i in (0, 1))
         peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
         return {"seconds": wall, "cpu_seconds": cpu, "peak_gb": peak * 1024 / 1e9}
@@ -94,7 +95,8 @@ def ours(method: str, args: argparse.Namespace, output: str) -> dict[str, float]
     run = gj.finetune(model, rows, output=output, on_step=on_step, **options)
     name = "reward" if method == "grpo" else "rewards/accuracies"
     scores = {f"held_out_at_{each.step}": each.metrics[name] for each in run.evaluations}
-    return clock.report(args.timed) | scores
+    # Early GRPO steps often have no reward and skip the gradient, so all of ours count.
+    return clock.report() | scores
 
 
 def theirs(method: str, args: argparse.Namespace, output: str) -> dict[str, float]:
@@ -133,7 +135,7 @@ def theirs(method: str, args: argparse.Namespace, output: str) -> dict[str, floa
         callbacks=[Timing()],
         **({"reward_funcs": says_the_word} if is_grpo else {}),
     ).train()
-    return clock.report(args.timed)
+    return clock.report()
 
 
 def main() -> None:

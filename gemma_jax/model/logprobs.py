@@ -1,5 +1,6 @@
 """`token_logprobs`: differentiable log-probabilities, with logits made a chunk at a time."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -72,7 +73,13 @@ def _of_all_tokens(
     predicting = jnp.take_along_axis(x, previous[..., None], 1)
 
     def of_chunk(x: Array, tokens: Array, temperature: Array) -> Array:
-        return logprob_of(unembed(config, params, x) / temperature[..., None], tokens)
+        # Under a user's `jit` the GPU may be a T4, which would widen the whole head to float32.
+        # Taken for such a card, it multiplies by blocks of the head.
+        current = target.current()
+        native = current.native_bfloat16 and current.platform != "gpu"
+        with target._active(dataclasses.replace(current, native_bfloat16=native)):
+            logits = unembed(config, params, x)
+        return logprob_of(logits / temperature[..., None], tokens)
 
     predicted = inputs.mask & ~segment_starts(inputs)
     temperatures = jnp.broadcast_to(temperature[:, None], predicted.shape)
