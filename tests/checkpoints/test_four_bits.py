@@ -184,7 +184,7 @@ def test_verify_compares_compressed_tensors_with_its_export(tmp_path):
         ('"sparsity_config": {}', '"sparsity_config": {"format": "sparse-24"}', "sparse-24"),
         ('"group_size": 32', '"group_size": 16', r"weight_scale in model\.safetensors"),
         ('"symmetric": true', '"symmetric": false', "has no weight_zero_point"),
-        ('"config_groups"', '"comment"', r"config\.json is damaged"),
+        ('"config_groups"', '"comment"', r"config\.json sets comment to"),
         ('"quantization_config"', '"comment"', "no config.json beside it describes"),
     ],
 )
