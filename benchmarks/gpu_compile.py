@@ -60,6 +60,8 @@ CASES = [
     "gemma3-270m,auto,auto,t4,auto,512",
     "training,gemma2-2b,auto,t4,8,256",
     "training,gemma4-e2b,auto,t4-2,8,256",
+    "grpo,gemma2-2b,auto,t4,8,512",
+    "own_loss,gemma2-2b,auto,t4,4,1024",
 ]
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Bool, Float, Int
 
 from gemma_jax import ops
@@ -85,6 +87,27 @@ jitted_block = jax.jit(block, static_argnums=(0, 1))  # Traced once for each kin
 _recomputed_block = jax.checkpoint(jitted_block, static_argnums=(0, 1))
 
 
+@jax.custom_jvp
+def _gradients_together(arrays: BlockInputs) -> BlockInputs:
+    """The identity, but a block's weights get their gradients before the next block's begin.
+
+    A GPU's compiler would put those off, and hold the activations of many blocks meanwhile.
+    """
+    return arrays
+
+
+@functools.partial(_gradients_together.defjvp, symbolic_zeros=True)
+def _tangents_together(
+    primals: tuple[BlockInputs], tangents: tuple[BlockInputs]
+) -> tuple[BlockInputs, BlockInputs]:
+    leaves, structure = jax.tree.flatten(tangents[0])
+    # A frozen weight has no tangent. In the barrier it would get one, and so a gradient.
+    trained = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
+    for index, leaf in lax.optimization_barrier(trained).items():
+        leaves[index] = leaf
+    return primals[0], structure.unflatten(leaves)
+
+
 def decoder(
     config: ModelConfig,
     params: Params,
@@ -107,7 +130,9 @@ def decoder(
             return block(config, spec, *arrays, hook)
         if run_block:
             return run_block(index, spec, arrays)
-        return (_recomputed_block if index < remat else jitted_block)(config, spec, *arrays)
+        if index < remat:
+            return _recomputed_block(config, spec, *_gradients_together(arrays))
+        return jitted_block(config, spec, *arrays)
 
     embedded, cache = embed_inputs(config, params, inputs, cache, hooks)
     x, entries = run_layers(config, params.layers, embedded, cache.layers if cache else (), run)

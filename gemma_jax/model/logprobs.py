@@ -77,7 +77,7 @@ def _of_all_tokens(
         # Taken for such a card, it multiplies by blocks of the head.
         current = target.current()
         native = current.native_bfloat16 and current.platform != "gpu"
-        with target._active(dataclasses.replace(current, native_bfloat16=native)):
+        with target.tracing_for(dataclasses.replace(current, native_bfloat16=native)):
             logits = unembed(config, params, x)
         return logprob_of(logits / temperature[..., None], tokens)
 

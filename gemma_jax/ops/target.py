@@ -52,9 +52,13 @@ def current() -> Target:
     return Target(jax.default_backend(), product_kernels=jax.default_backend() != "gpu")
 
 
+def tracing_for(target: Target) -> AbstractContextManager[None]:
+    return _active(target)
+
+
 def on_mesh(mesh: AnyMesh | None) -> AbstractContextManager[None]:
     """A context for tracing on `mesh`, unless the target has one already."""
-    return _active(dataclasses.replace(current(), mesh=current().mesh or mesh))
+    return tracing_for(dataclasses.replace(current(), mesh=current().mesh or mesh))
 
 
 class Program:
@@ -114,7 +118,7 @@ class Program:
     def _jit(self, target: Target) -> Any:
         @functools.wraps(self._function)
         def traced(*args: Any) -> Any:
-            with _active(target):
+            with tracing_for(target):
                 return self._function(*args)
 
         options = _CPU_OPTIONS if target.tuned else None

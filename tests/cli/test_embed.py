@@ -62,7 +62,7 @@ def test_an_output_is_replaced_only_when_told_and_only_by_a_whole_one(embed, mon
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(embeddings, "_short", interrupt)
+        patch.setattr(embeddings, "_floats", interrupt)
         assert embed("in.txt", "--output", "out.jsonl", "--overwrite").status == 130
     assert Path("out.jsonl").read_text() == "old"
     assert embed("in.txt", "--output", "out.jsonl", "--overwrite").status == 0
