@@ -35,8 +35,8 @@ def uneven(strength):
     return lambda x, positions: x * (1 + strength * np.sin(np.arange(x.shape[-1])))
 
 
-def form(edit):
-    return stage(SITE, edit, SiteShape((2, 3, 64), (2, 3))).form
+def structure(edit):
+    return stage(SITE, edit, SiteShape((2, 3, 64), (2, 3))).structure
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "gemma4"])
@@ -160,8 +160,8 @@ def test_a_sweep_compiles_once_however_its_strengths_are_given():
         lambda n: lambda x, p: np.full(x.shape, n),
     ],
 )
-def test_edits_that_differ_only_in_numbers_share_a_form(make):
-    assert form(make(1)) == form(make(2))
+def test_edits_that_differ_only_in_numbers_share_a_structure(make):
+    assert structure(make(1)) == structure(make(2))
 
 
 def with_slope(slope):
@@ -199,8 +199,8 @@ def calling(function):
         with_backward,
     ],
 )
-def test_edits_that_differ_in_more_never_share_a_form(make):
-    assert form(make(1)) != form(make(2))
+def test_edits_that_differ_in_more_never_share_a_structure(make):
+    assert structure(make(1)) != structure(make(2))
 
 
 def test_edits_from_a_loop_that_binds_late_get_a_warning():
