@@ -97,7 +97,7 @@ def main() -> None:
     for job in args.jobs:
         now = measured(job, Path(__file__).parents[1])
         before = measured(job, args.before.resolve()) if args.before else float("nan")
-        print(f"| {job} | {now:.1f} | {before:.1f} | {before / now:.2f} |", flush=True)
+        print(f"| {job} | {now:.2f} | {before:.2f} | {before / now:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def model_with(source, controls=_CONTROLS):
     files["tokenizer_config.json"] = json.dumps(settings).encode()
     if source:
         files["chat_template.jinja"] = source.encode()
-    config = dataclasses.replace(demo.config, vocab_size=size + len(controls))
+    config = dataclasses.replace(demo.config, vocab_size=size + len(controls), context_length=2**16)
     return dataclasses.replace(demo, tokenizer=Tokenizer(files), config=config)
 
 

@@ -91,6 +91,7 @@ def target_for(plan: Plan, mesh: AnyMesh | None, attention: str, device: Any = N
         product_kernels=plan.platform != "gpu" or of_device is None,
         kernels_required=attention == "fused",
         native_bfloat16=plan.native_bfloat16,
+        wide_vectors=plan.dtype != "float32" or plan.quantize is not None,
     )
 
 

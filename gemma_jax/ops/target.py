@@ -23,9 +23,9 @@ AnyMesh = Mesh | AbstractMesh
 _CPU_OPTIONS = {
     "xla_disable_hlo_passes": "tree_reduction_rewriter,cse_barrier_expander",
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    # LLVM's default is 256 bits even with AVX-512, where an int8 row then takes 1.8 times as long.
-    "xla_cpu_prefer_vector_width": 512,
 }
+# LLVM's default is 256 bits even with AVX-512, where an int8 row then takes 1.8 times as long.
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Target:
     product_kernels: bool = True  # For int4 and for experts, where the device has them.
     kernels_required: bool = False  # Whether one that fails to compile is an error.
     native_bfloat16: bool = True  # Of an accelerator.
+    wide_vectors: bool = True  # Of a CPU. They make a float32 model's step 1.5 times as slow.
     tuned: bool = False  # Whether the compiler has the CPU's options, which only `Program` can set.
 
 
@@ -84,7 +85,7 @@ class Program:
 
     def _may_be_unsupported(self, error: Exception, args: Sequence[Any]) -> bool:
         if self._target.platform == "cpu":
-            return any(option in str(error) for option in _CPU_OPTIONS)
+            return any(option in str(error) for option in _CPU_OPTIONS | _WIDE_VECTORS)
         if self._target.kernels_required or isinstance(error, GemmaJaxError):
             return False
         return not is_out_of_memory(error) and not _any_donated(args)
@@ -121,8 +122,8 @@ class Program:
             with tracing_for(target):
                 return self._function(*args)
 
-        options = _CPU_OPTIONS if target.tuned else None
-        return jax.jit(traced, compiler_options=options, **self._options)
+        options = _CPU_OPTIONS | (_WIDE_VECTORS if target.wide_vectors else {})
+        return jax.jit(traced, compiler_options=options if target.tuned else None, **self._options)
 
 
 def _fallbacks(target: Target) -> list[set[str]]:
