@@ -105,7 +105,7 @@ def _tangents_together(
     trained = {i: leaf for i, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
     for index, leaf in lax.optimization_barrier(trained).items():
         leaves[index] = leaf
-    return primals[0], structure.unflatten(leaves)
+    return primals[0], jax.tree.unflatten(structure, leaves)
 
 
 def decoder(
