@@ -20,6 +20,7 @@ from gemma_jax.model.hooks import NO_HOOKS, Hooks, LayerHooks, no_hook
 from gemma_jax.model.layers import feed_forward, rms_norm, rotation, scaled_rows
 from gemma_jax.model.params import LayerParams, Params
 from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, soft_cap
+from gemma_jax.ops.weights import PRODUCT
 from gemma_jax.sharding import by_rows
 
 Hidden: TypeAlias = Float[Array, "batch time width"]
@@ -85,6 +86,11 @@ def block(
 
 jitted_block = jax.jit(block, static_argnums=(0, 1))  # Traced once for each kind, not each layer.
 _recomputed_block = jax.checkpoint(jitted_block, static_argnums=(0, 1))
+_block_keeping_products = jax.checkpoint(
+    jitted_block,
+    static_argnums=(0, 1),
+    policy=jax.checkpoint_policies.save_only_these_names(PRODUCT),
+)
 
 
 @jax.custom_jvp
@@ -115,13 +121,14 @@ def decoder(
     cache: Cache | None = None,
     *,
     remat: int = 0,
+    keep_products: bool = False,
     hooks: Hooks | None = None,
     run_block: RunBlock | None = None,
 ) -> tuple[Hidden, Cache | None]:
     """The last block's output, for `unembed`, and the updated cache.
 
-    The first `remat` blocks are recomputed for the gradient. `run_block`, if given, runs each block
-    that has no hook.
+    The first `remat` blocks are recomputed for the gradient. With `keep_products`, the others keep
+    only their matrix products for it. `run_block`, if given, runs each block that has no hook.
     """
 
     def run(index: int, spec: LayerSpec, arrays: BlockInputs) -> tuple[Hidden, LayerKV]:
@@ -132,6 +139,8 @@ def decoder(
             return run_block(index, spec, arrays)
         if index < remat:
             return _recomputed_block(config, spec, *_gradients_together(arrays))
+        if keep_products:
+            return _block_keeping_products(config, spec, *_gradients_together(arrays))
         return jitted_block(config, spec, *arrays)
 
     embedded, cache = embed_inputs(config, params, inputs, cache, hooks)

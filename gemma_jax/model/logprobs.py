@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -22,6 +23,7 @@ from gemma_jax.ops import mmap_limit, target
 # Tokens whose logits exist at once: 268 MB with Gemma's vocabulary. A CPU repacks the head for each
 # chunk, so 128 is half as slow again.
 LOGIT_TOKENS = 256
+_MIN_LOGIT_TOKENS = 64
 
 
 def token_logprobs(
@@ -100,11 +102,13 @@ def map_tokens(
     selected: Bool[Array, "batch time"],
     *arrays: Array,
     frozen_head: bool = False,
+    share: float = 1.0,
 ) -> Float[Array, "batch time"]:
     """Apply `function` to chunks [shard, token, ...] of `arrays`, for one number a token.
 
     Selected tokens go first, and a chunk that has none is skipped. The gradient recomputes each
-    chunk. No token leaves the device that holds its row.
+    chunk. No token leaves the device that holds its row. `share` is about how much is selected,
+    since a chunk need be no larger than that.
 
     `frozen_head` promises that only the gradient of the first array, the hidden states, is wanted.
     That is taken while a chunk's logits exist, which saves recomputing them.
@@ -115,7 +119,7 @@ def map_tokens(
     shards = mesh.shape["data"] if mesh and len(selected) % mesh.shape["data"] == 0 else 1
     by_shard = selected.reshape(shards, -1)
     count = by_shard.shape[1]
-    size = min(LOGIT_TOKENS, count)
+    size = min(LOGIT_TOKENS, count, max(_MIN_LOGIT_TOKENS, math.ceil(share * count)))
     order = jnp.argsort(~by_shard, axis=1, stable=True)
     padded_order = jnp.pad(order, ((0, 0), (0, -count % size)), mode="edge")
 

@@ -7,12 +7,13 @@ from typing import ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from gemma_jax.ops import blockwise, experts, portable
 from gemma_jax.ops.attention import CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Target
-from gemma_jax.ops.weights import Int4, Int8, LowRank, Quantized, Weight
+from gemma_jax.ops.weights import PRODUCT, Int4, Int8, LowRank, Quantized, Weight
 
 Tree = TypeVar("Tree")
 Stored = TypeVar("Stored")
@@ -63,10 +64,12 @@ class Backend:
         """`x @ weight.T` in float32, for every kind of weight."""
         if isinstance(weight, LowRank):
             narrow = weight.scale * self.matmul(weight.dropped(x), weight.a)
-            return self.matmul(x, weight.base) + self.matmul(narrow, weight.b)
-        if isinstance(weight, Int4) and weight.order is not None:
-            return self.product(x[..., weight.order], dataclasses.replace(weight, order=None))
-        return self.product(x, weight)
+            result = self.matmul(x, weight.base) + self.matmul(narrow, weight.b)
+        elif isinstance(weight, Int4) and weight.order is not None:
+            result = self.product(x[..., weight.order], dataclasses.replace(weight, order=None))
+        else:
+            result = self.product(x, weight)
+        return checkpoint_name(result, PRODUCT)
 
     def product(self, x: Array, weight: Array | Quantized) -> Array:
         return portable.dot(x, weight)

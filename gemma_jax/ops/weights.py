@@ -15,6 +15,8 @@ from jaxtyping import Array, Float, Int, UInt8
 # of experts, or the projections of all of them.
 Role: TypeAlias = Literal["norm", "scale", "matrix", "table", "router", "experts"]
 
+PRODUCT = "product"  # The name by which a `jax.checkpoint` policy can keep a matmul's result.
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

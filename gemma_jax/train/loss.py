@@ -12,6 +12,7 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.model.decoder import Inputs, decoder, unembed
 from gemma_jax.model.logprobs import logprob_of, map_tokens
 from gemma_jax.model.params import Params
+from gemma_jax.ops import target
 
 PADDING = -1  # In `tokens`, and in `labels` wherever there is nothing to learn.
 
@@ -45,19 +46,26 @@ class Network:
         tokens = jnp.asarray(batch.tokens)
         segment_ids = None if batch.segment_ids is None else jnp.asarray(batch.segment_ids)
         inputs = Inputs(jnp.maximum(tokens, 0), tokens != PADDING, segment_ids=segment_ids)
-        return decoder(self.config, self.params, inputs, remat=self.remat)[0]
+        # A CPU faults in fresh pages for all that it keeps, which costs more than norms and gates.
+        on_cpu = target.current().platform == "cpu"
+        return decoder(self.config, self.params, inputs, remat=self.remat, keep_products=on_cpu)[0]
 
     def logits(self, hidden_states: Array) -> Array:
         return unembed(self.config, self.params, hidden_states)
 
-    def token_logprobs(self, batch: Batch, temperature: float = 1.0) -> Array:
-        """Of each label, and 0 where there is none: the head never runs on prompts or padding."""
+    def token_logprobs(self, batch: Batch, temperature: float = 1.0, share: float = 1.0) -> Array:
+        """Of each label, and 0 where there is none: the head never runs on prompts or padding.
+
+        `share` is about how many of the tokens have a label. It affects only the speed.
+        """
 
         def of_chunk(x: Array, labels: Array) -> Array:
             return logprob_of(self.logits(x) / temperature, labels)
 
         x, labels = self.hidden_states(batch), jnp.asarray(batch.labels)
-        return map_tokens(of_chunk, batch.loss_mask, x, labels, frozen_head=self.frozen_head)
+        return map_tokens(
+            of_chunk, batch.loss_mask, x, labels, frozen_head=self.frozen_head, share=share
+        )
 
 
 class Mean(NamedTuple):

@@ -12,6 +12,7 @@ from gemma_jax.api.loaded import tokenizer_of, weights_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.outputs import Completion
+from gemma_jax.engine.buckets import power_of_two
 from gemma_jax.engine.core import EngineCore
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.train.evaluation import Metrics, Sample
@@ -19,6 +20,7 @@ from gemma_jax.train.loss_mask import Example
 from gemma_jax.train.options import TrainingOptions
 
 _EVALUATION = 2**32  # In a seed, in place of a step's number. Every evaluation draws alike.
+_MIN_CONTEXT = 128  # The kernels take whole blocks of slots.
 
 
 class Rollout(NamedTuple):
@@ -47,7 +49,7 @@ class Sampler:
         self._generation = options_for(model, options.sampling | fixed)
         self._options = options
         self._longest = max(prompts, key=lambda prompt: prompt.prompt_length)
-        new_tokens = self._generation.max_new_tokens
+        self.max_new_tokens = new_tokens = self._generation.max_new_tokens
         check_room(self._longest, "max_new_tokens", new_tokens, model.config.context_length)
         make_requests(model, [self._longest.prompt], self._generation)
         self.max_length = self._longest.prompt_length + new_tokens
@@ -75,7 +77,10 @@ class Sampler:
     ) -> list[Rollout]:
         """On a new engine, since a prefix cache mustn't outlive the weights that filled it."""
         assert self._free_memory is not None
-        weights = dataclasses.replace(weights_of(model), memory=self._free_memory)
+        # With no longer context than the rollouts need, short ones get a small KV cache.
+        context = min(max(_MIN_CONTEXT, power_of_two(self.max_length)), model.config.context_length)
+        config = dataclasses.replace(model.config, context_length=context)
+        weights = dataclasses.replace(weights_of(model), config=config, memory=self._free_memory)
         rows = min(self._options.step_size, weights.limits().running_rows(self.max_length))
         core = EngineCore(weights, rows, fixed_shapes=True, reserved_tokens=self.max_length)
         core.check_room(self.max_length)

@@ -4,8 +4,10 @@ Only `Trainer.start` needs real arrays, so a step can be compiled from shapes al
 """
 
 import collections
+import ctypes
 import functools
 import math
+import platform
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -103,6 +105,8 @@ class Trainer:
         self, state: State, batches: Sequence[Batch], step: int, learning_rate: float
     ) -> tuple[State, Metrics]:
         """The next state, and the loss, `grad_norm` and the loss's metrics. It consumes `state`."""
+        if self._target.platform == "cpu":
+            _return_freed_memory()
         gradient, results = self._zeros(state.trainable), []
         for batch, key in zip(batches, self._dropout_keys(step, len(batches)), strict=True):
             inputs = state.trainable, self._frozen, self._place(batch), key
@@ -257,8 +261,8 @@ class _Forward:
         config = self.config
         if self.remat is not None:
             return config.num_layers if self.remat else 0
-        widest = max(5 * s.mlp_width + 4 * s.num_heads * s.head_dim for s in config.layers)
-        values = widest + (10 + 3 * config.experts_per_token) * config.width
+        widest = max(2 * s.mlp_width + 4 * s.num_heads * s.head_dim for s in config.layers)
+        values = widest + (3 + 3 * config.experts_per_token) * config.width
         layer_bytes = 4 * values * batch.tokens.size
         return max(0, config.num_layers - _CPU_ACTIVATION_BYTES // layer_bytes)
 
@@ -306,6 +310,12 @@ class _Update:
             weight_decay=self.weight_decay,
             mask=lambda trainable: {name: len(specs[name].shape) > 1 for name in trainable},
         )
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what the compiler and the rollouts freed, and activations would come on top."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _zeros(trainable: Trainable) -> Trainable:

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -27,7 +28,7 @@ from gemma_jax.ops.attention import (
 )
 from gemma_jax.ops.blockwise import Sums
 from gemma_jax.ops.cpu.matmul import narrowed
-from gemma_jax.ops.weights import Int8
+from gemma_jax.ops.weights import PRODUCT, Int8
 
 _BLOCK_VALUES = 1 << 17  # Of all the rows' keys in a block, which then stays in the CPU's cache.
 _MIN_BLOCK, _MAX_BLOCK = 32, 256
@@ -246,7 +247,7 @@ def _forward(
         return gathered.at[i].set(mean), totals.at[i].set(top + jnp.log(total))
 
     empty = jnp.zeros_like(queries), jnp.full_like(queries[..., :1], -jnp.inf)
-    gathered, totals = _over_tiles(mask, visit, empty)
+    gathered, totals = (checkpoint_name(x, PRODUCT) for x in _over_tiles(mask, visit, empty))
     return gathered, (queries, keys, values, mask, gathered, totals)
 
 

@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import json
+import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -28,14 +30,16 @@ from gemma_jax.train.rows import Columns, Read, RowReader
 class GrpoLoss:
     beta: float
     temperature: float
+    completion_share: float = 1.0  # Of a typical rollout's tokens.
 
     def __call__(self, policy: Network, reference: Network, batch: Batch) -> LossAndMetrics:
-        logprobs = policy.token_logprobs(batch, self.temperature)
+        settings = self.temperature, self.completion_share
+        logprobs = policy.token_logprobs(batch, *settings)
         # Each rollout makes one update, so this is 1 and needs no clipping. Its gradient isn't 0.
         ratio = jnp.exp(logprobs - jax.lax.stop_gradient(logprobs))
         losses, metrics = -ratio * batch.advantages, {}
         if self.beta:
-            log_ratio = reference.token_logprobs(batch, self.temperature) - logprobs
+            log_ratio = reference.token_logprobs(batch, *settings) - logprobs
             kl = ratio * (jnp.expm1(log_ratio) - log_ratio)
             losses += self.beta * kl
             metrics["kl"] = Mean(kl.sum(), batch.loss_mask.sum())
@@ -56,11 +60,15 @@ class Grpo(Objective):
         super().__init__(task)
         model, options = task.model, task.options
         assert options.beta is not None and options.temperature and options.num_generations
-        self.loss = GrpoLoss(options.beta, options.temperature)
         self._group_size = options.num_generations
         prompts = [prompt for (prompt,) in task.all_items]
         self._rewards = Rewards(task.rewards, prompts)
         self._sampler = Sampler(model, options, prompts)
+        new_tokens = self._sampler.max_new_tokens
+        typical_length = statistics.median(prompt.prompt_length for prompt in prompts) + new_tokens
+        # In eighths, so that runs on like data share their compiled programs.
+        share = math.ceil(8 * new_tokens / typical_length) / 8
+        self.loss = GrpoLoss(options.beta, options.temperature, share)
         longest = self._sampler.max_length - 1
         self.layout = Packing(options.batch_size, longest, model.target, fixed_shape=True)
 
