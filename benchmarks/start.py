@@ -3,8 +3,8 @@
     git worktree add ../before 8fa2e59
     python -m benchmarks.start --before ../before
 
-Times are CPU seconds after `load`, but for the server's, which count its whole start, and those of
-the long generation, which are wall seconds of its second run.
+Times are CPU seconds after `load`, but for the long generation's, which are wall seconds of its
+second run. The server's warm-up is its start less a start with `--warm-up 0`.
 """
 
 import argparse
@@ -60,8 +60,8 @@ JOBS = {
 }
 
 
-def server_start(checkout: Path, environment: dict[str, str]) -> float:
-    command = ["serve", "--model", MODEL, "--dtype", "float32", "--port", "0", "--warm-up", "3600"]
+def server_start(checkout: Path, environment: dict[str, str], warm_up: str) -> float:
+    command = ["serve", "--model", MODEL, "--dtype", "float32", "--port", "0", "--warm-up", warm_up]
     with subprocess.Popen(
         [sys.executable, "-m", "gemma_jax", *command],
         cwd=checkout,
@@ -77,7 +77,9 @@ def server_start(checkout: Path, environment: dict[str, str]) -> float:
 def measured(job: str, checkout: Path) -> float:
     environment = os.environ | {"GEMMA_JAX_CACHE": "", "PYTHONPATH": str(checkout)}
     if job == "server":
-        return server_start(checkout, environment)
+        whole, bare = (server_start(checkout, environment, limit) for limit in ("3600", "0"))
+        print(f"{checkout}: the whole start takes {whole:.1f} s", file=sys.stderr)
+        return whole - bare
     command = [sys.executable, __file__, "--here", job]
     return float(subprocess.check_output(command, env=environment))
 

@@ -15,7 +15,7 @@ import gemma_jax as gj
 from gemma_jax.engine.embedding import compiled, max_texts, packed_rows
 from gemma_jax.model.pooling import Packed
 from gemma_jax.ops import blockwise, portable
-from gemma_jax.ops.attention import NOWHERE, KeyValues, Queries
+from gemma_jax.ops.attention import NO_POSITION, KeyValues, Queries
 from gemma_jax.ops.target import Target
 from tests import embedders, real, tiny
 from tests.embedders import CONTEXT, PREFIXES, SIZE, assert_same, expected
@@ -229,9 +229,9 @@ def test_a_generator_and_an_edited_model_refuse_to_embed(model):
 def test_banded_attention_equals_the_whole_matrix_wherever_the_padding_is(window):
     random = np.random.default_rng(0)
     real = random.random((2, 21)) < 0.7
-    positions = jnp.where(real, real.cumsum(1) - 1, NOWHERE)
+    positions = jnp.where(real, real.cumsum(1) - 1, NO_POSITION)
     vectors = random.normal(size=(2, 21, 4, 8)).astype(np.float32)
-    queries = Queries(vectors, positions, window, None, jnp.dtype("float32"), both_ways=True)
+    queries = Queries(vectors, positions, window, None, jnp.dtype("float32"), bidirectional=True)
     own = KeyValues(*random.normal(size=(2, 2, 2, 21, 8)).astype(np.float32), positions)
     ours = jax.jit(blockwise.attend_banded, static_argnums=(2, 3))(queries, own, jnp.float32, 4)
     whole = jax.jit(portable.attend, static_argnums=2)(queries, own, jnp.float32)

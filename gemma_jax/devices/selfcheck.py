@@ -17,7 +17,7 @@ import numpy as np
 from gemma_jax import ops
 from gemma_jax.devices.bench import best_of, seconds
 from gemma_jax.ops import experts, quantize
-from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
+from gemma_jax.ops.attention import NO_POSITION, CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8, Weight
 
@@ -155,7 +155,7 @@ def attention_error(
     random = np.random.default_rng(0)
     newest = np.array([[5000 if window else _SLOTS - 1], [700]], np.int32)
     positions = newest - (newest - np.arange(_SLOTS, dtype=np.int32)) % _SLOTS
-    positions = np.where(positions < 0, NOWHERE, positions)
+    positions = np.where(positions < 0, NO_POSITION, positions)
     # Every input is exact in bfloat16, so any error is the kernel's.
     codes = random.integers(-127, 128, (2, 2, 2, _SLOTS, head_dim), np.int8)
     scales = random.choice(np.array([2**-6, 2**-7], np.float32), (2, 2, 2, _SLOTS, 1))
@@ -188,7 +188,7 @@ def _attention_on_host(
     group = vectors.shape[2] // keys.shape[1]
     scores = vectors.swapaxes(1, 2) @ keys.repeat(group, 1).mT
     age = at[:, None, :, None] - positions[:, None, None, :]
-    seen = (age >= 0) & (age < (queries.window or NOWHERE))
+    seen = (age >= 0) & (age < (queries.window or NO_POSITION))
     weights = seen * np.exp(_CAP * np.tanh(scores / _CAP))
     return (weights / weights.sum(-1, keepdims=True) @ values.repeat(group, 1)).swapaxes(1, 2)
 

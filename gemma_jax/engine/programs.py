@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from gemma_jax import ops, sharding
 from gemma_jax.config import LayerSpec, ModelConfig
@@ -40,16 +40,19 @@ from gemma_jax.model.hooks import HEAD_SITES, Hooks, LayerHooks
 from gemma_jax.model.params import Params
 from gemma_jax.model.sampler import (
     BANNED,
+    Noise,
     SamplingFlags,
     SamplingTensors,
     argmax,
     choose,
+    draw,
     filtered_weights,
+    gumbel_noise,
     log_softmax,
     when,
 )
 from gemma_jax.model.staging import StagedEdits
-from gemma_jax.ops.attention import HIDDEN, CacheRows, KeyValues, slot_axis
+from gemma_jax.ops.attention import MASK_VALUE, CacheRows, KeyValues, slot_axis
 
 KVCache: TypeAlias = tuple[KeyValues, ...]  # An entry for each layer that has keys of its own.
 Logits: TypeAlias = Float[Array, "tokens vocab"]
@@ -188,7 +191,7 @@ def run_layer(
 def head(config: ModelConfig, inputs: HeadInput) -> Logits:
     logits = unembed(config, inputs.params, inputs.x, Hooks(inputs.positions, inputs.edits))
     if "logits" in inputs.edits:  # An edit bans a token with -inf, which would count as damage.
-        logits = jnp.maximum(logits, HIDDEN)
+        logits = jnp.maximum(logits, MASK_VALUE)
     return sharding.by_rows(logits.reshape(-1, logits.shape[-1]))
 
 
@@ -215,15 +218,22 @@ def apply_filters(config: ModelConfig, scores: Logits, sampling: SamplingTensors
     )
 
 
-def draw(
-    config: ModelConfig,
-    scores: Logits,
-    sampling: SamplingTensors,
-    drawn: Int[Array, "rows"],
-    *,
-    samples: bool,
+def make_noise(
+    config: ModelConfig, key: UInt32[Array, "rows 2"], drawn: Int[Array, "rows"]
+) -> Noise:
+    """It is slow to compile, so steps of many widths share it. `pick` ignores its extra rows."""
+    return for_host(gumbel_noise(key, drawn, config.vocab_size))
+
+
+def pick(
+    config: ModelConfig, scores: Logits, sampling: SamplingTensors, noise: Noise | None
 ) -> Int[Array, "rows"]:
-    return for_host(choose(scores, sampling, drawn, SamplingFlags(samples, False, False)))
+    """What `choose` gives, after `apply_filters`. With no noise, every row is greedy."""
+    if noise is None:
+        return for_host(argmax(scores))
+    weights = filtered_weights(scores, sampling, SamplingFlags(True, False, False))
+    tokens = draw(weights, jax.tree.map(lambda rows: rows[: len(scores)], noise))
+    return for_host(jnp.where(sampling.temperature > 0, tokens, argmax(scores)))
 
 
 def gather_logprobs(

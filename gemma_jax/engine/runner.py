@@ -37,13 +37,14 @@ from gemma_jax.engine.scheduler import Decode, Result
 from gemma_jax.engine.sequence import NO_TOKEN, SampledToken, SamplingParams, Sequence
 from gemma_jax.model.cache import SPARE_SLOTS, ring_slots
 from gemma_jax.model.params import Params
-from gemma_jax.model.sampler import SamplingFlags, SamplingTensors
+from gemma_jax.model.sampler import Noise, SamplingFlags, SamplingTensors
 from gemma_jax.ops.attention import CacheRows, KeyValues
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import stored_mode
 
 _MIN_TOP = 32  # Likeliest tokens that a program records, if it records any.
 _MIN_STOPS = 8  # Room for stop ids.
+_NOISE_ROWS = 32  # Noise is made for a multiple of so many rows.
 _mesh_lock = threading.Lock()  # Devices that were given two calls in different orders would hang.
 
 
@@ -249,9 +250,13 @@ class Runner:
             scores = self.launch(programs.apply_penalties, scores, self._sampler_input(sequences))
         if flags.samples and (flags.top_k or flags.top_p):
             scores = self.launch(programs.apply_filters, scores, sampling)
-        drawn = _ints([len(sequence.tokens) if sequence else 0 for sequence in sequences])
-        token = self.launch(programs.draw, scores, sampling, drawn, samples=bool(flags.samples))
+        noise = self._noise(sequences) if flags.samples else None
+        token = self.launch(programs.pick, scores, sampling, noise)
         return self.launch(programs.gather_logprobs, logits, token, top=self._top(top_logprobs))
+
+    def _noise(self, sequences: list[Sequence | None]) -> Noise:
+        padded = sequences + [None] * (-len(sequences) % _NOISE_ROWS)
+        return self.launch(programs.make_noise, stack_sampling(padded).key, _drawn(padded))
 
     def _decode_by_stages(self, call: Decode) -> Result:
         """The first step starts now. Each later one waits for the tokens of the one before."""
@@ -322,7 +327,7 @@ class Runner:
             stack_penalties(sequences, self.shape.length, self.weights.config.vocab_size),
             cast(Array, np.array([bool(each and each.is_penalized) for each in sequences])),
             _padded(stop_ids, Shape(len(sequences), stops), NO_TOKEN),
-            _ints([len(sequence.tokens) if sequence else 0 for sequence in sequences]),
+            _drawn(sequences),
             _ints([sequence.max_new_tokens if sequence else 0 for sequence in sequences]),
         )
 
@@ -373,6 +378,10 @@ def stack_sampling(sequences: abc.Sequence[Sequence | None]) -> SamplingTensors:
         np.array([sequence.key if sequence else (0, 0) for sequence in sequences], np.uint32),
     )
     return SamplingTensors._make(columns)
+
+
+def _drawn(sequences: abc.Sequence[Sequence | None]) -> Array:
+    return _ints([len(sequence.tokens) if sequence else 0 for sequence in sequences])
 
 
 def _fixed_loop(steps: int, sampler: SamplerInput) -> FixedLoop:

@@ -23,7 +23,7 @@ from gemma_jax.ops.weights import Weight
 class AttentionMetadata:
     """The positions of a chunk's tokens, for the masks and for RoPE."""
 
-    positions: Int[Array, "batch time"]  # The real tokens before each, or NOWHERE for padding.
+    positions: Int[Array, "batch time"]  # The real tokens before each, or NO_POSITION for padding.
     rotations: dict[LayerKind, Rotation]
     rows: CacheRows | None
     max_length: int = field(metadata={"static": True})  # The most tokens that a row can have.
@@ -74,10 +74,10 @@ def _queries(
 ) -> Queries:
     queries = rms_norm(config, _heads(spec, x, params.query), params.query_norm)
     queries = rotate(queries, metadata.rotations[spec.kind]) * config.query_scalar**-0.5
-    both_ways = config.embedding_size is not None
+    bidirectional = config.embedding_size is not None
     cap, dtype = config.attention_cap, params.query.dtype
     window = min(filter(None, (spec.window, metadata.max_window)), default=None)
-    return Queries(queries, metadata.positions, window, cap, dtype, both_ways)
+    return Queries(queries, metadata.positions, window, cap, dtype, bidirectional)
 
 
 def _keys_and_values(
@@ -104,8 +104,8 @@ def _attend(queries: Queries, kv: LayerKV) -> Float[Array, "batch time heads hea
     assert kv.seen is not None
     if kv.entry is not None:
         return ops.current().attend_cache(queries, kv.seen, kv.rows)
-    if queries.both_ways:
-        return ops.current().attend_both_ways(queries, kv.seen)
+    if queries.bidirectional:
+        return ops.current().attend_bidirectional(queries, kv.seen)
     return ops.current().attend(queries, kv.seen)
 
 

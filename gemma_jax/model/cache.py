@@ -20,7 +20,7 @@ from gemma_jax import ops, sharding
 from gemma_jax.config import LayerSpec, ModelConfig
 from gemma_jax.errors import whole_number
 from gemma_jax.model.params import float_dtype
-from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, slot_axis
+from gemma_jax.ops.attention import NO_POSITION, CacheRows, KeyValues, slot_axis
 from gemma_jax.ops.weights import Int8
 
 # The fewest slots beyond a sliding window: how far a row can roll back with no prefill.
@@ -105,7 +105,7 @@ def empty_entry(spec: LayerSpec, batch_size: int, max_length: int, dtype: DTypeL
         scales = jnp.zeros((*shape[:-1], 1), jnp.float32)
         return Int8(jnp.zeros(shape, jnp.int8), scales, jnp.dtype(jnp.bfloat16))
 
-    return KeyValues(store(), store(), jnp.full((batch_size, shape[2]), NOWHERE, jnp.int32))
+    return KeyValues(store(), store(), jnp.full((batch_size, shape[2]), NO_POSITION, jnp.int32))
 
 
 def lengthened(config: ModelConfig, cache: Cache, max_length: int) -> Cache:
@@ -116,7 +116,7 @@ def lengthened(config: ModelConfig, cache: Cache, max_length: int) -> Cache:
 
         def padded(leaf: Array) -> Array:
             widths = [(0, added if axis == slot_axis(leaf) else 0) for axis in range(leaf.ndim)]
-            return jnp.pad(leaf, widths, constant_values=NOWHERE if leaf.ndim == 2 else 0)
+            return jnp.pad(leaf, widths, constant_values=NO_POSITION if leaf.ndim == 2 else 0)
 
         return jax.tree.map(padded, entry)
 
@@ -147,7 +147,7 @@ def extend(
     # The write destroys keys that the chunk's first queries need, so they see the old ring.
     old = held.take(rows.index) if rows else held
     earlier = old.positions < chunk.positions.min(1, keepdims=True)
-    old = dataclasses.replace(old, positions=jnp.where(earlier, old.positions, NOWHERE))
+    old = dataclasses.replace(old, positions=jnp.where(earlier, old.positions, NO_POSITION))
     both = jax.tree.map(lambda *parts: jnp.concatenate(parts, slot_axis(parts[0])), old, chunk)
     return written, both, None
 
@@ -161,7 +161,7 @@ def in_order(held: KeyValues, length: int) -> KeyValues:
         keys, values = jax.tree.map(
             lambda leaf: leaf.take(slots, 1, mode="fill", fill_value=0), (row.keys, row.values)
         )
-        return KeyValues(keys, values, jnp.where(slots == absent, NOWHERE, jnp.arange(length)))
+        return KeyValues(keys, values, jnp.where(slots == absent, NO_POSITION, jnp.arange(length)))
 
     return jax.vmap(row_in_order)(held)
 
@@ -183,7 +183,7 @@ def _as_stored(held: KeyValues, chunk: KeyValues) -> KeyValues:
 
 
 def _write(held: KeyValues, chunk: KeyValues, rows: CacheRows | None) -> KeyValues:
-    real = chunk.positions != NOWHERE
+    real = chunk.positions != NO_POSITION
     newest = jnp.where(real, chunk.positions, -1).max(1, keepdims=True)
     # Padding, and tokens that later ones in the chunk would overwrite, go out of range.
     kept = real & (chunk.positions > newest - held.slots)

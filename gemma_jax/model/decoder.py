@@ -19,7 +19,7 @@ from gemma_jax.model.gemma4 import gated_input, layer_inputs, with_experts
 from gemma_jax.model.hooks import NO_HOOKS, Hooks, LayerHooks, no_hook
 from gemma_jax.model.layers import feed_forward, rms_norm, rotation, scaled_rows
 from gemma_jax.model.params import LayerParams, Params
-from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, soft_cap
+from gemma_jax.ops.attention import NO_POSITION, CacheRows, KeyValues, soft_cap
 from gemma_jax.ops.weights import PRODUCT
 from gemma_jax.sharding import by_rows
 
@@ -201,7 +201,7 @@ def positions_of(inputs: Inputs, cache: Cache | None) -> Int[Array, "batch time"
     if positions is None:
         positions = _tokens_before(inputs.mask)
         if inputs.segment_ids is not None:
-            positions -= jax.lax.cummax(jnp.where(segment_starts(inputs), positions, 0), axis=1)
+            positions -= lax.cummax(jnp.where(segment_starts(inputs), positions, 0), axis=1)
         if cache is not None:
             positions += (cache.length + cache.offset)[:, None]
     return jnp.where(inputs.mask, positions, -1)
@@ -218,7 +218,7 @@ def segment_starts(inputs: Inputs) -> Bool[Array, "batch time"]:
 
 def previous_real(mask: Bool[Array, "batch time"]) -> Int[Array, "batch time"]:
     """The index of the last real token before each place, or -1."""
-    latest = jax.lax.cummax(jnp.where(mask, jnp.arange(mask.shape[1]), -1), axis=1)
+    latest = lax.cummax(jnp.where(mask, jnp.arange(mask.shape[1]), -1), axis=1)
     return jnp.pad(latest[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
 
 
@@ -252,7 +252,7 @@ def _place_tokens(
         max_window = time
     kinds = {spec.kind: spec for spec in config.layers}
     metadata = AttentionMetadata(
-        positions=jnp.where(mask, counted, NOWHERE),
+        positions=jnp.where(mask, counted, NO_POSITION),
         rotations={kind: rotation(spec, rope_positions) for kind, spec in kinds.items()},
         rows=inputs.rows,
         max_length=cache.max_length if cache else time,

@@ -3,6 +3,7 @@
 Every setting is an array with an entry for each row, so a new value compiles nothing.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -41,6 +42,13 @@ class SamplingFlags(NamedTuple):
         return cls(*(rows.any() for rows in used))
 
 
+class Noise(NamedTuple):
+    """For two draws of 512 choices each, in place of one draw of 262,144."""
+
+    blocks: Float[Array, "rows blocks"]
+    tokens: Float[Array, "rows block"]
+
+
 def filtered_weights(
     scores: Float[Array, "rows vocab"], sampling: SamplingTensors, flags: SamplingFlags
 ) -> Float[Array, "rows vocab"]:
@@ -72,19 +80,36 @@ def choose(
 ) -> Int[Array, "rows"]:
     """A token for each row, which depends only on the row's scores, key and count of tokens."""
 
-    def draw(weights: Array, key: Array, count: Array) -> Array:
-        # A block, then a token in it: noise for 1,024 choices in place of 262,144.
-        key = jax.random.wrap_key_data(key, impl="threefry2x32")
-        outer, inner = jax.random.split(jax.random.fold_in(key, count))
-        block = jax.random.categorical(outer, jnp.log(_blocks(weights, _BLOCK).sum(-1)))
-        within = jax.random.categorical(inner, jnp.log(_blocks(weights, _BLOCK)[block]))
-        return (block * _BLOCK + within).astype(jnp.int32)
-
     def drawn(likeliest: Array) -> Array:
-        tokens = jax.vmap(draw)(filtered_weights(scores, sampling, flags), sampling.key, count)
+        noise = gumbel_noise(sampling.key, count, scores.shape[-1])
+        tokens = draw(filtered_weights(scores, sampling, flags), noise)
         return jnp.where(sampling.temperature > 0, tokens, likeliest)
 
     return when(flags.samples, drawn, argmax(scores))
+
+
+def gumbel_noise(key: UInt32[Array, "rows 2"], count: Int[Array, "rows"], vocab_size: int) -> Noise:
+    """All that is random in each row's next token."""
+
+    def of_row(key: Array, count: Array) -> Noise:
+        key = jax.random.wrap_key_data(key, impl="threefry2x32")
+        outer, inner = jax.random.split(jax.random.fold_in(key, count))
+        blocks = math.ceil(vocab_size / _BLOCK)
+        return Noise(jax.random.gumbel(outer, (blocks,)), jax.random.gumbel(inner, (_BLOCK,)))
+
+    return jax.vmap(of_row)(key, count)
+
+
+def draw(weights: Float[Array, "rows vocab"], noise: Noise) -> Int[Array, "rows"]:
+    """The Gumbel-max trick, for a block of the vocabulary and then for a token in it."""
+
+    def of_row(weights: Array, noise: Noise) -> Array:
+        blocks = _blocks(weights, _BLOCK)
+        block = jnp.argmax(noise.blocks + jnp.log(blocks.sum(-1)))
+        within = jnp.argmax(noise.tokens + jnp.log(blocks[block]))
+        return (block * _BLOCK + within).astype(jnp.int32)
+
+    return jax.vmap(of_row)(weights, noise)
 
 
 def argmax(scores: Float[Array, "*rows vocab"]) -> Int[Array, "*rows"]:

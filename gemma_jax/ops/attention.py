@@ -9,9 +9,9 @@ from jaxtyping import Array, Bool, Float, Int
 from gemma_jax.ops.weights import Int8
 
 # The position of padding and of an empty slot. It lies in every query's future, so none sees it.
-NOWHERE = 1 << 30
+NO_POSITION = 1 << 30
 # The score of a masked key. It is finite, so a query with every key masked doesn't give NaN.
-HIDDEN = -1e30
+MASK_VALUE = -1e30
 
 
 @jax.tree_util.register_dataclass
@@ -22,7 +22,7 @@ class Queries:
     window: int | None = field(metadata={"static": True})
     cap: float | None = field(metadata={"static": True})
     dtype: jnp.dtype = field(metadata={"static": True})  # That of the model's other products.
-    both_ways: bool = field(default=False, metadata={"static": True})  # Bidirectional.
+    bidirectional: bool = field(default=False, metadata={"static": True})
 
     @property
     def time(self) -> int:
@@ -68,9 +68,9 @@ def visible(
     query_positions: Int[Array, "batch time"],
     key_positions: Int[Array, "batch slots"],
     window: int | None,
-    both_ways: bool = False,
+    bidirectional: bool = False,
 ) -> Bool[Array, "batch time slots"]:
     distance = query_positions[:, :, None] - key_positions[:, None, :]
-    if both_ways:
-        distance = jnp.where(key_positions[:, None, :] == NOWHERE, -1, jnp.abs(distance))
+    if bidirectional:
+        distance = jnp.where(key_positions[:, None, :] == NO_POSITION, -1, jnp.abs(distance))
     return (distance >= 0) if window is None else (distance >= 0) & (distance < window)

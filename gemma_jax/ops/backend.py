@@ -107,7 +107,7 @@ class Backend:
     ) -> Float[Array, "tiles size out"]:
         return experts.in_turn(self.matmul, tiles, weight, owners, branches=True)
 
-    def attend_both_ways(
+    def attend_bidirectional(
         self, queries: Queries, kv: KeyValues
     ) -> Float[Array, "batch time heads head_dim"]:
         """Bidirectional attention, for an embedding model."""

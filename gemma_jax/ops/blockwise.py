@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gemma_jax.ops import portable
 from gemma_jax.ops.attention import (
-    HIDDEN,
-    NOWHERE,
+    MASK_VALUE,
+    NO_POSITION,
     KeyValues,
     Queries,
     slot_axis,
@@ -33,7 +33,7 @@ class Sums(NamedTuple):
 
 def empty(group: int, head_dim: int) -> Sums:
     zeros = jnp.zeros((group, 1), jnp.float32)
-    return Sums(zeros + HIDDEN, zeros, jnp.zeros((group, head_dim), jnp.float32))
+    return Sums(zeros + MASK_VALUE, zeros, jnp.zeros((group, head_dim), jnp.float32))
 
 
 def filled_blocks(position: Int[Array, "..."], slots: int, block: int) -> Int[Array, "..."]:
@@ -65,7 +65,7 @@ def add_block(
     scores = lax.dot_general(
         queries, keys, (((1,), (1,)), ((), ())), preferred_element_type=jnp.float32
     )
-    scores = jnp.where(seen, soft_cap(scores * key_scales, cap), HIDDEN)
+    scores = jnp.where(seen, soft_cap(scores * key_scales, cap), MASK_VALUE)
     peak = jnp.maximum(sums.peak, scores.max(1, keepdims=True))
     weights, decay = jnp.exp(scores - peak), jnp.exp(sums.peak - peak)
     scaled = (weights * value_scales).astype(values.dtype)
@@ -101,7 +101,7 @@ def attend(
             )
 
     zeros = jnp.zeros((*vectors.shape[:3], 1), jnp.float32)
-    start = Sums(zeros + HIDDEN, zeros, jnp.zeros(vectors.shape, jnp.float32))
+    start = Sums(zeros + MASK_VALUE, zeros, jnp.zeros(vectors.shape, jnp.float32))
     sums = lax.fori_loop(0, count, add, start)
     return portable.ungrouped(sums.gathered / sums.total, queries)
 
@@ -134,7 +134,7 @@ def attend_banded(
         return portable.attend(queries, own, dtype)
 
     # Padding takes a slot but no position, so it goes last: then near positions are near slots.
-    order = jnp.argsort(own.positions == NOWHERE, axis=1, stable=True)
+    order = jnp.argsort(own.positions == NO_POSITION, axis=1, stable=True)
     queries = jax.tree.map(lambda leaf: _reordered(leaf, order, 1), queries)
     own = jax.tree.map(lambda leaf: _reordered(leaf, order, slot_axis(leaf)), own)
 

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from gemma_jax.ops import portable
-from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
+from gemma_jax.ops.attention import NO_POSITION, CacheRows, KeyValues, Queries
 from gemma_jax.ops.backend import Backend
 from gemma_jax.ops.weights import Int8
 
@@ -77,7 +77,7 @@ class FusedBackend(Backend):
         copied = kv_heads < self._shards
         parts = np.arange(self._shards, dtype=np.int32) * kv_heads // self._shards * copied
         vectors = queries.vectors.reshape(batch, max(kv_heads, self._shards), -1, head_dim)
-        positions = jnp.where(queries.positions == NOWHERE, -1, queries.positions)[:, 0]
+        positions = jnp.where(queries.positions == NO_POSITION, -1, queries.positions)[:, 0]
         keys, key_scales = portable.codes_and_scales(kv.keys)
         values, value_scales = portable.codes_and_scales(kv.values)
         scales = (key_scales, value_scales) if isinstance(kv.keys, Int8) else ()
@@ -114,7 +114,7 @@ class FusedBackend(Backend):
             # Each device needs the keys of its own query heads.
             copies = math.lcm(keys.shape[1], mesh.shape["model"]) // keys.shape[1]
             keys, values = keys.repeat(copies, 1), values.repeat(copies, 1)
-        real = positions != NOWHERE
+        real = positions != NO_POSITION
         by_rows, by_heads = self._splits(len(vectors))
         run = self._on_each_device(run, by_heads, by_rows, by_heads, by_heads, by_rows)
         gathered = run(
@@ -122,7 +122,7 @@ class FusedBackend(Backend):
             _pad(jnp.where(real, positions, -1), 1, kernel.query_block, -1),
             _pad(keys, 2, kernel.key_block, 0),
             _pad(values, 2, kernel.key_block, 0),
-            _pad(kv.positions, 1, kernel.key_block, NOWHERE),
+            _pad(kv.positions, 1, kernel.key_block, NO_POSITION),
         )
         gathered = gathered[:, :, : queries.time].swapaxes(1, 2).astype(jnp.float32)
         # Padding sees no key, so its blocks are skipped and its result is undefined.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from gemma_jax.ops.attention import HIDDEN, KeyValues, Queries, soft_cap, visible
+from gemma_jax.ops.attention import MASK_VALUE, KeyValues, Queries, soft_cap, visible
 from gemma_jax.ops.weights import Int4, Int8, Quantized
 
 
@@ -112,9 +112,9 @@ def masked(
 ) -> Float[Array, "batch kv_heads group*time slots"]:
     batch, kv_heads, _, slots = scores.shape
     by_query = scores.reshape(batch, kv_heads, -1, queries.time, slots)
-    seen = visible(queries.positions, key_positions, queries.window, queries.both_ways)
+    seen = visible(queries.positions, key_positions, queries.window, queries.bidirectional)
     capped = soft_cap(by_query, queries.cap)
-    return jnp.where(seen[:, None, None], capped, HIDDEN).reshape(scores.shape)
+    return jnp.where(seen[:, None, None], capped, MASK_VALUE).reshape(scores.shape)
 
 
 def codes_and_scales(stored: Array | Int8) -> tuple[Array, Array | float]:

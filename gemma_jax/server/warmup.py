@@ -72,14 +72,18 @@ def _rounds(engine: Engine) -> Iterator[list[Request]]:
 
     greedy, *others = _sampling_options(ops.backend_for(model.target).fixed_steps is not None)
     yield from decode_rounds(greedy)
+    scored = limits.chunk_shapes(cache, scoring=True)
+    # Scoring runs the programs of a prefill of its shape too, unless some layers share keys.
+    scoring_prefills = len(model.config.cached_layers) == model.config.num_layers
     for shape in limits.chunk_shapes(cache, scoring=False):
-        yield batch(shape, greedy)
+        if not (scoring_prefills and shape in scored):
+            yield batch(shape, greedy)
+    for shape in scored:  # As lm-evaluation-harness asks.
+        yield batch(shape, _LOGPROBS | {"max_new_tokens": 0}, scored_from=1)
     for options in others:
         yield from decode_rounds(options)
     # The second sample's prefix is copied from the first one's row.
     yield batch(Shape(1, 2 * MIN_SHARED_PREFIX), _SAMPLED | {"num_return": 2})
-    for shape in limits.chunk_shapes(cache, scoring=True):  # As lm-evaluation-harness asks.
-        yield batch(shape, _LOGPROBS | {"max_new_tokens": 0}, scored_from=1)
 
 
 def _sampling_options(compiles_each_mix: bool) -> list[Json]:

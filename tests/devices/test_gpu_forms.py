@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from gemma_jax import ops, sharding
 from gemma_jax.ops import gpu, quantize
-from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
+from gemma_jax.ops.attention import NO_POSITION, CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8
 
@@ -101,7 +101,7 @@ def dense_attention(queries, keys, values, positions):
 def test_attention_with_no_kernel_equals_numpy(small_blocks, time, kv_heads, int8, rows, shape):
     """One row's ring has wrapped, and the other is mostly empty. The last block overlaps."""
     rng, slot = np.random.default_rng(0), np.arange(SLOTS, dtype=np.int32)
-    positions = np.stack([np.roll(slot + 97, 47), np.where(slot < 9, slot, NOWHERE)])
+    positions = np.stack([np.roll(slot + 97, 47), np.where(slot < 9, slot, NO_POSITION)])
     keys, values = rng.integers(-127, 128, (2, 2, kv_heads, SLOTS, HEAD_DIM), np.int8)
     scales = rng.uniform(0.01, 0.03, (2, 2, kv_heads, SLOTS, 1)).astype(np.float32)
     dense = keys * scales[0], values * scales[1]

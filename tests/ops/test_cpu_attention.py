@@ -20,7 +20,7 @@ def test_tiled_values_and_gradients_equal_the_plain_path(window, cap):
     queries, by_output = random.standard_normal((2, 2, 384, 6, 16), np.float32)
     keys, values = random.standard_normal((2, 2, 2, 384, 16), np.float32)
     real = np.stack([np.arange(384) < 300, np.arange(384) >= 150])
-    positions = jax.numpy.where(real, real.cumsum(1) - 1, attention.NOWHERE)
+    positions = jax.numpy.where(real, real.cumsum(1) - 1, attention.NO_POSITION)
 
     def run(attend):
         def gather(queries, keys, values):
@@ -54,10 +54,12 @@ def test_a_decode_step_of_uneven_rows_equals_torch_and_copies_no_cache(cache_dty
     program = Program(lambda *args: ops.current().attend_cache(*args), Target("cpu"))
 
     for newest, shared in [([75, 149, 100], prefix), ([0, 149, 40], 0), ([80, 400, 90], prefix)]:
-        positions = np.array([*newest, attention.NOWHERE], np.int32)[:, None]
+        positions = np.array([*newest, attention.NO_POSITION], np.int32)[:, None]
         age = (positions[:3] - np.arange(slots)) % slots
-        cached = np.full((64, slots), attention.NOWHERE, np.int32)
-        cached[rows[:3]] = np.where(age <= positions[:3], positions[:3] - age, attention.NOWHERE)
+        cached = np.full((64, slots), attention.NO_POSITION, np.int32)
+        cached[rows[:3]] = np.where(
+            age <= positions[:3], positions[:3] - age, attention.NO_POSITION
+        )
         arguments = (
             attention.Queries(queries, positions, window, None, queries.dtype),
             attention.KeyValues(keys, values, cached),

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from gemma_jax import ops
 from gemma_jax.engine.speculative import PromptLookup
 from gemma_jax.ops import backend
-from gemma_jax.ops.attention import NOWHERE, CacheRows, KeyValues, Queries
+from gemma_jax.ops.attention import NO_POSITION, CacheRows, KeyValues, Queries
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int8
 from tests import tiny
@@ -28,8 +28,8 @@ def inputs(head_dim):
     queries = rng.normal(0, 1.5, (2, TIME, HEADS, head_dim)).astype(np.float32)
     keys, values = rng.normal(0, 1, (2, 2, KV_HEADS, SLOTS, head_dim)).astype(np.float32)
     slots, steps = np.arange(SLOTS), np.arange(TIME)
-    cached = np.stack([np.roll(slots + 1000, 77), np.where(slots < 30, slots, NOWHERE)])
-    positions = np.stack([steps + 1600 - TIME, np.where(steps >= 100, steps - 100, NOWHERE)])
+    cached = np.stack([np.roll(slots + 1000, 77), np.where(slots < 30, slots, NO_POSITION)])
+    positions = np.stack([steps + 1600 - TIME, np.where(steps >= 100, steps - 100, NO_POSITION)])
     return queries, positions.astype(np.int32), KeyValues(keys, values, cached.astype(np.int32))
 
 
@@ -40,7 +40,7 @@ def reference(queries, positions, seen, window, cap):
     assert scores.max() > 50
     scores = torch.tanh(scores / cap) * cap if cap else scores
     age = torch.tensor(positions)[:, None, :, None] - torch.tensor(seen.positions)[:, None, None]
-    hidden = (age < 0) | (age >= (window or NOWHERE))
+    hidden = (age < 0) | (age >= (window or NO_POSITION))
     return (scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v).transpose(1, 2).numpy()
 
 
@@ -60,7 +60,7 @@ def test_a_kernel_equals_dense_attention(
         Target(platform, mesh, "fused", kernels_required=True),
     )
     chunk = Queries(queries, positions, window, cap, queries.dtype)
-    ours, real = np.asarray(run(chunk, seen)), positions != NOWHERE
+    ours, real = np.asarray(run(chunk, seen)), positions != NO_POSITION
     expected = reference(queries, positions, seen, window, cap)
     np.testing.assert_allclose(ours[real], expected[real], atol=2e-4)
     assert not ours[~real].any()
@@ -87,11 +87,11 @@ def test_a_card_with_no_kernels_reads_no_empty_slot_either():
 
 def assert_decodes(target, slots, window, head_dim, int8):
     rng = np.random.default_rng(0)
-    newest = np.array([[1000], [0], [130], [NOWHERE]], np.int32)  # The last row is idle.
+    newest = np.array([[1000], [0], [130], [NO_POSITION]], np.int32)  # The last row is idle.
     cached = newest - (newest - np.arange(slots, dtype=np.int32)) % slots
     queries = rng.normal(0, 2, (4, 1, HEADS, head_dim)).astype(np.float32)
     keys, values = rng.normal(0, 1, (2, 4, KV_HEADS, slots, head_dim)).astype(np.float32)
-    cached, scales = np.where(cached < 0, NOWHERE, cached), (1, 1)
+    cached, scales = np.where(cached < 0, NO_POSITION, cached), (1, 1)
     if int8:
         keys, values = (np.rint(x * 20).astype(np.int8) for x in (keys, values))
         scales = rng.uniform(0.03, 0.07, (2, 4, KV_HEADS, slots, 1)).astype(np.float32)

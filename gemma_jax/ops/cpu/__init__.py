@@ -44,7 +44,7 @@ class CpuBackend(Backend):
     def min_tile(self, weights: Sequence[Weight], count: int) -> int:
         return 1
 
-    def attend_both_ways(self, queries: Queries, kv: KeyValues) -> Array:
+    def attend_bidirectional(self, queries: Queries, kv: KeyValues) -> Array:
         if self.target.tuned and self.target.mesh is None and attention.suits(queries.time):
             return attention.attend_tiled(queries, kv)
         return blockwise.attend_banded(queries, kv, jnp.float32)

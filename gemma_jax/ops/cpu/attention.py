@@ -17,8 +17,8 @@ from jaxtyping import Array, Float, Int
 
 from gemma_jax.ops import portable
 from gemma_jax.ops.attention import (
-    HIDDEN,
-    NOWHERE,
+    MASK_VALUE,
+    NO_POSITION,
     CacheRows,
     KeyValues,
     Queries,
@@ -33,6 +33,7 @@ from gemma_jax.ops.weights import PRODUCT, Int8
 _BLOCK_VALUES = 1 << 17  # Of all the rows' keys in a block, which then stays in the CPU's cache.
 _MIN_BLOCK, _MAX_BLOCK = 32, 256
 _DECODE_BLOCK = 32
+_SINGLE_ROW_BLOCK = 128  # For 60 filled slots it takes half the time of 256, and no more for 1,000.
 _PREFIX_BLOCK, _MIN_PREFIX = 512, 64
 
 TILE = 128
@@ -56,7 +57,7 @@ def attend_cache(
 ) -> Float[Array, "batch time heads head_dim"]:
     """Reads only the filled slots, and reads a prefix that all the rows share once."""
     vectors = portable.grouped(queries, kv)
-    lengths = jnp.where(queries.positions == NOWHERE, 0, queries.positions + 1).max(1)
+    lengths = jnp.where(queries.positions == NO_POSITION, 0, queries.positions + 1).max(1)
     filled = jnp.minimum(lengths.max(), kv.slots)
     decoding = tuned and queries.time == 1
 
@@ -71,14 +72,14 @@ def attend_cache(
             first = jnp.minimum(first_new, kv.slots - size)
             slot = first + jnp.arange(size)
             block = read(first, size)
-            positions = jnp.where((first_new <= slot) & (slot < stop), block.positions, NOWHERE)
+            positions = jnp.where((first_new <= slot) & (slot < stop), block.positions, NO_POSITION)
             scores = portable.masked(block.scores, queries, positions)
             return _add_block(sums, scores, block.weigh_values)
 
         return lax.fori_loop(0, (stop - start + size - 1) // size, add, sums)
 
     zeros = jnp.zeros_like(vectors[..., :1])
-    sums = Sums(zeros + HIDDEN, zeros, jnp.zeros_like(vectors))
+    sums = Sums(zeros + MASK_VALUE, zeros, jnp.zeros_like(vectors))
     copy = functools.partial(_copied_block, vectors, kv, dtype, decoding)
     prefix = jnp.int32(0)
     if len(vectors) > 1:
@@ -92,7 +93,7 @@ def attend_cache(
         size = _DECODE_BLOCK
     else:
         read = functools.partial(copy, rows.index)
-        size = _block_size(kv, len(vectors))
+        size = _SINGLE_ROW_BLOCK if decoding else _block_size(kv, len(vectors))
     sums = add_slots(sums, read, prefix, filled, size)
     return portable.ungrouped(sums.gathered / jnp.maximum(sums.total, 1), queries)
 
@@ -212,7 +213,7 @@ def attend_tiled(original: Queries, kv: KeyValues) -> Array:
         lambda x: jnp.moveaxis(x.reshape(batch, heads, -1, TILE, head_dim), 2, 0),
         (kv.keys, kv.values),
     )
-    mask = visible(original.positions, kv.positions, original.window, original.both_ways)
+    mask = visible(original.positions, kv.positions, original.window, original.bidirectional)
     mask = mask.reshape(batch, time // TILE, TILE, -1, TILE).transpose(1, 3, 0, 2, 4)
     gathered = _attend(
         original.cap, rows.reshape(*rows.shape[:3], -1, head_dim), keys, values, mask
@@ -222,7 +223,7 @@ def attend_tiled(original: Queries, kv: KeyValues) -> Array:
 
 def _scores(cap: float | None, mask: Array, queries: Array, keys: Array) -> Array:
     scores = soft_cap(_float32_product("bhqd,bhsd->bhqs", queries, keys), cap)
-    return jnp.where(jnp.tile(mask, (1, queries.shape[2] // TILE, 1))[:, None], scores, HIDDEN)
+    return jnp.where(jnp.tile(mask, (1, queries.shape[2] // TILE, 1))[:, None], scores, MASK_VALUE)
 
 
 def _over_tiles(mask: Array, visit: Callable[[Array, Array, State], State], state: State) -> State:

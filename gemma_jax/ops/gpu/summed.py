@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Float
 
 from gemma_jax.ops import portable
-from gemma_jax.ops.attention import NOWHERE, KeyValues, Queries
+from gemma_jax.ops.attention import NO_POSITION, KeyValues, Queries
 from gemma_jax.ops.target import AnyMesh
 from gemma_jax.ops.weights import Int4, Quantized
 
@@ -75,6 +75,6 @@ def _attend(queries: Queries, kv: KeyValues) -> Float[Array, "batch 1 heads head
 def _filled_slots(stored: Float[Array, "batch kv_heads slots head_dim"], queries: Queries) -> Array:
     """The first slot stands in for each empty one, so those cost no trip to the card's memory."""
     slot = jnp.arange(stored.shape[2])
-    filled = (slot <= queries.positions) & (queries.positions != NOWHERE)
+    filled = (slot <= queries.positions) & (queries.positions != NO_POSITION)
     index = jnp.broadcast_to(jnp.where(filled, slot, 0)[:, None], stored.shape[:3])
     return jnp.take_along_axis(stored, index[..., None], 2, mode="promise_in_bounds")
