@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.data.fields import Fields
+from gemma_jax.data.record import Fields
 from gemma_jax.data.rows import read_example
 from gemma_jax.train.loss_mask import conversation_example
 from tests.calling import TEMPLATES, NotAllowedError, function, model_with, written

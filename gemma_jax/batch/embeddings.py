@@ -1,7 +1,6 @@
 """Embeds the records of a file, some at a time, into JSON Lines or a NumPy array."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,18 +12,17 @@ from gemma_jax.api.embedding import Embedder
 from gemma_jax.batch.output import check_name, naming_write_errors
 from gemma_jax.batch.results import json_line, kept_fields, strict_json
 from gemma_jax.checkpoints.atomic import replace_file, sole_writer
-from gemma_jax.data.fields import is_text
-from gemma_jax.data.record import Record, key
+from gemma_jax.data.record import Record, is_text, key
 from gemma_jax.errors import GemmaJaxError, Option
 
-# Of the rows that are in memory at one time. More would pack no better.
+# The limits on the rows that are in memory at one time. More would pack no better.
 _MAX_ROWS, _MAX_TOKENS, _MAX_CHARACTERS = 4096, 1 << 17, 1 << 24
 _RESERVED = {"line", "embedding", "error"}
 
 
 @dataclass
 class Embedded:
-    """It ends with either a vector or an error."""
+    """A row of the file, which ends with either a vector or an error."""
 
     record: Record
     ids: list[int]
@@ -83,7 +81,7 @@ def check_output(path: Path, overwrite: bool) -> None:
 def writer(
     path: Path | None, overwrite: bool, size: int, spell: Callable[[Option], str]
 ) -> Iterator[Write]:
-    """For `path`, which appears only once it is whole, or else for standard output."""
+    """A function that writes a row to standard output, or to `path`, which appears when whole."""
 
     def as_line(row: Embedded) -> str:
         result = {"error": row.error.spelled(spell)} if row.error else {"embedding": _floats(row)}
@@ -91,14 +89,17 @@ def writer(
         return json_line({"line": row.record.line, **fields, **result})
 
     if path is None:
-        yield lambda row: print(as_line(row), end="", file=sys.stdout)
+        yield lambda row: print(as_line(row), end="")
         return
-    with naming_write_errors(path), _atomic_file(path.resolve(), overwrite) as file:
-        if path.suffix.lower() == ".npy":
-            with _array(file, size) as write:
-                yield write
-        else:
-            yield lambda row: file.writelines([as_line(row).encode()])
+    target = path.resolve()
+    with naming_write_errors(path), sole_writer(target) as staging:
+        with (staging / target.name).open("wb") as file:
+            if path.suffix.lower() == ".npy":
+                yield from _array_writer(file, size)
+            else:
+                yield lambda row: file.writelines([as_line(row).encode()])
+        check_output(target, overwrite)  # Hours may have passed.
+        replace_file(staging / target.name, target)
 
 
 def _encoded(embedder: Embedder, record: Record, field: str) -> Embedded:
@@ -127,17 +128,7 @@ def _floats(row: Embedded) -> list[float]:
     return list(map(float, row.vector.astype(str)))
 
 
-@contextlib.contextmanager
-def _atomic_file(path: Path, overwrite: bool) -> Iterator[IO[bytes]]:
-    with sole_writer(path) as staging:
-        with (staging / path.name).open("wb") as file:
-            yield file
-        check_output(path, overwrite)  # Hours may have passed.
-        replace_file(staging / path.name, path)
-
-
-@contextlib.contextmanager
-def _array(file: IO[bytes], size: int) -> Iterator[Write]:
+def _array_writer(file: IO[bytes], size: int) -> Iterator[Write]:
     """A row with an error is NaN, so that the others keep their places."""
     header: dict[str, Any] = {"descr": "<f4", "fortran_order": False, "shape": (0, size)}
     np.lib.format.write_array_header_1_0(file, header)  # It leaves room for any count of rows.

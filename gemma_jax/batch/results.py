@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,16 +14,13 @@ from gemma_jax.errors import GemmaJaxError, Option, counted
 # Some readers also split lines at the first three, and UTF-8 can't hold a lone surrogate.
 _UNSAFE = re.compile("[\x85\u2028\u2029\ud800-\udfff]")
 
-_ALL_RESULT_NAMES = {
-    "text",
-    "finish_reason",
-    "tokens",
-    "logprobs",
-    "top_logprobs",
-    "score",
-    "tool_calls",
-    "thought",
-    "completions",
+# The keys of a reply, in the order in which they are written, and when each one is.
+_REPLY_KEYS: dict[str, Callable[[GenerationOptions], object]] = {
+    **dict.fromkeys(("text", "finish_reason", "tokens", "logprobs"), lambda options: True),
+    "top_logprobs": lambda options: options.top_logprobs,
+    "score": lambda options: options.num_beams > 1,
+    "tool_calls": lambda options: options.tools,
+    "thought": lambda options: options.thinking,
 }
 
 _MAX_SHOWN_ERRORS = 5
@@ -31,14 +28,9 @@ _MAX_SHOWN_ERRORS = 5
 OutputRow = dict[str, Any]
 
 
-def result_names(options: GenerationOptions) -> list[str]:
-    """The keys of a result under these options."""
-    return _completion_names(options) if options.num_return is None else ["completions"]
-
-
 def as_json(completions: Sequence[Completion], options: GenerationOptions) -> dict[str, Any]:
     """The result of one prompt."""
-    names = _completion_names(options)
+    names = _reply_keys(options)
     objects = [{name: getattr(completion, name) for name in names} for completion in completions]
     return objects[0] if options.num_return is None else {"completions": objects}
 
@@ -66,7 +58,7 @@ def _is_whole_choice(text: str | None, options: GenerationOptions) -> bool:
 
 
 def json_line(value: object) -> str:
-    """One line for every reader."""
+    """`value` as JSON that every reader takes for one line."""
     text = strict_json(value)
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
@@ -79,17 +71,8 @@ def strict_json(value: object, sort_keys: bool = False) -> str:
     return text
 
 
-def _completion_names(options: GenerationOptions) -> list[str]:
-    names = ["text", "finish_reason", "tokens", "logprobs"]
-    if options.top_logprobs:
-        names.append("top_logprobs")
-    if options.num_beams > 1:
-        names.append("score")
-    if options.tools:
-        names.append("tool_calls")
-    if options.thinking:
-        names.append("thought")
-    return names
+def _reply_keys(options: GenerationOptions) -> list[str]:
+    return [name for name, is_written in _REPLY_KEYS.items() if is_written(options)]
 
 
 @dataclass(frozen=True)
@@ -97,7 +80,7 @@ class NumberedRecord(Record):
     """Under a seed, the copies of a prompt take its samples in the order of the file."""
 
     first_sample: int = 0
-    draw: int | None = None  # A hash of the seed and the prompt, which those copies share.
+    prompt_hash: int | None = None  # It covers the seed too. Those copies share it.
 
 
 @dataclass
@@ -122,14 +105,15 @@ class Tally:
 class RowFormat:
     """Builds output rows, and recognises those that an earlier run wrote."""
 
-    def __init__(self, runs: list[str], result_names: list[str]) -> None:
+    def __init__(self, runs: list[str], options: GenerationOptions) -> None:
         """New rows get the first of `runs`. Those in the file may have any."""
         self.runs = runs
         self._digest, _, self._limit = runs[0].partition("-")
         self.legacy = not self._limit  # The ids of 0.1.0 and 0.2.0 have no limit.
-        self._reserved = {"line", "run", "error", "text", *result_names}
+        result_keys = _reply_keys(options) if options.num_return is None else ["completions"]
+        self._reserved = {"line", "run", "error", "text", *result_keys}
         # For a row whose own options add to its result.
-        self._all_reserved = self._reserved | _ALL_RESULT_NAMES
+        self._all_reserved = self._reserved | {*_REPLY_KEYS, "completions"}
 
     def row(self, record: Record, result: dict[str, Any]) -> OutputRow:
         reserved = self._reserved if result.keys() <= self._reserved else self._all_reserved
@@ -152,13 +136,15 @@ class RowFormat:
             return row.get("error") == record.error
         for reserved in (self._reserved, self._all_reserved):
             copied = {name: value for name, value in row.items() if name not in reserved}
-            if _as_text(copied) == _as_text(_inputs(record, reserved)):
+            inputs = _inputs(record, reserved)
+            # They are compared as JSON, since in Python 1 would equal True.
+            if strict_json(copied, sort_keys=True) == strict_json(inputs, sort_keys=True):
                 return True
         return False
 
 
 def _replies(row: OutputRow) -> list[OutputRow]:
-    """Of a row with no error. Beside a `text`, `completions` would be one of the input's fields."""
+    """The replies in a row with no error. Beside `text`, `completions` is an input's field."""
     return [row] if "text" in row else row.get("completions", [])
 
 
@@ -185,8 +171,3 @@ def kept_fields(fields: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
             key = f"input_{key}"
         kept[key] = value
     return kept
-
-
-def _as_text(fields: dict[str, Any]) -> str:
-    """For comparing: in Python, 1 would equal True."""
-    return strict_json(fields, sort_keys=True)

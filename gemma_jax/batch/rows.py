@@ -2,11 +2,10 @@
 
 import collections
 import contextlib
-import dataclasses
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from gemma_jax.api.fingerprint import weights_digest
 from gemma_jax.api.generation import core_for, default_batch_size, run_in_order
@@ -15,11 +14,9 @@ from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.api.outputs import Completion
 from gemma_jax.api.request import Request, SampleCounter, fresh_seeds
-from gemma_jax.batch.prompts import Prompter
+from gemma_jax.batch.prompts import OPTION_OF, Prompter, read_options
 from gemma_jax.batch.results import NumberedRecord, cut_error
-from gemma_jax.batch.row_options import option_fields, read_options
-from gemma_jax.data.fields import Fields, UnusedFields, is_answer, opened
-from gemma_jax.data.record import ANSWERS, Record, key
+from gemma_jax.data.record import ANSWERS, Fields, Record, UnusedFields, fields_of, key
 from gemma_jax.data.rows import Conversation, Row
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.run_settings import recorded
@@ -33,7 +30,7 @@ _MIN_OPEN_ROWS, _OPEN_PER_BATCH_ROW = 128, 8
 
 @dataclass
 class BatchRow:
-    """It ends with its completions or an error, or with both if a constrained reply was cut."""
+    """A row ends with completions or an error, or with both if a constrained reply was cut."""
 
     record: NumberedRecord
     options: GenerationOptions
@@ -62,14 +59,13 @@ class BatchRun:
         """The rows that a resumed run keeps pass through here too, so the numbers are the same."""
         counter = SampleCounter()
         for record in records:
-            first = NumberedRecord(**vars(record))
-            row = self.prepare(first) if self._may_have_seed(record) else None
+            numbered = NumberedRecord(**vars(record))
+            row = self.prepare(numbered) if self._may_have_seed(record) else None
             if row and row.request and row.options.seed is not None:
                 first_sample = counter.first_sample(row.request)
-                draw = hash((row.options.seed, *row.request.prompt))
-                yield NumberedRecord(**vars(record), first_sample=first_sample, draw=draw)
-            else:
-                yield first
+                prompt_hash = hash((row.options.seed, *row.request.prompt))
+                numbered = replace(numbered, first_sample=first_sample, prompt_hash=prompt_hash)
+            yield numbered
 
     def prepare(self, record: NumberedRecord, notes: "Notes | None" = None) -> BatchRow:
         """A record with its options and its request, or with the reason why it can't run."""
@@ -82,7 +78,7 @@ class BatchRun:
                 ids = prompter.encode(model, line, options)
                 return BatchRow(record, options, Request(model, ids, options))
             prompt, fields = prompter.read(record.fields)
-            names = option_fields(fields)
+            names = [name for name in fields.unused() if name in OPTION_OF]
             # A field of a request's body is no column, and is always meant as an option.
             columns = set() if self.row_options else set(map(key, record.fields))
             wanted = [name for name in names if name not in columns]
@@ -148,8 +144,8 @@ class BatchRun:
         """A draft model counts by `draft_name`, or else by its own name."""
         options = self.options
         if isinstance(options.draft, Model):
-            options = dataclasses.replace(options, draft=draft_name or options.draft.name)
-        return recorded(options) | recorded(Prompter(**dataclasses.asdict(self.prompter)))
+            options = replace(options, draft=draft_name or options.draft.name)
+        return recorded(options) | recorded(Prompter(**asdict(self.prompter)))
 
     def digest(self, weights: object, settings: dict[str, object]) -> str:
         model = self.model
@@ -163,7 +159,7 @@ class BatchRun:
     def _may_have_seed(self, record: Record) -> bool:
         """Only those rows have to be tokenised to be numbered."""
         with contextlib.suppress(GemmaJaxError):  # It is reported when the row is prepared.
-            if "seed" in opened(record.fields or {}):
+            if "seed" in fields_of(record.fields or {}):
                 return True
         return self.options.seed is not None
 
@@ -190,7 +186,7 @@ class Notes:
             self._once(f"Where a row has the field {name}, it sets that option for the row.")
         for name in not_options:
             self._once(f"The column {name} is data. To make it an option, pass --row-options.")
-        if isinstance(prompt, Conversation) and any(map(is_answer, prompt.messages[-1:])):
+        if isinstance(prompt, Conversation) and prompt.ends_with_answer:
             self._once(_LAST_ANSWER)
         # No one expects a row's answer to reach the model.
         expected = (*ANSWERS, *not_options)

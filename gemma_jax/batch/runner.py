@@ -16,7 +16,7 @@ from gemma_jax.api.model import Model
 from gemma_jax.batch.legacy import LegacyRun, is_legacy
 from gemma_jax.batch.output import BatchOutput, check_name
 from gemma_jax.batch.prompts import Prompter
-from gemma_jax.batch.results import NumberedRecord, RowFormat, Tally, as_json, result_names
+from gemma_jax.batch.results import NumberedRecord, RowFormat, Tally, as_json
 from gemma_jax.batch.rows import BatchRow, BatchRun, Notes
 from gemma_jax.data.readers import read_records
 from gemma_jax.data.record import Record
@@ -113,7 +113,7 @@ def run_batch(
                 on_row(row)
             yield row
 
-    row_format = RowFormat(run.run_ids(draft_name), result_names(run.options))
+    row_format = RowFormat(run.run_ids(draft_name), run.options)
     with contextlib.closing(BatchOutput(files.output, row_format)) as output:
         remaining = output.open(run.numbered(files.records), files.overwrite)
         done = output.kept

@@ -1,25 +1,28 @@
-"""Reads text lines, JSON Lines, JSON, CSV and Parquet, a record at a time, as people save them."""
+"""Reads records one at a time: from text lines, JSON, CSV and Parquet, or from rows in memory."""
 
+import base64
 import contextlib
 import io
+import itertools
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO, TYPE_CHECKING, Any, BinaryIO, TextIO
 
 from gemma_jax import gcs
-from gemma_jax.data import record
-from gemma_jax.data.arrow import read_parquet
-from gemma_jax.data.record import MAX_CHARACTERS, Record, text_error
+from gemma_jax.data.record import COLUMNS, MAX_CHARACTERS, Record, check_columns, text_error
 from gemma_jax.data.tables import has_header, looks_like_header, read_table
 from gemma_jax.errors import GemmaJaxError
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 _KINDS = {".txt": "text", ".csv": "table", ".tsv": "table"}
 _KINDS |= dict.fromkeys((".json", ".jsonl", ".ndjson"), "json")
-SUFFIXES = frozenset({*_KINDS, ".parquet", ".arrow", ".gz", ".xlsx"})  # Of files of data.
+_SUFFIXES = frozenset({*_KINDS, ".parquet", ".arrow", ".gz", ".xlsx"})  # Of files of data.
 
 _PARQUET = b"PAR1"
 _ARROW = "an Arrow file. Save it as Parquet, with dataset.to_parquet"
@@ -37,6 +40,15 @@ _JSON_OBJECT = re.compile(r'\s*\[?\s*\{\s*"[^"]+"\s*:')
 _READ_CHARACTERS = 2**16
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
 
+File = str | os.PathLike[str] | IO[str] | IO[bytes]
+Data = File | Iterable[File | Mapping[str, Any]]
+PlacedRecords = Iterator[tuple[str, Record]]
+
+_MAX_PATH_LENGTH = 4096
+
+_PARQUET_ROWS = 256
+_PARQUET_BUFFER_BYTES = 2**20
+
 
 def read_records(
     path: str | os.PathLike[str], columns: Set[str] = frozenset(), legacy: bool = False
@@ -53,7 +65,27 @@ def read_records(
         yield from _records(raw, str(path), Path(path).suffix.lower(), columns, legacy)
 
 
-def read_open_file(file: IO[str] | IO[bytes], columns: Set[str], legacy: bool) -> Iterator[Record]:
+def placed_records(
+    data: Data, label: str, legacy: bool = False, columns: Set[str] = frozenset()
+) -> PlacedRecords:
+    """Each record with its place, such as "line 3". `label` is what messages call the data.
+
+    `legacy` and `columns` are as in `read_records`.
+    """
+    if isinstance(data, str | os.PathLike) or hasattr(data, "read"):
+        return _file_records(data, columns, legacy)
+    rows = _rows_in_memory(data, label)
+    head = list(itertools.islice(rows, 1))
+    if head and _may_be_file(head[0]):
+        head += rows
+        if all(map(_may_be_file, head)):
+            return _several_files(head, columns, legacy)
+        _refuse_mixture(head, label)
+    numbered = enumerate(itertools.chain(head, rows), 1)
+    return ((f"row {number}", _record_in_memory(number, row)) for number, row in numbered)
+
+
+def _read_open_file(file: IO[str] | IO[bytes], columns: Set[str], legacy: bool) -> Iterator[Record]:
     """The records in the rest of a file that the caller opened, and will close."""
     name = str(getattr(file, "name", "") or "the open file")
     try:
@@ -66,7 +98,7 @@ def read_open_file(file: IO[str] | IO[bytes], columns: Set[str], legacy: bool) -
         if (
             suffix not in _KINDS
             and not _JSON_START.match(first)
-            and is_header(first, record.COLUMNS | columns)
+            and is_header(first, COLUMNS | columns)
         ):
             suffix = ".csv"
         raw: io.BufferedReader = io.BufferedReader(io.BytesIO(content))
@@ -108,9 +140,9 @@ def _as_text(raw: io.BufferedReader, name: str) -> TextIO:
 def _records(
     raw: io.BufferedReader, name: str, suffix: str, columns: Set[str], legacy: bool
 ) -> Iterator[Record]:
-    columns = record.COLUMNS | columns
+    columns = COLUMNS | columns
     if suffix == ".parquet" or raw.peek(4).startswith(_PARQUET):
-        yield from read_parquet(raw, name)
+        yield from _read_parquet(raw, name)
         return
     with _as_text(raw, name) as file:
         start = 1
@@ -230,3 +262,151 @@ def _json_values(text: str, file: TextIO, line: int) -> Iterator[Record]:
         yield _json_record(line, value, text[at:end])
         line += text.count("\n", at, end)
         at = end
+
+
+def _file_records(file: Any, columns: Set[str], legacy: bool) -> PlacedRecords:
+    read = read_records if isinstance(file, str | os.PathLike) else _read_open_file
+    unit = "row" if _name(file).lower().endswith(".parquet") else "line"
+    for record in read(file, columns, legacy):
+        yield f"{unit} {record.line}", record
+
+
+def _several_files(files: list[File], columns: Set[str], legacy: bool) -> PlacedRecords:
+    for file in files:
+        empty = True
+        for place, record in _file_records(file, columns, legacy):
+            empty = False
+            yield f"{_name(file)}, {place}", record
+        if empty:
+            raise GemmaJaxError(f"{_name(file)} has no rows. Leave it out.")
+
+
+def _name(file: object) -> str:
+    if isinstance(file, str | os.PathLike):
+        return os.fspath(file)
+    return str(getattr(file, "name", "an open file"))
+
+
+def _may_be_file(item: object) -> bool:
+    """A string in a list is a text to learn, unless it is plainly a file's name."""
+    if not isinstance(item, str):
+        return isinstance(item, os.PathLike) or hasattr(item, "read")
+    if len(item) > _MAX_PATH_LENGTH or not (suffix := Path(item).suffix.lower()):
+        return False
+    one_word = len(item.split()) == 1
+    return _exists(item) or (one_word and suffix in _SUFFIXES)
+
+
+def _exists(name: str) -> bool:
+    # Unlike Path's, these take any text without raising.
+    return os.path.isfile(os.path.expanduser(name))  # noqa: PTH111, PTH113
+
+
+def _refuse_mixture(items: list[Any], label: str) -> None:
+    first = items[0]
+    if not isinstance(first, str) or _exists(first):
+        other = next(item for item in items if not _may_be_file(item))
+        raise GemmaJaxError(
+            f"{label} has the file {_name(first)}, but also {other!r:.60}, which isn't one. Give "
+            'only files, or only rows; a text that looks like a name goes in {"text": ...}.'
+        )
+
+
+def _rows_in_memory(data: Any, label: str) -> Iterator[Any]:
+    """Tables are recognised by their attributes, so none of their libraries is imported."""
+    if isinstance(data, Mapping) and hasattr(data, "column_names"):
+        split = next(iter(data), "train")
+        raise GemmaJaxError(f"{label} has the splits {list(data)}. Pass one: {label}[{split!r}].")
+    if hasattr(data, "itertuples"):  # A pandas frame.
+        columns = list(data.columns)
+        check_columns(columns, label)
+        rows = data.itertuples(index=False, name=None)
+        return (dict(zip(columns, row, strict=True)) for row in rows)
+    if hasattr(getattr(data, "features", None), "arrow_schema"):  # From `datasets`.
+        kind = data.features.type
+        return (_unpadded_row(row, kind, json_as_text=False) for row in data)
+    if hasattr(data, "columns"):  # Iterating over it would give columns, or their names.
+        raise GemmaJaxError(
+            f"{label} is a table of a kind that isn't read. Pass its rows, or table.to_pandas()."
+        )
+    if isinstance(data, Mapping | bytes) or not isinstance(data, Iterable):
+        raise GemmaJaxError(
+            f"{label} must be a file, a list of files or of rows, a datasets.Dataset or a pandas "
+            f"frame, not a {type(data).__name__}."
+        )
+    return iter(data)
+
+
+def _record_in_memory(number: int, row: object) -> Record:
+    if isinstance(row, str):
+        return Record(number, {"text": row})
+    if isinstance(row, Mapping):
+        return Record(number, _plain(row))
+    return Record(number, error=f"It should be a mapping or text, not a {type(row).__name__}.")
+
+
+def _read_parquet(file: BinaryIO, name: str) -> Iterator[Record]:
+    try:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+    except ImportError:
+        raise GemmaJaxError(
+            f"{name} is a Parquet file, which needs pyarrow: pip install 'gemma-jax[parquet]'."
+        ) from None
+    if not file.seekable():
+        raise GemmaJaxError("Parquet can't be read from a pipe. Name the file.")
+    try:
+        table = pq.ParquetFile(file, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
+        check_columns(table.schema_arrow.names, name)
+        kind = pa.struct(table.schema_arrow)
+        batches = table.iter_batches(_PARQUET_ROWS, use_threads=False)
+        rows = (row for batch in batches for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            yield Record(number, _plain(_unpadded_row(row, kind, json_as_text=True)), tabular=True)
+    except (pa.ArrowException, ValueError) as error:
+        raise GemmaJaxError(f"{name} isn't a whole, valid Parquet file: {error}") from error
+
+
+def _unpadded_row(
+    row: Mapping[str, Any], kind: "pa.StructType", json_as_text: bool
+) -> dict[str, Any]:
+    """Arrow gives each object in a column the keys of all, as nulls. A template would show them."""
+
+    def unpadded(value: Any, kind: "pa.DataType") -> Any:
+        if getattr(kind, "extension_name", None) == "arrow.json":
+            return json.loads(value) if json_as_text and value is not None else value
+        if isinstance(value, list) and hasattr(kind, "item_type"):  # A map, as pairs.
+            return {name: unpadded(item, kind.item_type) for name, item in value}
+        if isinstance(value, list) and hasattr(kind, "value_type"):
+            return [unpadded(item, kind.value_type) for item in value]
+        if isinstance(value, dict) and hasattr(kind, "fields"):
+            return {name: item for name, item in members(value, kind).items() if item is not None}
+        return value
+
+    def members(value: Mapping[str, Any], kind: "pa.StructType") -> dict[str, Any]:
+        kinds = {field.name: field.type for field in kind}
+        return {name: unpadded(item, kinds.get(name)) for name, item in value.items()}
+
+    return members(row, kind)
+
+
+def _plain(value: Any, padded: bool = False) -> Any:
+    """`value` with lists for arrays, None for pandas' missing values, and text for dates."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if type(value).__name__ in ("NAType", "NaTType"):
+        return None
+    if isinstance(value, Mapping):
+        kept = ((name, item) for name, item in value.items() if item is not None or not padded)
+        return {str(name): _plain(item, padded) for name, item in kept}
+    if isinstance(value, list | tuple):
+        return [_plain(item, padded) for item in value]
+    if hasattr(value, "tolist"):  # Objects come in an array where pandas took them from Arrow.
+        return _plain(value.tolist(), padded=True)
+    if isinstance(value, bytes):
+        return {"base64": base64.b64encode(value).decode()}
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if type(value).__name__ in ("Decimal", "UUID", "timedelta", "Timedelta"):
+        return str(value)
+    return value

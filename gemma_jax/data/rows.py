@@ -10,24 +10,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gemma_jax.data import record
-from gemma_jax.data.fields import (
+from gemma_jax.data.record import (
     Fields,
     Turns,
-    content_of,
     decoded,
-    is_answer,
     is_empty,
-    is_system,
     is_text,
     looks_like_turns,
-    read_history,
-    read_tools,
     read_turns,
-    turn,
 )
 from gemma_jax.data.template import PromptTemplate
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.text.literal import Span
+from gemma_jax.text.messages import content_of, is_answer, is_system, turn
+from gemma_jax.text.tokenizer import Span
 
 _IGNORE_INDEX = -100  # In transformers' labels, a token with no loss.
 _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
@@ -48,6 +43,10 @@ class Conversation:
     tools: list[Any] | None = None
     first: int = 0  # Answers before this message are given, not learned.
 
+    @property
+    def ends_with_answer(self) -> bool:
+        return any(map(is_answer, self.messages[-1:]))
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -56,15 +55,12 @@ class Tokens:
 
     @property
     def prompt_length(self) -> int:
-        """Where the last learned span starts. 0 if it has no prompt, and the end if none exists."""
-        end = len(self.ids)
-        while end and not self.learned[end - 1]:
-            end -= 1
-        start = end
+        """Where the last learned span starts, or the end if nothing is learned."""
+        if not any(self.learned):
+            return len(self.ids)
+        start = len(self.learned) - self.learned[::-1].index(True)
         while start and self.learned[start - 1]:
             start -= 1
-        if not end:
-            return len(self.ids)
         return start if start > 1 else 0  # A first token is never learned, so it is no prompt.
 
 
@@ -118,7 +114,7 @@ def read_prompt(fields: Fields, chat: bool, system: str | None = None) -> Row:
     context = _context(fields, name)
     if chat:
         return conversation_of(fields, [turn("user", _joined(prompt, context))], system)
-    if read_history(fields):
+    if _history(fields):
         raise GemmaJaxError("Its history needs a chat's turns. Pass ", Option("chat", True), ".")
     system = _system(fields)
     if name == "instruction":
@@ -137,14 +133,15 @@ def read_example(fields: Fields, chat: bool) -> Row:
     if name == "text" and not looks_like_turns(fields.peek(name)):
         return _whole_text(fields, chat)
     if name in record.PROMPTS:
-        fields.one_of((*record.PROMPTS, *([] if _answer_field(fields) else ["text"])))
+        has_answer = fields.first_of(record.ANSWERS)
+        fields.one_of(record.PROMPTS if has_answer else (*record.PROMPTS, "text"))
     row = read_prompt(fields, chat)
     for part in (*record.SYSTEMS, *(() if name in record.CONVERSATIONS else record.CONTEXTS)):
         if part != name and part in fields and not is_text(fields.peek(part)):
             raise GemmaJaxError(f"Its {part} should be text, not {fields.peek(part)!r:.60}.")
     if isinstance(row, Segments) or name == "input_ids":
         return row
-    if name not in record.PROMPTS and _ends_with_answer(row):
+    if name not in record.PROMPTS and isinstance(row, Conversation) and row.ends_with_answer:
         return row
     return _with_answer(fields, row, name)
 
@@ -174,17 +171,17 @@ def read_templated_example(
 
 def conversation_of(fields: Fields, messages: Turns, system: str | None) -> Conversation:
     """`messages` with the row's system prompt, history and tools."""
-    history = read_history(fields)
-    if messages and is_system(messages[0]):
-        messages = [messages[0], *history, *messages[1:]]
-    else:
-        messages = [*history, *messages]
+    history = _history(fields)
+    start = 1 if messages and is_system(messages[0]) else 0
+    messages = [*messages[:start], *history, *messages[start:]]
     if messages and is_system(messages[0]):
         if system is not None:
             raise GemmaJaxError("It has a system message, so leave out ", Option("system"), ".")
     elif system is not None or (system := _system(fields)):
         messages.insert(0, turn("system", system))
-    return Conversation(messages, read_tools(fields))
+    name = fields.one_of(("tools", "functions"))
+    tools = fields.take_list(name, "JSON schemas") if name else []
+    return Conversation(messages, [decoded(tool) for tool in tools] or None)
 
 
 def is_marked_bad(fields: Fields) -> bool:
@@ -199,12 +196,27 @@ def is_marked_bad(fields: Fields) -> bool:
     return False
 
 
+def _history(fields: Fields) -> Turns:
+    """Earlier turns, as messages or as LLaMA-Factory's pairs of a question and its answer."""
+    if not isinstance(decoded(fields.peek("history")), list):
+        return []
+    turns = []
+    for item in decoded(fields.take("history")):
+        if isinstance(item, dict):
+            turns.append(item)
+        elif isinstance(item, list) and len(item) == 2:
+            turns += [turn("user", item[0]), turn("assistant", item[1])]
+        else:
+            raise GemmaJaxError('Its history must look like [["a question", "its answer"]].')
+    return turns
+
+
 def _prompt_field(fields: Fields) -> str:
     if name := fields.one_of(record.CONVERSATIONS):
         return name
     # With an answer, `text` is a formatted copy of the row. Without one, it is the prompt.
-    prompts = (*record.PROMPTS, "input")
-    order = (*prompts, "text") if _answer_field(fields) else ("prompt", "text", *prompts)
+    prompts, answer = (*record.PROMPTS, "input"), fields.first_of(record.ANSWERS)
+    order = (*prompts, "text") if answer else ("prompt", "text", *prompts)
     if name := fields.first_of((*order, *record.IDS, "segments", *record.RARE_PROMPTS)):
         return name
     for name in record.RARE_CONVERSATIONS:
@@ -213,17 +225,13 @@ def _prompt_field(fields: Fields) -> str:
     _refuse_other_methods(fields)
     if "contents" in fields or "request" in fields:
         raise GemmaJaxError("It is in Gemini's format. Write its contents as messages.")
-    if answer := _answer_field(fields):
+    if answer:
         raise NoPromptError(
             f"It has {answer}, but its prompt or instruction is absent or empty, among {fields}."
         )
     raise NoPromptError(
         f"It has {fields}, but needs messages, a prompt, an instruction or text that isn't empty."
     )
-
-
-def _answer_field(fields: Fields) -> str | None:
-    return fields.first_of(record.ANSWERS)
 
 
 def _context(fields: Fields, prompt_field: str) -> str:
@@ -271,10 +279,6 @@ def _whole_text(fields: Fields, chat: bool) -> Continuation:
     return Continuation(None, fields.text("text"))
 
 
-def _ends_with_answer(row: Row) -> bool:
-    return isinstance(row, Conversation) and any(map(is_answer, row.messages[-1:]))
-
-
 def _with_answer(fields: Fields, row: Row, name: str) -> Row:
     """`row`, which was read from the field `name`, with the answer from another field."""
     answer = fields.one_of(record.ANSWERS) or fields.first_of(record.RARE_ANSWERS)
@@ -298,7 +302,7 @@ def _with_answer(fields: Fields, row: Row, name: str) -> Row:
             f"Its {answer} is messages, but its {name} is text. Pass ", Option("chat", True), "."
         )
     assert isinstance(row, Conversation)
-    if _ends_with_answer(row):
+    if row.ends_with_answer:
         raise GemmaJaxError(f"Its {name} ends with an answer. Move that into its {answer}.")
     if isinstance(reply, str):
         reply = [turn("assistant", reply)]

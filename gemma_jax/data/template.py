@@ -4,10 +4,9 @@ import json
 import re
 from collections.abc import Mapping
 
-from gemma_jax.data.fields import is_empty
-from gemma_jax.data.record import key
+from gemma_jax.data.record import is_empty, key
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.text.literal import Span
+from gemma_jax.text.tokenizer import Span
 
 # {{a}} is the text {a}. A name has no quote, so JSON in a template is left alone.
 _BRACES = re.compile(r'\{\{(?P<text>[^{}"\n]+)\}\}|\{(?P<name>[^{}"\n]+)\}')

@@ -12,14 +12,13 @@ from gemma_jax.errors import GemmaJaxError
 from gemma_jax.text.chat_template import (
     PreparedChat,
     is_marker,
-    shared_whole_markers,
+    shared_prefix,
     turn_end,
     with_text_around,
 )
-from gemma_jax.text.literal import Span, encode_rendered
 from gemma_jax.text.messages import Message
 from gemma_jax.text.template import TAG_PATTERN, tag
-from gemma_jax.text.tokenizer import Tokenizer
+from gemma_jax.text.tokenizer import Span, Tokenizer, encode_rendered
 from gemma_jax.text.vocabulary import any_of
 
 MAX_PARTIAL_RENDERINGS = 200  # For answers with no tag beside them, such as two in a row.
@@ -36,13 +35,12 @@ class AssistantSpans:
     "Late text" is text that came with a tool call, but which the template puts after its results.
     """
 
-    _shared_prefix = staticmethod(shared_whole_markers)
-
     def __init__(
         self, tokenizer: Tokenizer, chat: PreparedChat, prompt: bool, stop_ids: Sequence[int]
     ) -> None:
         self._chat, self._prompt = chat, prompt
-        self.turn_end = end = turn_end(tokenizer, chat.template, self._shared_prefix)
+        self._reads_results = "tool_responses" in chat.template.source and not chat.legacy
+        self.turn_end = end = turn_end(tokenizer, chat.template, chat.legacy)
         self.text = chat.text(prompt)
         stops = [piece for piece in map(tokenizer.piece, stop_ids) if is_marker(tokenizer, piece)]
         self._stops = any_of(stops)
@@ -97,7 +95,7 @@ class AssistantSpans:
         after_question = self._tags.get(2 * index - 1)
         if after_question is None:
             return self._after_own_results(index - 1)
-        return _past(self._opening(index), self.text, after_question)
+        return _end_of_opening(self._opening(index), self.text, after_question)
 
     def _after_own_results(self, index: int) -> int | None:
         """Where message `index` ends, if it has results and leaves the answer to the next one."""
@@ -137,10 +135,7 @@ class AssistantSpans:
         return end if end > start else None
 
     def _has_results(self, message: Message) -> bool:
-        return bool(message.tool_responses) and "tool_responses" in self._chat.template.source
-
-    def _has_text_beside_calls(self, message: Message) -> bool:
-        return bool(message.text.strip() and (message.tool_calls or self._has_results(message)))
+        return self._reads_results and bool(message.tool_responses)
 
     def _ending(
         self, pattern: re.Pattern[str], message: Message, start: int, limit: int
@@ -156,7 +151,9 @@ class AssistantSpans:
 
     def _rendered_through(self, index: int) -> int:
         """How much of the text is there once message `index` is."""
-        return len(self._shared_prefix(self._up_to(index + 1, prompt=False), self.text))
+        return len(
+            shared_prefix(self._up_to(index + 1, prompt=False), self.text, self._chat.legacy)
+        )
 
     def _up_to(self, count: int, prompt: bool) -> str:
         self._partial_renderings += 1
@@ -184,9 +181,9 @@ class AssistantSpans:
         callers = {
             index: _with_tags(message, index)
             for index, message in enumerate(self._chat.messages)
-            if self._has_text_beside_calls(message)
+            if message.text.strip() and (message.tool_calls or self._has_results(message))
         }
-        if not callers:
+        if not callers or self._chat.legacy:
             return {}
         return self._offsets([callers.get(i, message) for i, message in enumerate(self._tagged)])
 
@@ -206,7 +203,7 @@ def _with_tags(message: Message, index: int) -> Message:
     return with_text_around(message, tag(2 * index), tag(2 * index + 1), inside_spaces=True)
 
 
-def _past(opening: str, text: str, position: int) -> int | None:
+def _end_of_opening(opening: str, text: str, position: int) -> int | None:
     """How far `text` follows `opening` from `position`, whatever the spaces within it.
 
     A generation prompt may go further than an earlier turn does, as with "<think>".

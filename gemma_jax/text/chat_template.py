@@ -2,11 +2,10 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.text.literal import encode_rendered, escaped
 from gemma_jax.text.messages import Json, Message, read_messages
 from gemma_jax.text.normalize import normalize
 from gemma_jax.text.template import (
@@ -19,11 +18,11 @@ from gemma_jax.text.template import (
     template_for_tools,
     template_of,
 )
-from gemma_jax.text.tokenizer import Tokenizer
-from gemma_jax.text.tool_prompt import with_flat_schemas
-from gemma_jax.text.tools import read_tools
+from gemma_jax.text.tokenizer import Tokenizer, encode_rendered, escaped
+from gemma_jax.text.tools import read_tools, with_flat_schemas
 
 _MARKER = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
+_CHARACTER = re.compile(".", re.DOTALL)
 _MARKER_OR_CHARACTER = re.compile(f"{_MARKER.pattern}|.", re.DOTALL)
 
 
@@ -61,23 +60,7 @@ class PreparedChat:
     template: ChatTemplate
     messages: list[Message]
     tools: list[Json] | None
-
-    @classmethod
-    def escaping(
-        cls,
-        tokenizer: Tokenizer,
-        template: ChatTemplate,
-        messages: Sequence[Message],
-        tools: list[Json] | None,
-        control_tokens: bool,
-    ) -> "PreparedChat":
-        """Control tokens' names stay text, except in answers if `control_tokens` is set."""
-        safe = []
-        for message in messages:
-            keep = control_tokens and message.role == "assistant"
-            fields = {key: escaped(tokenizer, value, keep) for key, value in vars(message).items()}
-            safe.append(Message(**fields))
-        return cls(template, safe, escaped(tokenizer, tools))
+    legacy: bool
 
     def text(self, prompt: bool, messages: Sequence[Message] | None = None) -> str:
         return self.template.render(messages or self.messages, prompt, self.tools)
@@ -101,7 +84,8 @@ def render_chat(
         chat = _with_turn_open(chat)
     ids = encode_rendered(tokenizer, chat.text(add_generation_prompt))
     end = turn_end(tokenizer, chat.template)
-    return ChatIds(ids, end, space=_space_before_answer(chat.template), thinking=thinking)
+    before, _, _ = _around_an_answer(chat.template)
+    return ChatIds(ids, end, space=before if before.isspace() else "", thinking=thinking)
 
 
 def render_prompt(
@@ -133,33 +117,42 @@ def prepare_chat(
     tools: object = None,
     control_tokens: bool = False,
     thinking: bool = False,
+    legacy: bool = False,
 ) -> PreparedChat:
-    """Choose the template, and adapt the messages and the tools to it."""
-    schemas = read_tools(tools)
-    template = select_template(tokenizer, messages, schemas, thinking)
-    if schemas and _hides_definitions(template):
-        schemas = with_flat_schemas(schemas)
-    try:
-        messages = normalize(template, messages, prompt, schemas)
-    except GemmaJaxError:  # FunctionGemma's needs a result's name, which OpenAI's clients omit.
-        messages = normalize(template, with_results_named(messages), prompt, schemas)
-    return PreparedChat.escaping(tokenizer, template, messages, schemas, control_tokens)
+    """Choose the template, and adapt the messages and the tools to it.
 
+    Control tokens' names stay text, except in answers if `control_tokens` is set.
 
-def select_template(
-    tokenizer: Tokenizer, messages: Sequence[Message], tools: list[Json] | None, thinking: bool
-) -> ChatTemplate:
-    template = template_of(tokenizer, with_tools=bool(tools))
+    `legacy` is only for finishing a training run that 0.2.0 stopped, which must get the examples
+    that it began with. It keeps the faults of that release:
+
+    - A tool's `input_schema` isn't renamed, and its `$ref`s aren't inlined.
+    - What the template leaves out stays out: `tool_responses`, and text beside a tool call.
+    - Text that comes after a call's results isn't learned, and a turn can end inside a marker.
+    """
+    schemas = read_tools(tools, legacy)
+    template = template_of(tokenizer, with_tools=bool(schemas))
     if thinking:
         template = template_for_thinking(tokenizer, template)
-    if tools or any(message.tool_calls for message in messages):
+    if schemas or any(message.tool_calls for message in messages):
         template = template_for_tools(template)
-    return template
+    if schemas and not legacy and _hides_definitions(template):
+        schemas = with_flat_schemas(schemas)
+    try:
+        messages = normalize(template, messages, prompt, schemas, legacy)
+    except GemmaJaxError:  # FunctionGemma's needs a result's name, which OpenAI's clients omit.
+        messages = normalize(template, _with_results_named(messages), prompt, schemas, legacy)
+    safe = []
+    for message in messages:
+        keep = control_tokens and message.role == "assistant"
+        fields = {key: escaped(tokenizer, value, keep) for key, value in vars(message).items()}
+        safe.append(Message(**fields))
+    return PreparedChat(template, safe, escaped(tokenizer, schemas), legacy)
 
 
 @functools.lru_cache(maxsize=8)
 def _hides_definitions(template: ChatTemplate) -> bool:
-    """Whether it fails to show what a `$ref` in a tool's schema points to."""
+    """Whether the template fails to show what a `$ref` in a tool's schema points to."""
     definition = {"type": "object", "properties": {tag(1): {"type": "string"}}}
     parameters = {
         "type": "object",
@@ -175,7 +168,7 @@ def _hides_definitions(template: ChatTemplate) -> bool:
         return False
 
 
-def with_results_named(messages: Sequence[Message]) -> list[Message]:
+def _with_results_named(messages: Sequence[Message]) -> list[Message]:
     names: dict[str, str] = {}
     named = []
     for message in messages:
@@ -212,7 +205,7 @@ def _writes_text_after_results(template: ChatTemplate) -> bool:
 
 
 def with_text_around(message: Message, before: str, after: str, inside_spaces: bool) -> Message:
-    """`inside_spaces` keeps the spaces at its ends outermost, for a template to trim."""
+    """Wrap the message's text. `inside_spaces` leaves its outer spaces for a template to trim."""
 
     def around(text: str, before: str, after: str) -> str:
         if not inside_spaces:
@@ -231,33 +224,23 @@ def with_text_around(message: Message, before: str, after: str, inside_spaces: b
     return replace(message, content=tuple(parts))
 
 
-def shared_whole_markers(one: str, other: str) -> str:
+def shared_prefix(one: str, other: str, legacy: bool) -> str:
     """Their common prefix, which never ends inside a marker: <eos> and <|im_start|> share none."""
-    return common_words(one, other, _MARKER_OR_CHARACTER)
+    return common_words(one, other, _CHARACTER if legacy else _MARKER_OR_CHARACTER)
 
 
-def turn_end(
-    tokenizer: Tokenizer,
-    template: ChatTemplate,
-    shared_prefix: Callable[[str, str], str] = shared_whole_markers,
-) -> TurnEnd:
+def turn_end(tokenizer: Tokenizer, template: ChatTemplate, legacy: bool = False) -> TurnEnd:
     """What `template` writes after an answer, and so what ends a reply."""
     _, last, between = _around_an_answer(template)
     # Llama 2's has a space before its token. A few end the last turn with a token of its own.
     tokens = [_leading_token(tokenizer, after.lstrip()) for after in (last, between)]
-    closing = tokenizer.control_pattern.split(shared_prefix(last, between))[0].rstrip()
+    closing = tokenizer.control_pattern.split(shared_prefix(last, between, legacy))[0].rstrip()
     if closing and tokens[0] is None:
         return TurnEnd(text=closing)
     ids = tuple(dict.fromkeys(token for token in tokens if token is not None))
     if tokens[1] is None and between.strip():
         return TurnEnd(ids, between.rstrip(), opens_next=True)
     return TurnEnd(ids)
-
-
-def _space_before_answer(template: ChatTemplate) -> str:
-    """What the template writes between its generation prompt and an answer, if that is blank."""
-    before, _, _ = _around_an_answer(template)
-    return before if before.isspace() else ""
 
 
 def is_marker(tokenizer: Tokenizer, piece: str) -> bool:

@@ -1,10 +1,59 @@
-"""Turns generated tokens into text as they come, and watches for stop strings."""
+"""Turns generated tokens into text as they come, apart from thoughts, calls and stop strings."""
 
 from collections.abc import Sequence
 
-from gemma_jax.text.thinking import ThoughtReader
+from gemma_jax.text.template import Channel, open_thought
 from gemma_jax.text.tokenizer import Tokenizer
-from gemma_jax.text.tool_parser import ToolCallParser
+from gemma_jax.text.tool_parser import ToolCallParser, possible_start
+
+_LABEL = "thought\n"  # A thought begins with this.
+
+
+class ThoughtReader:
+    """Takes a reply's thoughts out of its tokens, without their label and their last line end."""
+
+    def __init__(self, tokenizer: Tokenizer, channel: Channel, prompt: Sequence[int]) -> None:
+        self._channel, self._decode = channel, tokenizer.decoder(continuing=True)
+        self._is_open = self._at_label = self._has_text = False
+        self._pending = self._unread = self._gap = ""
+        for token in open_thought(tokenizer, channel, prompt):  # As after a tool's result.
+            self.takes(token)
+        self._unread = ""
+
+    def takes(self, token: int | None) -> bool:
+        """Read `token`, and return whether it belongs to a thought. None ends the reply."""
+        if token is None or token in self._channel:
+            self._end()
+            self._is_open = self._at_label = token == self._channel.opening
+            return token is not None
+        if self._is_open:
+            self._add(self._decode(token))
+        return self._is_open
+
+    def read(self) -> str:
+        """The text of thoughts that has come since the last call."""
+        text, self._unread = self._unread, ""
+        return text
+
+    def _add(self, piece: str) -> None:
+        text = self._pending + piece
+        if self._at_label and _LABEL.startswith(text):
+            self._pending = text
+            return
+        if self._at_label:
+            text, self._at_label = text.removeprefix(_LABEL), False
+        shown = text.removesuffix("\n")
+        self._pending = text[len(shown) :]
+        self._show(shown)
+
+    def _end(self) -> None:
+        self._show(self._decode(None))
+        self._pending, self._gap = "", "\n" if self._has_text else ""
+
+    def _show(self, text: str) -> None:
+        if text:
+            self._unread += self._gap + text
+            self._gap, self._has_text = "", True
 
 
 class Detokenizer:
@@ -31,15 +80,8 @@ class Detokenizer:
         self.text = ""
         self.stopped = False
 
-    def push(self, token: int) -> str:
-        """The text that is safe to show now that `token` has come."""
-        return self._advance(token)
-
-    def finish(self) -> str:
-        """The text that was held back. A character that was cut off becomes U+FFFD."""
-        return self._advance(None)
-
-    def _advance(self, token: int | None) -> str:
+    def push(self, token: int | None) -> str:
+        """The text that is safe to show now that `token` has come. None ends the reply."""
         if self.stopped or (self.thoughts and self.thoughts.takes(token)):
             return ""
         pending = self._pending + self._decode(token)
@@ -47,14 +89,11 @@ class Detokenizer:
             self.stopped = True
             end = min(matches)
         else:
-            end = len(pending) if token is None else self._possible_stop(pending)
+            end = len(pending) if token is None else possible_start(pending, self._stop)
         self._pending = pending[end:]
         self.text += pending[:end]
         return pending[:end]
 
-    def _possible_stop(self, text: str) -> int:
-        """The first index from which more text could complete a stop string."""
-        for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stop):
-                return start
-        return len(text)
+    def finish(self) -> str:
+        """The text that was held back. A character that was cut off becomes U+FFFD."""
+        return self.push(None)

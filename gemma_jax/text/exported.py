@@ -10,17 +10,16 @@ import json
 from typing import Any
 
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.text.gguf_read import sentencepiece_file
-from gemma_jax.text.gguf_write import vocabulary_fields
+from gemma_jax.text.gguf import sentencepiece_file, vocabulary_fields
 from gemma_jax.text.tokenizer import JSON, SENTENCEPIECE, SETTINGS, Tokenizer
-from gemma_jax.text.vocabulary import GEMMA4_TURN, AddedToken
+from gemma_jax.text.vocabulary import GEMMA4_TURN
 
 _GENERIC = "PreTrainedTokenizerFast"
 _LOCAL_PATHS = ("vocab_file", "tokenizer_file", "special_tokens_map_file", "name_or_path")
 
 
 def portable_files(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """Its files, spelled so that transformers 4 and 5 both read them."""
+    """The tokenizer's files, written so that transformers 4 and 5 both read them."""
     files = tokenizer.files()
     settings = json.loads(files[SETTINGS])
     settings = {key: value for key, value in settings.items() if key not in _LOCAL_PATHS}
@@ -60,8 +59,10 @@ def exported_files(tokenizer: Tokenizer) -> dict[str, bytes]:
 
 def _sentencepiece_settings(tokenizer: Tokenizer, settings: dict[str, Any]) -> dict[str, Any]:
     """What other tools don't take from a tokenizer.model itself."""
-    added = sorted(tokenizer.vocabulary.added.items())
-    listed = {str(i): _entry(tokenizer, token) for i, token in added}
+    listed = {
+        str(i): token._asdict() | {"special": token.content in tokenizer.vocabulary.controls}
+        for i, token in sorted(tokenizer.vocabulary.added.items())
+    }
     return {
         "add_prefix_space": _adds_space(tokenizer),
         "added_tokens_decoder": listed | (settings.get("added_tokens_decoder") or {}),
@@ -82,8 +83,3 @@ def _sentencepiece_class(tokenizer: Tokenizer) -> str:
 
 def _adds_space(tokenizer: Tokenizer) -> bool:
     return tokenizer.piece(tokenizer.encode("a")[0]).startswith("▁")
-
-
-def _entry(tokenizer: Tokenizer, token: AddedToken) -> dict[str, Any]:
-    fields = token._asdict()
-    return fields | {"special": token.content in tokenizer.vocabulary.controls}

@@ -14,13 +14,13 @@ import numpy as np
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.messages import Json
 from gemma_jax.text.schemas import has_exclusive_branches, nodes_of
-from gemma_jax.text.thinking import Channel
+from gemma_jax.text.template import Channel
 from gemma_jax.text.tokenizer import Tokenizer
 
-# In one object. The time grows with their square: 0.9 s to compile 3,000, and 17 s for 9,000.
+# The limit for one object. Compiling takes quadratic time: 0.9 s for 3,000, and 17 s for 9,000.
 MAX_OPTIONAL_PROPERTIES = 2_000
 
-# As the "x-guidance" of a schema. They overrule its own, which could loosen it.
+# llguidance's settings. They overrule a schema's own "x-guidance", which could loosen it.
 _JSON_RULES: Any = {
     "whitespace_flexible": True,
     "whitespace_pattern": r" |\n[ ]{0,8}",  # Enough to indent, but no way to run on.
@@ -51,7 +51,7 @@ _vocabularies: weakref.WeakKeyDictionary[Tokenizer, dict[object, "_Vocabulary"]]
 _vocabularies = weakref.WeakKeyDictionary()
 
 
-def schema_grammar(schema: str) -> str:
+def _schema_grammar(schema: str) -> str:
     root = json.loads(schema)
     if (count := max(map(_optional_properties, nodes_of(root)))) > MAX_OPTIONAL_PROPERTIES:
         raise GemmaJaxError(
@@ -77,12 +77,12 @@ def _optional_properties(node: Json) -> int:
     return len(listed) - (len(required) if isinstance(required, list) else 0)
 
 
-def regex_grammar(regex: str) -> str:
+def _regex_grammar(regex: str) -> str:
     r"""\d and \w are ASCII, as in a schema's pattern. Else a date could come in Tamil digits."""
     return f"start: /{llguidance.regex_to_lark(regex, 'dw')}/"
 
 
-def choices_grammar(choices: Iterable[str]) -> str:
+def _choices_grammar(choices: Iterable[str]) -> str:
     return "start: CHOICE\nCHOICE: " + " | ".join(map(quoted, choices))
 
 
@@ -93,9 +93,9 @@ def quoted(text: str) -> str:
 
 # By the name of the option that gives the argument.
 GRAMMARS: dict[str, Callable[[Any], str]] = {
-    "json_schema": schema_grammar,
-    "regex": regex_grammar,
-    "choices": choices_grammar,
+    "json_schema": _schema_grammar,
+    "regex": _regex_grammar,
+    "choices": _choices_grammar,
 }
 
 
@@ -150,7 +150,7 @@ class Either:
 def matcher_for(
     tokenizer: Tokenizer, vocab_size: int, stop_ids: tuple[int, ...], grammar: str, option: str
 ) -> Matcher:
-    """At the start of `grammar`, which came from the option of that name. Copy it to use it."""
+    """A shared matcher at the start of `grammar`. Copy it to use it. Its errors name `option`."""
     known = _vocabularies.setdefault(tokenizer, {})
     if (vocab_size, stop_ids) not in known:
         known[vocab_size, stop_ids] = _Vocabulary(tokenizer, vocab_size, stop_ids)

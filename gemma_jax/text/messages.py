@@ -11,6 +11,7 @@ from gemma_jax.text.tokenizer import checked_text
 Json = dict[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+THOUGHT_KEYS = ("reasoning_content", "reasoning")  # They hold a thought. We write the first.
 _ROLE_ALIASES = {
     "human": "user",
     **dict.fromkeys(("gpt", "model", "function_call"), "assistant"),
@@ -82,13 +83,26 @@ def read_messages(value: object) -> tuple[Message, ...]:
     return tuple(messages)
 
 
-def role_of(given: object) -> str | None:
-    """Of a message that hasn't been parsed yet. An alias, such as "human", gives its role."""
-    fields = _non_null(given)
-    role = fields.get("role") or fields.get("from")
-    if role is None:
-        return None
-    spelled = str(role).strip().lower()
+def turn(role: str, content: str) -> dict[str, str]:
+    return {"role": role, "content": content}
+
+
+def is_answer(message: object) -> bool:
+    """Whether a message that hasn't been parsed yet is the assistant's, under any alias."""
+    return _role_of(message) == "assistant"
+
+
+def is_system(message: object) -> bool:
+    return _role_of(message) in ("system", "developer")
+
+
+def content_of(message: object) -> object:
+    return message.get("content", message.get("value")) if isinstance(message, dict) else None
+
+
+def _role_of(message: object) -> str:
+    fields = _non_null(message)
+    spelled = str(fields.get("role") or fields.get("from")).strip().lower()
     return _ROLE_ALIASES.get(spelled, spelled)
 
 
@@ -141,6 +155,7 @@ def _non_null(given: object) -> Json:
 
 
 def _take(fields: Json, name: str, other: str) -> Any:
+    """Remove and return a field that has two possible names."""
     value, second = fields.pop(name, None), fields.pop(other, None)
     if value and second and value != second:
         raise GemmaJaxError(f"has both {name} and {other}. Keep one of them.")
@@ -193,13 +208,14 @@ def _part(given: object) -> Json:
 
 
 def _tool_calls(given: object) -> tuple[Json, ...]:
-    calls = plain(_parsed(given) if isinstance(given, str) else given)
+    calls = _parsed(given)
     return tuple(map(_tool_call, calls if isinstance(calls, list) else [calls]))
 
 
 def _tool_call(given: object) -> Json:
     call = _non_null(given)
-    if not _named_function(call):
+    named = call.get("function", call)
+    if not isinstance(named, dict) or not isinstance(named.get("name"), str):
         raise GemmaJaxError(f"has a tool call with no function's name: {given!r:.60}.")
     if "function" not in call:
         outer: Json = {key: call.pop(key) for key in ("id", "type") if key in call}
@@ -208,7 +224,7 @@ def _tool_call(given: object) -> Json:
     function = _non_null(call["function"])
     arguments = _take(function, "arguments", "parameters") or {}
     if isinstance(arguments, str):
-        arguments = plain(_parsed(arguments))
+        arguments = _parsed(arguments)
     if not isinstance(arguments, dict):
         raise GemmaJaxError(f"has a tool call whose arguments aren't a mapping: {arguments!r:.60}.")
     return call | {"function": function | {"arguments": arguments}}
@@ -222,28 +238,20 @@ def _call_id(given: object) -> Any:
 
 
 def _tool_responses(given: object) -> list[Json]:
-    results = plain(_parsed(given) if isinstance(given, str) else given)
-    if not isinstance(results, list) or not all(map(_has_response, results)):
-        raise GemmaJaxError(
-            f'must have tool_responses like [{{"name": ..., "response": ...}}], not {given!r:.60}.'
-        )
-    return results
+    results = _parsed(given)
+    if isinstance(results, list) and all(isinstance(r, dict) and "response" in r for r in results):
+        return results
+    raise GemmaJaxError(
+        f'must have tool_responses like [{{"name": ..., "response": ...}}], not {given!r:.60}.'
+    )
 
 
-def _has_response(result: object) -> bool:
-    return isinstance(result, dict) and "response" in result
-
-
-def _named_function(value: object) -> bool:
-    function = value.get("function", value) if isinstance(value, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
-
-
-def _parsed(text: str) -> Any:
+def _parsed(given: object) -> Any:
+    """`plain(given)`, where a string is read as JSON."""
     try:
-        return json.loads(text)
+        return plain(json.loads(given) if isinstance(given, str) else given)
     except (ValueError, RecursionError) as error:
-        raise GemmaJaxError(f"has {text!r:.60} where JSON belongs: {error}.") from None
+        raise GemmaJaxError(f"has {given!r:.60} where JSON belongs: {error}.") from None
 
 
 def plain(value: object) -> Any:

@@ -42,14 +42,26 @@ class _Layout(NamedTuple):
 
 
 def normalize(
-    template: ChatTemplate, messages: Sequence[Message], prompt: bool, tools: list[Json] | None
+    template: ChatTemplate,
+    messages: Sequence[Message],
+    prompt: bool,
+    tools: list[Json] | None,
+    legacy: bool,
 ) -> list[Message]:
-    """The messages to render, each with its `source`. They change only where the template needs."""
-    messages = _with_known_roles(template, messages)
-    if template.lacks_tools or "tool_responses" not in template.source:
+    """The messages to render, each with its `source`. They change only where the template needs.
+
+    With `legacy`, a call's text and results stay where they are, even if that loses them.
+    """
+    if not any(message.role == "user" for message in messages):
+        raise GemmaJaxError("The conversation has no message from the user. Add one.")
+    roles = {} if "developer" in template.source else {"developer": "system"}
+    messages = [
+        replace(m, role=roles.get(m.role, m.role), source=i) for i, m in enumerate(messages)
+    ]
+    if not legacy and (template.lacks_tools or "tool_responses" not in template.source):
         messages = [each for message in messages for each in _with_results_apart(message)]
     messages, layout = _accepted(template, messages, prompt, tools)
-    if layout.drops_text:
+    if layout.drops_text and not legacy:
         if messages[-1].tool_calls and messages[-1].text:
             raise GemmaJaxError(
                 f"{message_name(messages[-1].source)} has text beside its tool_calls, which the "
@@ -62,26 +74,10 @@ def normalize(
     return _reshaped(messages, layout.fold_system, layout.as_text)
 
 
-def reshape(
-    template: ChatTemplate, messages: Sequence[Message], prompt: bool, tools: list[Json] | None
-) -> list[Message]:
-    """As `normalize`, but it doesn't move a call's text or results to where they are rendered."""
-    messages, layout = _accepted(template, _with_known_roles(template, messages), prompt, tools)
-    _warn_of_unread_keys(template, messages)
-    return _reshaped(messages, layout.fold_system, layout.as_text)
-
-
-def _with_known_roles(template: ChatTemplate, messages: Sequence[Message]) -> list[Message]:
-    if not any(message.role == "user" for message in messages):
-        raise GemmaJaxError("The conversation has no message from the user. Add one.")
-    renamed = {} if "developer" in template.source else {"developer": "system"}
-    return [replace(m, role=renamed.get(m.role, m.role), source=i) for i, m in enumerate(messages)]
-
-
 def _accepted(
     template: ChatTemplate, messages: list[Message], prompt: bool, tools: list[Json] | None
 ) -> tuple[list[Message], _Layout]:
-    """The messages as they are, or else in alternating turns."""
+    """The messages as they are if the template takes them, or else in alternating turns."""
     try:
         return messages, _layout_for(template, messages, prompt, tools)
     except GemmaJaxError as error:
@@ -92,7 +88,7 @@ def _accepted(
 
 
 def _with_results_apart(message: Message) -> list[Message]:
-    """Gemma 4's one message with calls, their results and an answer, as OpenAI's several."""
+    """Split Gemma 4's one message of calls, results and an answer into OpenAI's several."""
     if not message.tool_responses:
         return [message]
     rest = replace(message, extra={k: v for k, v in message.extra.items() if k != "tool_responses"})
@@ -168,11 +164,13 @@ def _layout_for(
 ) -> _Layout:
     outline = json.dumps([_outlined(m, i).as_dict() for i, m in enumerate(messages)])
     sources = tuple(message.source for message in messages)
-    return _probe_layout(template, outline, sources, prompt, json.dumps(_tools_outlined(tools)))
+    if tools:
+        tools = [tools[0] | {"function": tools[0]["function"] | {"name": tag(_TOOL_NAME)}}]
+    return _probe_layout(template, outline, sources, prompt, json.dumps(tools))
 
 
 def _outlined(message: Message, index: int) -> Message:
-    """Its content is tag 2 * index, and the arguments of its calls have the next one."""
+    """Put tag 2 * index in place of its content, and the next tag in place of calls' arguments."""
     content = message.content
     if isinstance(content, tuple):
         content = tuple(part | {"text": tag(2 * index)} for part in content)
@@ -181,13 +179,6 @@ def _outlined(message: Message, index: int) -> Message:
     function = {"name": "f", "arguments": {"a": tag(2 * index + 1)}}
     calls = tuple(call | {"function": function} for call in message.tool_calls)
     return replace(message, content=content, tool_calls=calls, learned=None)
-
-
-def _tools_outlined(tools: list[Json] | None) -> list[Json] | None:
-    if not tools:
-        return None
-    first, name = tools[0], {"name": tag(_TOOL_NAME)}
-    return [first | ({"function": first["function"] | name} if "function" in first else name)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -206,6 +197,19 @@ def _probe_layout(
         except GemmaJaxError as error:
             raise GemmaJaxError(error, _likely_culprit(messages)) from None
 
+    def check_tool_role(shaped: list[Message], text: str) -> None:
+        """Some templates take every role but the user's for the assistant's."""
+        has_the_role = "tool" in template.source or template.lacks_tools
+        if has_the_role or all(message.role != "tool" for message in shaped):
+            return
+        renamed = [replace(m, role="assistant") if m.role == "tool" else m for m in shaped]
+        if template.render(renamed, prompt, tools) == text:
+            raise GemmaJaxError(
+                "The chat template has no role 'tool'. Write a tool's result as the user's "
+                "message.",
+                TEMPLATE_ADVICE,
+            )
+
     errors = []
     for fold_system in (False, True) if _system_count(messages) else (False,):
         for as_text in dict.fromkeys((frozenset[int](), in_parts, not_text)):
@@ -218,9 +222,7 @@ def _probe_layout(
                     as_text |= incomplete
                     text = render(fold_system, as_text)
                 drops_text = _check_written(text, messages, tools)
-                _check_tool_role(
-                    template, _reshaped(messages, fold_system, as_text), prompt, tools, text
-                )
+                check_tool_role(_reshaped(messages, fold_system, as_text), text)
                 return _Layout(fold_system, as_text, drops_text)
             except GemmaJaxError as error:
                 errors.append(error)
@@ -255,27 +257,8 @@ def _check_written(text: str, messages: Sequence[Message], tools: list[Json] | N
     return drops_text
 
 
-def _check_tool_role(
-    template: ChatTemplate,
-    messages: list[Message],
-    prompt: bool,
-    tools: list[Json] | None,
-    text: str,
-) -> None:
-    """Some templates take every role but the user's for the assistant's."""
-    has_the_role = "tool" in template.source or template.lacks_tools
-    if has_the_role or all(message.role != "tool" for message in messages):
-        return
-    renamed = [replace(m, role="assistant") if m.role == "tool" else m for m in messages]
-    if template.render(renamed, prompt, tools) == text:
-        raise GemmaJaxError(
-            "The chat template has no role 'tool'. Write a tool's result as the user's message.",
-            TEMPLATE_ADVICE,
-        )
-
-
 def _likely_culprit(messages: Sequence[Message]) -> str:
-    """A template's own error seldom says where."""
+    """Name the message that a template may have refused, since its own error seldom does."""
     start = _system_count(messages)
     for index, message in enumerate(messages[start:], start):
         if message.tool_calls:

@@ -18,7 +18,7 @@ TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
 
 def schema_text(given: object) -> str | None:
-    """From a mapping, JSON text, a pydantic model or a `response_format`. Its order is kept."""
+    """The JSON of a schema, given as a mapping, text, a pydantic model or a `response_format`."""
     if isinstance(given, type) and hasattr(given, "model_json_schema"):
         given = given.model_json_schema()
     given = from_json("json_schema", given)
@@ -160,7 +160,7 @@ def type_of(value: object) -> str:
 
 
 def types_of(schema: Json) -> set[str] | None:
-    """What its `type` allows, as `type_of` names it. None if that isn't one of JSON Schema's."""
+    """The types that the schema allows, as `type_of` names them. None if one is unknown."""
     given = schema.get("type") or list(TYPES)
     names = given if isinstance(given, list) else [given]
     if not all(name in TYPES for name in names):

@@ -1,19 +1,23 @@
-"""The chat template in use: a checkpoint's own, or the format that its vocabulary suggests."""
+"""A model's chat format: its template, and the tokens that it thinks between.
+
+The template is the checkpoint's own, or else the one that its vocabulary suggests.
+"""
 
 import functools
 import itertools
-import os
 import re
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text import sandbox
 from gemma_jax.text.messages import Json, Message
-from gemma_jax.text.thinking import channel_of, needed_channel
 from gemma_jax.text.tokenizer import TEMPLATE, Tokenizer
-from gemma_jax.text.tool_prompt import as_plain_turns
+from gemma_jax.text.tools import as_plain_turns
+
+THINK = "<|think|>"  # In a prompt, it asks for a thought.
 
 _GEMMA = (
     "{{ bos_token }}{% set system = messages[0].content if messages[0].role == 'system' else '' %}"
@@ -61,7 +65,7 @@ class ChatTemplate:
 
     source: str
     special_tokens: tuple[tuple[str, str], ...]
-    lacks_tools: bool = False  # If so, they are written into the messages.
+    lacks_tools: bool = False  # Tools, calls and results are then written into the messages.
     thinking: bool = False
 
     def render(
@@ -83,6 +87,37 @@ class ChatTemplate:
 def template_of(tokenizer: Tokenizer, with_tools: bool = False) -> ChatTemplate:
     own = (with_tools and tokenizer.tool_template) or tokenizer.chat_template
     return ChatTemplate(own or _fallback(tokenizer), tuple(tokenizer.special_tokens.items()))
+
+
+class Channel(NamedTuple):
+    """The control tokens between which Gemma 4 writes a thought, apart from its answer."""
+
+    opening: int
+    closing: int
+
+
+def channel_of(tokenizer: Tokenizer | None) -> Channel | None:
+    if tokenizer is None:
+        return None
+    opening, closing = tokenizer.token_id("<|channel>"), tokenizer.token_id("<channel|>")
+    return None if opening is None or closing is None else Channel(opening, closing)
+
+
+def needed_channel(tokenizer: Tokenizer) -> Channel:
+    if channel := channel_of(tokenizer):
+        return channel
+    raise GemmaJaxError(
+        Option("thinking"),
+        " needs a model like Gemma 4, whose vocabulary has a <|channel> to think in. Leave it out.",
+    )
+
+
+def open_thought(tokenizer: Tokenizer, channel: Channel, prompt: Sequence[int]) -> Sequence[int]:
+    """The tokens of the thought that `prompt` leaves open, or none if it leaves none open."""
+    for start in reversed(range(len(prompt))):
+        if prompt[start] in tokenizer.control_ids:
+            return prompt[start:] if prompt[start] == channel.opening else ()
+    return ()
 
 
 def can_think(tokenizer: Tokenizer, template: ChatTemplate) -> bool:
@@ -150,10 +185,6 @@ PROBE_TOOLS: list[Json] = [{"type": "function", "function": _PROBE}]
 def probe_call(arguments: Json) -> Json:
     function = {"name": _PROBE_NAME, "arguments": arguments}
     return {"id": "probecall", "type": "function", "function": function}
-
-
-def common_prefix(one: str, other: str) -> str:
-    return os.path.commonprefix([one, other])  # noqa: RUF071 (they aren't paths)
 
 
 def common_words(one: str, other: str, word: re.Pattern[str]) -> str:

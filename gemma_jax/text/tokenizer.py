@@ -1,4 +1,9 @@
-"""A checkpoint's tokenizer: tokenizer.json or tokenizer.model, with the files beside it."""
+"""A checkpoint's tokenizer: tokenizer.json or tokenizer.model, with the files beside it.
+
+A control token's name in a user's data must stay text, or a message with "<end_of_turn>" in it
+could end its own turn. So the name is `escaped` before a template is rendered, and
+`encode_rendered` then encodes it as ordinary characters.
+"""
 
 import codecs
 import contextlib
@@ -34,6 +39,12 @@ _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _TIKTOKEN = re.compile(rb"[A-Za-z0-9+/]+=* \d+\r?\n")  # A line of base64 bytes and their rank.
 _UNMERGED = "\ue000"  # For private use, so no piece joins it to the text after it.
 _STRAY_BYTES = dict.fromkeys(range(0xDC80, 0xDD00), "\ufffd")
+
+Span = tuple[int, int]  # A start and an end.
+
+# Unicode sets U+FDD0 aside for a program's own use. An escape is a token's id between two of them.
+_MARK = "\ufdd0"
+_ESCAPE = re.compile(f"{_MARK}([0-9]{{0,9}}){_MARK}")
 
 
 class Tokenizer:
@@ -87,7 +98,7 @@ class Tokenizer:
         self.special_tokens = {role: _name(settings[role]) for role in _ROLES if role in settings}
         self.vocab_size = self.vocabulary.size
         self.eos_id = self.token_id(self.special_tokens.get("eos_token", ""))
-        self.bos_id: int | None = getattr(self.vocabulary, "leading_id", None)
+        self.bos_id = self.vocabulary.leading_id
         bos = self.special_tokens.get("bos_token", "")
         if self.bos_id is None and settings.get("add_bos_token", bos == "<bos>"):
             self.bos_id = self.token_id(bos)
@@ -334,3 +345,53 @@ def _named_templates(given: Any) -> dict[str, str | None]:
     if not all(isinstance(template, str | None) for template in templates.values()):
         raise ValueError("its chat_template isn't text")
     return templates
+
+
+def escaped(tokenizer: Tokenizer, value: Any, keep_tokens: bool = False) -> Any:
+    """`value` with the control tokens escaped in each of its strings, unless `keep_tokens`."""
+
+    def escape(item: Any) -> Any:
+        return escaped(tokenizer, item, keep_tokens)
+
+    if isinstance(value, dict):
+        return {escape(key): escape(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(escape, value))
+    if not isinstance(value, str):
+        return value
+    text = value.replace(_MARK, 2 * _MARK)
+    if keep_tokens:
+        return text
+    return tokenizer.control_pattern.sub(
+        lambda name: f"{_MARK}{tokenizer.token_id(name[0])}{_MARK}", text
+    )
+
+
+def encode_rendered(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encode a template's output. Between control tokens, text that has an escape is literal."""
+    if _MARK not in text:
+        return tokenizer.encode(text)
+    ids, pending = [], ""
+    for part in tokenizer.control_pattern.split(text):
+        if _MARK in part:
+            original = _ESCAPE.sub(lambda m: tokenizer.piece(int(m[1])) if m[1] else _MARK, part)
+            ids += tokenizer.encode(pending) + tokenizer.encode_literal(original)
+            pending = ""
+        else:
+            pending += part
+    return ids + tokenizer.encode(pending)
+
+
+def encode_with_literal(tokenizer: Tokenizer, text: str, literal: Sequence[Span]) -> list[int]:
+    """As `encode_prompt`, but a control token's name stays text if it overlaps a `literal` span."""
+    rendered, copied = "", 0
+    for name in tokenizer.control_pattern.finditer(text) if literal else ():
+        if any(start < name.end() and name.start() < end for start, end in literal):
+            rendered += escaped(tokenizer, text[copied : name.start()], keep_tokens=True)
+            rendered += escaped(tokenizer, name[0])
+            copied = name.end()
+    if not copied:
+        return tokenizer.encode_prompt(text)
+    rendered += escaped(tokenizer, text[copied:], keep_tokens=True)
+    ids = encode_rendered(tokenizer, rendered)
+    return ids if ids[0] == tokenizer.bos_id else tokenizer.encode_prompt("") + ids

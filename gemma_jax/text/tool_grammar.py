@@ -72,7 +72,7 @@ Schemas = Sequence[Any]  # A value must fit all of them.
 
 
 def calls_grammar(syntax: CallFormat, callables: Callables, free: Iterable[int] | None) -> str:
-    """Calls of the functions in `callables`, if it has any.
+    """The grammar of a reply that may call the functions in `callables`, if it has any.
 
     `free` are the control tokens that text may have, before the calls or in place of them. With
     None, there is no text.

@@ -11,7 +11,7 @@ import json
 import re
 import string
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gemma_jax.errors import GemmaJaxError, Option, warn
@@ -32,20 +32,23 @@ _ID_CHARACTERS = string.ascii_letters + string.digits
 _SPACES = " \n"
 
 
-def control(token: int) -> str:
+def _control(token: int) -> str:
     return f"\ud800{token}\ud801"
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """opening NAME middle ARGUMENTS closing, any more calls each after a separator, and last."""
+    """The text that a template writes around calls. Two calls look like this:
+
+    opening NAME middle ARGUMENTS closing separator NAME middle ARGUMENTS closing last
+    """
 
     opening: str
     middle: str
     closing: str
     separator: str | None  # None if the template takes one call a turn.
     last: str
-    quote: str | None  # Of strings, in Gemma's notation, whose keys are bare. None for JSON.
+    quote: str | None  # It encloses a string in Gemma's notation. None for JSON.
     end_ids: tuple[int, ...]  # What ends a turn of calls, where that differs from an answer's end.
 
     @property
@@ -84,6 +87,7 @@ class ToolCallParser:
         self._trigger = syntax.trigger
         self._alone = alone or syntax.marker is None
         self._head = f"({'|'.join(map(re.escape, schemas))}){_pattern(syntax.middle)}\\s*(?={{)"
+        self._closing = re.compile(rf"\s*{_pattern(syntax.closing.lstrip())}")
         self._pending = ""
         self._is_text = self._in_calls = False  # Either lasts to the end of the reply.
         self._too_slow: set[str] = set()  # Functions whose check timed out. One wait is enough.
@@ -98,7 +102,9 @@ class ToolCallParser:
             if token is None:
                 text = self._finish(piece)
             else:
-                text = self._push(control(token) if token in self._tokenizer.control_ids else piece)
+                text = self._push(
+                    _control(token) if token in self._tokenizer.control_ids else piece
+                )
             return CONTROL.sub(lambda found: self._tokenizer.decode([int(found[1])]), text)
 
         return step
@@ -140,7 +146,7 @@ class ToolCallParser:
         return "" if self.calls or self.cut_off else pending
 
     def _take_text(self) -> str:
-        """All that can't be the start of a call, or the space before one."""
+        """Take the pending text, but for what may start a call and the space before that."""
         pending, trigger = self._pending, self._trigger
         if self._alone:
             start = pending.lstrip(_SPACES)[: len(trigger)]
@@ -149,7 +155,7 @@ class ToolCallParser:
             end = len(pending) if self._is_text else 0
         else:
             self._in_calls = trigger in pending
-            end = pending.index(trigger) if self._in_calls else _possible_start(pending, trigger)
+            end = pending.index(trigger) if self._in_calls else possible_start(pending, [trigger])
             end = len(pending[:end].rstrip(_SPACES))
         self._pending = pending[end:]
         return pending[:end]
@@ -158,14 +164,10 @@ class ToolCallParser:
         syntax = self._syntax
         while (lead := syntax.separator if self.calls else syntax.opening) is not None:
             head = re.match(rf"\s*{_pattern(lead.lstrip())}{self._head}", self._pending)
-            found = _read_arguments(self._pending, head.end(), syntax.quote) if head else None
-            if head is None or found is None:
+            if not head or not (found := _read_arguments(self._pending, head.end(), syntax.quote)):
                 return
             arguments, end = found
-            closing = re.compile(rf"\s*{_pattern(syntax.closing.lstrip())}").match(
-                self._pending, end
-            )
-            if closing is None:
+            if not (closing := self._closing.match(self._pending, end)):
                 return
             function = {"name": head[1], "arguments": arguments}
             self.calls.append({"id": self._id(function), "type": "function", "function": function})
@@ -178,9 +180,11 @@ class ToolCallParser:
 
 
 def call_format(tokenizer: Tokenizer, template: ChatTemplate) -> CallFormat:
+    """Learn how `template` writes calls, by comparing its renderings of an answer and of calls."""
+
     def marked(text: str) -> str:
         parts = tokenizer.control_pattern.split(text)
-        parts[1::2] = [control(tokenizer.token_id(name) or 0) for name in parts[1::2]]
+        parts[1::2] = [_control(tokenizer.token_id(name) or 0) for name in parts[1::2]]
         return "".join(parts)
 
     answer, one, two = map(marked, _renderings(template))
@@ -277,6 +281,10 @@ def _pattern(literal: str) -> str:
     return re.escape(literal).replace(CALL_ID, CALL_ID_PATTERN)
 
 
-def _possible_start(text: str, trigger: str) -> int:
-    starts = range(max(0, len(text) - len(trigger)), len(text))
-    return next((start for start in starts if trigger.startswith(text[start:])), len(text))
+def possible_start(text: str, strings: Sequence[str]) -> int:
+    """The first index from which more text could complete one of `strings`, or else the end."""
+    longest = max(map(len, strings), default=0)
+    for start in range(max(0, len(text) - longest), len(text)):
+        if any(each.startswith(text[start:]) for each in strings):
+            return start
+    return len(text)

@@ -18,7 +18,7 @@ _MARKERS = (
 )
 GEMMA4_TURN = "<|turn>"  # No other vocabulary has it.
 # GGUF types these as user-defined, so that llama.cpp's parser of replies is shown them.
-GEMMA4_SHOWN = (
+GEMMA4_USER_DEFINED = (
     *("<|channel>", "<channel|>", '<|"|>'),
     *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
 )
@@ -58,8 +58,9 @@ class AddedToken(NamedTuple):
 class Vocabulary(Protocol):
     size: int
     controls: dict[str, int]
-    added: dict[int, AddedToken]  # The controls among them.
+    added: dict[int, AddedToken]  # The control tokens are among them.
     defaults: dict[str, Any]  # What the file implies for the fields of tokenizer_config.json.
+    leading_id: int | None  # The token that the file itself puts before every text.
 
     def encode(self, text: str) -> list[int]:
         """Ids for `text`, in which a control token's name stands for that token."""
@@ -78,9 +79,7 @@ class Vocabulary(Protocol):
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
     """A pattern that captures the longest of `names`."""
     ordered = sorted(filter(None, names), key=len, reverse=True)
-    if not ordered:
-        return re.compile("((?!))")  # It matches nothing.
-    alternatives = "|".join(map(re.escape, ordered))
+    alternatives = "|".join(map(re.escape, ordered)) or "(?!)"  # The latter matches nothing.
     return re.compile(f"({alternatives})")
 
 
@@ -102,6 +101,8 @@ def sentencepiece_proto(data: bytes = b"") -> Any:
 
 class SentencePieceVocabulary:
     """A tokenizer.model, plus the tokens that the files beside it add or rename."""
+
+    leading_id: int | None = None
 
     def __init__(self, data: bytes, added: dict[int, str], special: set[str], legacy: bool):
         self._parse = functools.partial(sentencepiece_proto, data)

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gemma_jax import GemmaJaxError
-from gemma_jax.data.fields import opened
+from gemma_jax.data.record import fields_of
 from gemma_jax.data.rows import (
     Continuation,
     Conversation,
@@ -66,14 +66,14 @@ NAN = float("nan")
     ],
 )
 def test_a_field_is_used_or_is_left_to_be_named(given, expected, unused):
-    fields = opened(given)
+    fields = fields_of(given)
     assert read_example(fields, chat=False) == expected
     assert fields.unused() == unused
 
 
 def test_the_answers_of_a_history_are_learned_too():
     given = {"instruction": "u", "output": "a", "system": "s", "history": [["u", "a"]]}
-    assert read_example(opened(given), chat=True) == Conversation([S, U, A, U, A])
+    assert read_example(fields_of(given), chat=True) == Conversation([S, U, A, U, A])
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_the_answers_of_a_history_are_learned_too():
 )
 def test_what_cannot_be_learned_is_named(given, message):
     with pytest.raises(GemmaJaxError, match=message):
-        read_example(opened(given), chat=False)
+        read_example(fields_of(given), chat=False)
 
 
 @pytest.mark.parametrize(
@@ -114,7 +114,7 @@ def test_what_cannot_be_learned_is_named(given, message):
     ],
 )
 def test_a_request_of_a_hosted_api_is_its_conversation(wrapped):
-    fields = opened({"custom_id": "7", **wrapped})
+    fields = fields_of({"custom_id": "7", **wrapped})
     assert read_prompt(fields, chat=False) == Conversation([S, U])
     assert fields.unused() == ["custom_id"]
 

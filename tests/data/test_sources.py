@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from gemma_jax import GemmaJaxError
-from gemma_jax.data.fields import is_empty
-from gemma_jax.data.sources import placed_records
+from gemma_jax.data.readers import placed_records
+from gemma_jax.data.record import is_empty
 
 
 def call(**arguments):

@@ -14,8 +14,7 @@ from sentencepiece import sentencepiece_model_pb2
 
 import gemma_jax as gj
 from gemma_jax.text.exported import exported_files, portable_files
-from gemma_jax.text.gguf_read import tokenizer_from_gguf
-from gemma_jax.text.gguf_write import check_same_ids, vocabulary_fields
+from gemma_jax.text.gguf import check_same_ids, tokenizer_from_gguf, vocabulary_fields
 from gemma_jax.text.tokenizer import load_tokenizer
 from tests.producers import edit_json
 from tests.text.test_gguf_vocabulary import CODE, from_sentencepiece, metadata

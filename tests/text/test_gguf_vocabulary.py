@@ -9,7 +9,7 @@ from hypothesis import given
 from sentencepiece import sentencepiece_model_pb2
 
 from gemma_jax import GemmaJaxError
-from gemma_jax.text.gguf_read import tokenizer_from_gguf
+from gemma_jax.text.gguf import tokenizer_from_gguf
 from gemma_jax.text.tokenizer import load_tokenizer
 from tests import real
 
