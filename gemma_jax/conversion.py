@@ -13,7 +13,7 @@ from gemma_jax.config import ModelConfig
 from gemma_jax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from gemma_jax.data.sources import Data
+    from gemma_jax.data.readers import Data
 
 
 def convert(

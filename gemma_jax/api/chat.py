@@ -14,9 +14,8 @@ from gemma_jax.engine.core import EngineCore
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.option_table import shows_options
 from gemma_jax.text.chat_template import render_chat
-from gemma_jax.text.messages import Json, Message, read_messages
-from gemma_jax.text.template import template_of
-from gemma_jax.text.thinking import THOUGHT_KEYS, channel_of
+from gemma_jax.text.messages import THOUGHT_KEYS, Json, Message, read_messages
+from gemma_jax.text.template import channel_of, template_of
 
 History = Iterable[Mapping[str, object] | Message]
 Turn = str | Mapping[str, object] | Message | History

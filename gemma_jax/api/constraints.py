@@ -12,8 +12,14 @@ from gemma_jax.api.options import GenerationOptions
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.chat_template import ChatIds
 from gemma_jax.text.messages import Json
-from gemma_jax.text.template import template_for_tools, template_of
-from gemma_jax.text.thinking import THINK, Channel, channel_of, open_thought
+from gemma_jax.text.template import (
+    THINK,
+    Channel,
+    channel_of,
+    open_thought,
+    template_for_tools,
+    template_of,
+)
 from gemma_jax.text.tool_parser import CallFormat, call_format
 from gemma_jax.text.tools import Callables
 

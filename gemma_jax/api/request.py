@@ -30,8 +30,8 @@ from gemma_jax.engine.sequence import MAX_STEPS, Proposer, SamplingParams, Seque
 from gemma_jax.engine.speculative import DraftModel, PromptLookup
 from gemma_jax.errors import CancelledError, ContextLengthError, GemmaJaxError, Option, counted
 from gemma_jax.text.chat_template import ChatIds, TurnEnd
-from gemma_jax.text.detokenizer import Detokenizer
-from gemma_jax.text.thinking import ThoughtReader, needed_channel
+from gemma_jax.text.detokenizer import Detokenizer, ThoughtReader
+from gemma_jax.text.template import needed_channel
 from gemma_jax.text.tool_parser import ToolCallParser
 
 Result = TypeVar("Result")

@@ -36,7 +36,7 @@ from gemma_jax.checkpoints.stream import in_precision
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.config import ModelConfig, preset_names
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.text.gguf_read import tokenizer_from_gguf
+from gemma_jax.text.gguf import tokenizer_from_gguf
 from gemma_jax.text.tokenizer import Tokenizer, load_tokenizer
 
 _MAX_CHAIN = 16  # Of adapters whose base is another adapter.

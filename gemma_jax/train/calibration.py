@@ -26,7 +26,7 @@ from gemma_jax.checkpoints.save import SaveOptions, check_update_is_kept
 from gemma_jax.checkpoints.stream import converted_blocks, rounding_to
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor
 from gemma_jax.config import ModelConfig
-from gemma_jax.data.sources import Data
+from gemma_jax.data.readers import Data
 from gemma_jax.errors import GemmaJaxError, NonFiniteError, Option
 from gemma_jax.model.params import Params, TensorSpec, build_params, named_tensors
 from gemma_jax.ops.quantize import GROUP, mode_of, pack

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from gemma_jax.api.model import Model
-from gemma_jax.data.fields import UnusedFields
-from gemma_jax.data.sources import Data, placed_records
+from gemma_jax.data.readers import Data, placed_records
+from gemma_jax.data.record import UnusedFields
 from gemma_jax.errors import GemmaJaxError, Option, counted, warn
 from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.train.loss_mask import Example

@@ -17,7 +17,7 @@ from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints.checkpoint import first_few
 from gemma_jax.checkpoints.peft.factors import AdapterState
-from gemma_jax.data.sources import Data
+from gemma_jax.data.readers import Data
 from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.option_table import shows_options
 from gemma_jax.text.sandbox import at_time

@@ -10,13 +10,10 @@ from gemma_jax.api.loaded import LoadedModel, tokenizer_of
 from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.text.assistant_spans import AssistantSpans, token_spans
 from gemma_jax.text.chat_template import ChatIds, TurnEnd, prepare_chat
-from gemma_jax.text.legacy import LegacyAssistantSpans, prepare_legacy_chat
-from gemma_jax.text.literal import Span, encode_rendered, encode_with_literal
-from gemma_jax.text.messages import Message, message_name, read_messages
+from gemma_jax.text.messages import THOUGHT_KEYS, Message, message_name, read_messages
 from gemma_jax.text.sandbox import TEMPLATE_ADVICE
 from gemma_jax.text.template import can_think, template_of
-from gemma_jax.text.thinking import THOUGHT_KEYS
-from gemma_jax.text.tokenizer import Tokenizer
+from gemma_jax.text.tokenizer import Span, Tokenizer, encode_rendered, encode_with_literal
 
 _THOUGHT_KEYS = (*THOUGHT_KEYS, "thinking")
 _THOUGHT_END = re.compile(r"</\w+>|<channel\|>")
@@ -129,10 +126,8 @@ def conversation_example(
     if answered and chosen:
         turns = turns[: chosen[-1] + 1]
     thinking = _shows_a_thought(tokenizer, turns, tools)
-    prepare = prepare_legacy_chat if legacy else prepare_chat
-    find_spans = LegacyAssistantSpans if legacy else AssistantSpans
-    chat = prepare(tokenizer, turns, not answered, tools, control_tokens, thinking)
-    answers = find_spans(tokenizer, chat, not answered, model.stop_ids)
+    chat = prepare_chat(tokenizer, turns, not answered, tools, control_tokens, thinking, legacy)
+    answers = AssistantSpans(tokenizer, chat, not answered, model.stop_ids)
     end = answers.turn_end
     last_question = max(i for i, turn in enumerate(turns) if turn.role == "user")
     spans: list[Span] = []

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemma_jax import processes
-from gemma_jax.data.fields import turn
 from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.text.messages import turn
 from gemma_jax.train.evaluation import Metrics
 from gemma_jax.train.loss_mask import Example
 from gemma_jax.train.rollouts import Rollout

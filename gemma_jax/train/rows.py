@@ -9,8 +9,7 @@ import numpy as np
 
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
-from gemma_jax.data.fields import Fields, Turns, decoded, is_answer, is_empty, opened, turn
-from gemma_jax.data.record import CONVERSATIONS
+from gemma_jax.data.record import CONVERSATIONS, Fields, Turns, decoded, fields_of, is_empty
 from gemma_jax.data.rows import (
     Continuation,
     Conversation,
@@ -25,6 +24,7 @@ from gemma_jax.data.rows import (
 )
 from gemma_jax.data.template import PromptTemplate
 from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.text.messages import is_answer, turn
 from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.train.loss_mask import Example, continuation_example, conversation_example
 from gemma_jax.train.options import TrainingOptions
@@ -72,7 +72,7 @@ class RowReader:
         if self.template:
             row, fields = read_templated_example(self.template, columns, self.options.chat)
         else:
-            fields = opened(columns)
+            fields = fields_of(columns)
             row = read_example(fields, self.options.chat)
         if _has_answer_to_judge(row) and is_marked_bad(fields):
             raise SkippedRow("with a false label or kto_tag, which marks a bad answer,")
@@ -88,7 +88,7 @@ class RowReader:
         chat = chat or self.options.chat
         if self.template:
             return read_templated_prompt(self.template, columns, chat)
-        fields = opened(columns)
+        fields = fields_of(columns)
         return read_prompt(fields, chat), fields
 
     def answered(self, prompt: Row, answer: str | Turns | None) -> Example:

@@ -19,7 +19,7 @@ from gemma_jax.checkpoints.checkpoint import config_differences
 from gemma_jax.checkpoints.gguf.file import read_gguf_file
 from gemma_jax.checkpoints.resolve import open_checkpoint
 from gemma_jax.checkpoints.save import write_checkpoint
-from gemma_jax.text.gguf_read import tokenizer_from_gguf
+from gemma_jax.text.gguf import tokenizer_from_gguf
 from gemma_jax.text.tokenizer import load_tokenizer
 from tests import gemma4_text, producers, tiny
 from tests.checkpoints.test_gguf_out import read

@@ -33,7 +33,7 @@ from gemma_jax.config import MAX_LAYERS, ModelConfig, Rope
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.layers import rope_frequencies
 from gemma_jax.model.params import TensorSpec
-from gemma_jax.text.gguf_read import tokenizer_from_gguf
+from gemma_jax.text.gguf import tokenizer_from_gguf
 
 ARCHITECTURES = ("gemma", "gemma2", "gemma3", "gemma4", "llama")
 DIVISORS = "rope_freqs.weight"  # Of the global RoPE's frequencies.

@@ -36,7 +36,7 @@ from gemma_jax.config import ModelConfig, Rope
 from gemma_jax.errors import GemmaJaxError, Option, real_number, warn, whole_number
 from gemma_jax.model.layers import rope_frequencies
 from gemma_jax.ops.quantize import mode_of
-from gemma_jax.text.gguf_write import check_same_ids, stop_fields, vocabulary_fields
+from gemma_jax.text.gguf import check_same_ids, stop_fields, vocabulary_fields
 
 Metadata = dict[str, Any]
 

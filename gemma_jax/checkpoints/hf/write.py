@@ -21,7 +21,7 @@ from gemma_jax.checkpoints.stream import Block
 from gemma_jax.checkpoints.tensor_names import hf_key, stored_shape
 from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.text.exported import exported_files
-from gemma_jax.text.gguf_write import stops_of_unknown_name
+from gemma_jax.text.gguf import stops_of_unknown_name
 from gemma_jax.text.tokenizer import Tokenizer
 
 SHARD_BYTES = 20 * 10**9

@@ -10,18 +10,19 @@ import jax.numpy as jnp
 from jax import Array
 
 from gemma_jax.api.model import Model
-from gemma_jax.data.fields import (
+from gemma_jax.data.record import (
+    CONVERSATIONS,
+    PROMPTS,
     Fields,
     Turns,
-    content_of,
-    is_answer,
+    fields_of,
+    key,
     looks_like_turns,
-    opened,
     read_turns,
 )
-from gemma_jax.data.record import CONVERSATIONS, PROMPTS, key
 from gemma_jax.data.rows import Continuation, NoPromptError, Row, conversation_of
 from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.text.messages import content_of, is_answer
 from gemma_jax.train.batching import Packing, Weighted
 from gemma_jax.train.evaluation import Evaluation, Metrics
 from gemma_jax.train.loss import Batch, LossAndMetrics, Mean, Network
@@ -79,7 +80,7 @@ class Dpo(Objective):
 
     @staticmethod
     def read_row(reader: RowReader, columns: Columns) -> Read:
-        fields = opened(columns)
+        fields = fields_of(columns)
         names = next((pair for pair in _PAIRS if all(name in fields for name in pair)), None)
         if names is None:
             raise GemmaJaxError(

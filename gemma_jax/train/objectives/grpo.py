@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from gemma_jax.api.model import Model
-from gemma_jax.data.fields import content_of, is_answer, looks_like_turns, opened
-from gemma_jax.data.record import CONVERSATIONS, PREFERENCES
+from gemma_jax.data.record import CONVERSATIONS, PREFERENCES, fields_of, looks_like_turns
 from gemma_jax.data.rows import Continuation, Conversation
 from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.text.messages import content_of, is_answer
 from gemma_jax.train.batching import Packing, Weighted
 from gemma_jax.train.evaluation import Evaluation, Metrics
 from gemma_jax.train.loss import Batch, LossAndMetrics, Mean, Network
@@ -75,7 +75,7 @@ class Grpo(Objective):
     @staticmethod
     def read_row(reader: RowReader, columns: Columns) -> Read:
         """Its columns are kept for the reward functions."""
-        fields = opened(columns)
+        fields = fields_of(columns)
         if fields.first_of(PREFERENCES):
             raise GemmaJaxError("It is a preference pair. Pass ", Option("method", "dpo"), ".")
         if taken := [name for name in ARGUMENTS if name in columns]:
