@@ -164,24 +164,26 @@ def test_a_file_cut_at_any_byte_resumes_to_the_same_samples(cli):
         assert (cli(*sampled).status, answers()) == (0, expected)
 
 
-def test_two_processes_resume_together_and_only_one_writes(cli, spawn):
+def test_two_processes_resume_together_and_only_one_writes(spawn):
+    def run_both():
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        cluster = ("--coordinator", address, "--num-processes", 2, "--process-id")
+        env = os.environ | {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}
+        processes = [spawn(*RUN, *cluster, index, env=env) for index in range(2)]
+        first, second = (process.communicate(timeout=200) for process in processes)
+        assert [process.returncode for process in processes] == [0, 0], (first, second)
+        assert b"rows in out.jsonl" in first[1] and b"rows" not in second[1]
+        return first[1]
+
     write_prompts(2)
-    assert cli(*RUN).status == 0
+    run_both()
     expected = write_prompts(4)
     # As if the first row had been fixed since.
     first, second = rows()
     failed = {"line": 1, "error": "It was bad.", "run": first["run"]}
     Path("out.jsonl").write_text(f"{json.dumps(failed)}\n{json.dumps(second)}\n")
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    cluster = ("--coordinator", address, "--num-processes", 2, "--process-id")
-    env = os.environ | {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"}
-    processes = [spawn(*RUN, *cluster, index, env=env) for index in range(2)]
-    (_, leader), (_, other) = (process.communicate(timeout=200) for process in processes)
-    assert [process.returncode for process in processes] == [0, 0], (leader, other)
-    assert b"rows in out.jsonl" in leader and b"rows" not in other
-    assert b"has 1 row already" in leader
+    assert b"has 1 row already" in run_both()
     assert answers() == expected
 
 
