@@ -12,12 +12,19 @@ import huggingface_hub.constants
 import hypothesis
 import jax
 import pytest
+from jax._src import compiler
 
 from gemma_jax import progress
 
 # On some CPUs, importing bitsandbytes would look for a kernel on the hub.
 with mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True):
     import bitsandbytes  # noqa: F401
+
+# XLA's older code generator compiles in half the time. Newer versions of JAX refuse its flag.
+OLD_EMITTERS = jax.__version_info__ < (0, 11)
+QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+if OLD_EMITTERS:
+    os.environ["XLA_FLAGS"] = f"{QUICK} {os.environ.get('XLA_FLAGS', '')}"
 
 jax.config.update("jax_num_cpu_devices", 8)  # Simulated, for the tests of meshes.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -70,5 +77,15 @@ def optimized_where_marked(request, monkeypatch):
     if request.node.get_closest_marker("optimized"):
         monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
         jax.config.update("jax_disable_most_optimizations", False)
+        if OLD_EMITTERS:
+            monkeypatch.setenv("XLA_FLAGS", os.environ["XLA_FLAGS"].replace(QUICK, "").strip())
+            monkeypatch.setattr(compiler, "get_compile_options", with_default_emitters)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
+
+
+def with_default_emitters(*args, original=compiler.get_compile_options, **options):
+    """A process reads XLA_FLAGS only once, but a program's own options come before them."""
+    own = options.pop("env_options_overrides", None) or {}
+    overrides = {"xla_cpu_use_fusion_emitters": True} | own
+    return original(*args, env_options_overrides=overrides, **options)
