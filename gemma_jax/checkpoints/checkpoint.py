@@ -42,7 +42,7 @@ class TowerSource:
 
     weights: Path  # The file of weights, or the index of its shards.
     adapters: tuple["Adapter", ...] = ()  # Those that change the towers, in order.
-    versions: tuple[tuple[Path, tuple[int, int] | None], ...] = ()  # Of the files, at the load.
+    versions: tuple[tuple[Path, tuple[int, int] | None], ...] = ()  # Size and mtime, at the load.
 
     def watching(self, files: Iterable[Path]) -> Self:
         """Remember these files as they are now, since they are read only by a later export."""
@@ -96,8 +96,8 @@ class Checkpoint:
     # Defaults such as top_k, as generation_config.json spells them, for exports to keep.
     sampling: dict[str, Any] = dataclasses.field(default_factory=dict)
     embedding_settings: EmbeddingSettings = dataclasses.field(default_factory=EmbeddingSettings)
-    adapters: tuple["Adapter", ...] = ()  # Those that lie between each tensor and its `base`.
-    base_precision: Precision = dataclasses.field(default_factory=Precision)  # That of `base`.
+    adapters: tuple["Adapter", ...] = ()  # Those applied to each tensor's `base`.
+    base_precision: Precision = dataclasses.field(default_factory=Precision)  # Of those bases.
 
     @functools.cached_property
     def specs(self) -> dict[str, TensorSpec]:
@@ -120,14 +120,14 @@ class Checkpoint:
 
     @property
     def usual_bits(self) -> int | None:
-        """Of most of the quantised matrices. Quantisers leave some layers in floats."""
+        """The bits of most of the quantised matrices. Quantisers leave some layers in floats."""
         matrices = [t for name, t in self.tensors.items() if self.specs[name].role == "matrix"]
         bits = [tensor.bits for tensor in matrices if tensor.bits]
         return statistics.mode(bits) if bits else None
 
     @property
     def stored_dtype(self) -> str:
-        """The narrowest that loses nothing, of bfloat16 and float32."""
+        """bfloat16 if that holds every float tensor exactly, and otherwise float32."""
         floats = [t for t in self.tensors.values() if not (self.quantize and t.codes)]
         return "bfloat16" if all(tensor.dtype == BFLOAT16 for tensor in floats) else "float32"
 
@@ -222,7 +222,7 @@ def first_few(names: Iterable[str]) -> str:
 
 
 def stop_ids_of(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:
-    """Those that end any prompt's text. Finding them runs no template: a chat adds its own."""
+    """The ids that end any completion. No template is run: a chat adds its own stop ids."""
     ids: list[int | None] = list(checkpoint.stop_ids)
     if not ids:
         ids.append(tokenizer.eos_id if tokenizer else FAMILIES[checkpoint.config.family].eos_id)

@@ -47,13 +47,8 @@ class Destination:
 
     @classmethod
     def checked(cls, given: Source, overwrite: bool, is_file: bool) -> "Destination":
-        if not isinstance(given, str | os.PathLike) or not os.fspath(given):
-            raise GemmaJaxError(
-                f"Expected the path of a folder or a GGUF file to write, not {given!r}."
-            )
-        refuse_url(os.fspath(given))
         with writing(given):
-            destination = cls(Path(given).expanduser().resolve(), overwrite, is_file)
+            destination = cls(output_path(given, "a folder or a GGUF file"), overwrite, is_file)
             finish_killed_save(destination.path)
             destination.check()
         return destination
@@ -88,11 +83,7 @@ class Destination:
                 "replaced. Choose another name."
             )
         if not self.overwrite:
-            raise GemmaJaxError(
-                f"{path} already exists. Choose another name, or pass ",
-                Option("overwrite", True),
-                " to replace it.",
-            )
+            raise already_exists(path, "name", "it")
 
     def _check_folder(self) -> None:
         path = self.path
@@ -101,22 +92,30 @@ class Destination:
         if all(entry.suffix == ".partial" for entry in path.glob("*")):
             return
         replaceable = _checkpoint_entries(path)
-        if others := [name for name in written_entries(path) if name not in replaceable]:
+        if others := [name for name in _written_entries(path) if name not in replaceable]:
             raise GemmaJaxError(
                 f"{path} already exists, and holds {first_few(others)} with no checkpoint that "
                 "they are part of. Only a checkpoint is ever replaced. Choose another folder, or "
                 "move them."
             )
         if not self.overwrite:
-            raise GemmaJaxError(
-                f"{path} already exists. Choose another folder, or pass ",
-                Option("overwrite", True),
-                " to replace the checkpoint in it.",
-            )
+            raise already_exists(path, "folder", "the checkpoint in it")
 
 
-def written_entries(folder: Path) -> list[str]:
-    """Those with a name that a writer uses. What makes the folder load comes first."""
+def output_path(given: Source, kind: str) -> Path:
+    if not isinstance(given, str | os.PathLike) or not os.fspath(given):
+        raise GemmaJaxError(f"Expected the path of {kind} to write, not {given!r}.")
+    refuse_url(os.fspath(given))
+    return Path(given).expanduser().resolve()
+
+
+def already_exists(path: Path, noun: str, contents: str) -> GemmaJaxError:
+    advice = f"{path} already exists. Choose another {noun}, or pass "
+    return GemmaJaxError(advice, Option("overwrite", True), f" to replace {contents}.")
+
+
+def _written_entries(folder: Path) -> list[str]:
+    """The entries with a name that a writer uses. What makes the folder load comes first."""
     names = sorted(entry.name for entry in folder.iterdir())
     return [name for pattern in _WRITTEN for name in fnmatch.filter(names, pattern)]
 
@@ -176,5 +175,5 @@ def staged(destination: Destination, size: int) -> Iterator[Path]:
         if destination.is_file:
             replace_file(staging / path.name, path)
         else:
-            old = written_entries(path) if path.is_dir() else []
-            replace_entries(path, staging, old, written_entries(staging)[::-1])
+            old = _written_entries(path) if path.is_dir() else []
+            replace_entries(path, staging, old, _written_entries(staging)[::-1])

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from types import UnionType
 from typing import Any, NamedTuple
 
 from gemma_jax.errors import GemmaJaxError
@@ -25,14 +24,6 @@ _NOT_WEIGHTS = {
 
 # Keys that only say who wrote the file.
 _NOTE = re.compile(r"^_(commit_hash|name_or_path|comment)$|._version$|^unsloth_")
-_JSON_NAMES = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    list: "a list",
-    dict: "an object",
-}
 
 
 class BadValueError(GemmaJaxError):
@@ -90,6 +81,10 @@ def optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() or path.is_symlink() else {}
 
 
+def write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n")
+
+
 @contextlib.contextmanager
 def parsing(what: object) -> Iterator[None]:
     """Any field of a file may be absent or of any type: report that as the file's fault."""
@@ -110,6 +105,11 @@ class Expected(NamedTuple):
     words: str
     fits: Callable[[Any], bool]
 
+    def check(self, name: str, value: object) -> None:
+        """Refuse a value that doesn't fit. Call it under `parsing`."""
+        if not self.fits(value):
+            raise BadValueError(f"{name} must be {self.words}, not {value!r:.100}. Fix it.")
+
     def listed(self, words: str) -> "Expected":
         return Expected(words, lambda v: isinstance(v, list) and all(map(self.fits, v)))
 
@@ -117,7 +117,9 @@ class Expected(NamedTuple):
         return Expected(f"{self.words} or {other.words}", lambda v: self.fits(v) or other.fits(v))
 
 
-FLAG = Expected("true or false", lambda v: v in (True, False))
+BOOLEAN = Expected("true or false", lambda v: isinstance(v, bool))
+FLAG = Expected("true or false", lambda v: v in (True, False))  # It also takes 1 and 0.
+LIST = Expected("a list", lambda v: isinstance(v, list))
 TEXT = Expected("text", lambda v: isinstance(v, str))
 OBJECT = Expected("an object", lambda v: isinstance(v, dict))
 INTEGER = Expected("a whole number", lambda v: type(v) is int)
@@ -131,10 +133,9 @@ TOKEN_IDS = TOKEN_ID.listed("a list of token ids")
 
 def check_values(fields: Mapping[str, Any], expected: Mapping[str, Expected]) -> None:
     """Validate the fields that are present and not null. Call it under `parsing`."""
-    for key, (words, fits) in expected.items():
-        value = fields.get(key)
-        if value is not None and not fits(value):
-            raise BadValueError(f"{key} must be {words}, not {value!r:.100}. Fix it.")
+    for key, kind in expected.items():
+        if fields.get(key) is not None:
+            kind.check(key, fields[key])
 
 
 @contextlib.contextmanager
@@ -149,7 +150,7 @@ def named_by(keys: Mapping[str, str]) -> Iterator[None]:
 def check_settings(
     where: object,
     settings: Mapping[str, Any],
-    read: Mapping[str, type | UnionType],
+    read: Mapping[str, Expected],
     harmless: Collection[str],
     hint: str,
 ) -> None:
@@ -158,24 +159,12 @@ def check_settings(
     `read` has the type of each key that we act on, and `harmless` keys can't change the weights.
     Any other key must be switched off, since libraries write even the options that weren't used.
     """
+    with parsing(where):
+        check_values(settings, read)
     for key, value in settings.items():
-        if value is None or key in harmless:
-            continue
-        if key in read:
-            check_type(where, key, value, read[key])
-        elif not _is_off(value) and not _NOTE.search(key):
+        is_off = value is False or value in (None, "", [], {})
+        if not (key in read or key in harmless or is_off or _NOTE.search(key)):
             raise GemmaJaxError(
                 f"{where} sets {key!s:.100} to {value!r:.100}, which gemma-jax doesn't implement "
                 f"and which could change the result. {hint} If it is only a note, remove it."
             )
-
-
-def check_type(where: object, key: str, value: object, wanted: type | UnionType) -> None:
-    types = wanted.__args__ if isinstance(wanted, UnionType) else (wanted,)
-    if type(value) not in types:
-        names = " or ".join(_JSON_NAMES[each] for each in types)
-        raise GemmaJaxError(f"{key} in {where} must be {names}, not {value!r:.100}. Fix it.")
-
-
-def _is_off(value: object) -> bool:
-    return value is False or value in ("", [], {})

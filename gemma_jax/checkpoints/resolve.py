@@ -71,7 +71,9 @@ def open_checkpoint(
     given = None if config is None else read_config(config)
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = _named_tokenizer(tokenizer)
-    extra = [open_adapter(name) for name in _as_list(adapter)]
+    if not isinstance(adapter, list | tuple):
+        adapter = [] if adapter is None else [adapter]  # type: ignore[list-item]
+    extra = [open_adapter(name) for name in adapter]
     base = _find_base(source, revision, "model")
     adapters = [read_adapter(each) for each in base.adapters] + extra
     _check_unambiguous(source, base, adapters)
@@ -275,12 +277,6 @@ def _base_precision(adapters: list[Adapter], index: int, quantize: str | None) -
     check_quantize(adapter.folder, trained, quantize)
     # Codes are made from the stored values whatever the dtype, as for a model with no adapter.
     return dataclasses.replace(trained, quantize=quantize) if trained.rounds else trained
-
-
-def _as_list(adapter: Any) -> list[Source]:
-    if adapter is None:
-        return []
-    return list(adapter) if isinstance(adapter, list | tuple) else [adapter]
 
 
 def _read(path: Path, config: ModelConfig | None, with_tokenizer: bool) -> Checkpoint:

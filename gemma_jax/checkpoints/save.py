@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from gemma_jax import processes
 from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, first_few
 from gemma_jax.checkpoints.destination import Destination, staged
+from gemma_jax.checkpoints.gguf.file import FLOAT_TYPES
 from gemma_jax.checkpoints.hf.sentence_transformers import write_settings
 from gemma_jax.checkpoints.hf.towers import Towers, open_towers, read_towers
 from gemma_jax.checkpoints.hf.write import write_hf
@@ -33,14 +34,13 @@ from gemma_jax.checkpoints.stream import (
     in_order,
     rounding_to,
     shares_lost,
-    stored_quantize,
     update_sizes,
 )
-from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, WholeReads
+from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, WholeReads, take
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, Option, counted, warn
-from gemma_jax.model.params import Params, float_dtype, named_tensors
-from gemma_jax.ops.quantize import check_mode
+from gemma_jax.model.params import Params, float_dtype, named_tensors, tensor_specs
+from gemma_jax.ops.quantize import MODES, check_mode, mode_of
 from gemma_jax.ops.weights import Int4, LowRank, stored_mode
 from gemma_jax.progress import progress_bar
 
@@ -95,10 +95,7 @@ def write_from_devices(
     if processes.several():
         # The writer's own check would gather tensors by itself, so all make it here together.
         stored = FLOAT32 if options.dtype is None else options.dtype
-        if options.quantize or stored != FLOAT32:
-            rounded = rounding_to(checkpoint, stored, options.quantize)
-            label = options.quantize or stored.name
-            check_update_is_kept(checkpoint, options.format, label, rounded)
+        _check_rounding(checkpoint, options.format, stored, options.quantize)
         tensors = {name: dataclasses.replace(each, base=None) for name, each in tensors.items()}
         origin = dataclasses.replace(origin, update_sizes={})
     gathered = dataclasses.replace(checkpoint, tensors=tensors, origin=origin)
@@ -146,7 +143,7 @@ def check_save_options(
 def _gguf_dtype(dtype: DTypeLike) -> np.dtype | None:
     if dtype == "auto":
         return None
-    for allowed in map(np.dtype, (np.float32, np.float16, jax.numpy.bfloat16)):
+    for allowed in FLOAT_TYPES.values():
         spelling = allowed.name if isinstance(dtype, str) else allowed
         if spelling == dtype:
             return allowed
@@ -204,7 +201,7 @@ def check_update_is_kept(
     sizes = update_sizes(checkpoint)
 
     def lost_by(rounded: Rounding) -> list[str]:
-        """Nothing, unless it is most of the update: by its size, or by the number of tensors."""
+        """The tensors that lose their update, if they are most of it by size or by number."""
         shares = shares_lost(checkpoint, sizes, rounded)
         lost = [name for name, share in shares.items() if share > MAX_UPDATE_LOSS]
         error = sum(share**2 * sizes[name] for name, share in shares.items())
@@ -213,10 +210,10 @@ def check_update_is_kept(
 
     if not (lost := lost_by(rounded)):
         return
-    # From the smallest. Q8_0 has more scales than our int8, so it holds whatever that does.
+    # Try the smallest type first. Q8_0 has more scales than our int8, so it holds as much.
     types: list[tuple[np.dtype, str | None]] = [] if format == "hf" else [(FLOAT32, "int8")]
     types += [(np.dtype(np.float16), None)] if format == "gguf" else [(BFLOAT16, None)]
-    holding = (each for each in types if not lost_by(_rounding(checkpoint, *each)))
+    holding = (each for each in types if not lost_by(rounding_to(checkpoint, *each)))
     dtype, quantize = next(holding, (FLOAT32, None))
     hint: list[str | Option] = [Option("dtype", dtype.name), ", unquantised"]
     if quantize:
@@ -230,11 +227,12 @@ def check_update_is_kept(
     )
 
 
-def _rounding(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -> Rounding:
-    """As `rounding_to`, but it also takes a tower's tensors, which are never quantised."""
-    if quantize:
-        return rounding_to(checkpoint, dtype, quantize)
-    return lambda _, values: values.astype(dtype).astype(np.float32)
+def _check_rounding(
+    checkpoint: Checkpoint, format: str, dtype: np.dtype, quantize: str | None
+) -> None:
+    if quantize or dtype != FLOAT32:
+        rounded = rounding_to(checkpoint, dtype, quantize)
+        check_update_is_kept(checkpoint, format, quantize or dtype.name, rounded)
 
 
 def _write_folder(
@@ -248,10 +246,9 @@ def _write_folder(
     quantize = None if is_hf else options.quantize or checkpoint.quantize
     dtype = _lossless_dtype(checkpoint, towers, is_hf) if options.dtype is None else options.dtype
     tensors = checkpoint.tensors | (towers.tensors if towers else {})
-    if quantize or dtype != FLOAT32:
-        whole = dataclasses.replace(checkpoint, tensors=tensors)
-        rounded = _rounding(checkpoint, dtype, quantize)
-        check_update_is_kept(whole, options.format, quantize or dtype.name, rounded)
+    _check_rounding(
+        dataclasses.replace(checkpoint, tensors=tensors), options.format, dtype, quantize
+    )
     value_bytes = {"int8": 1, "int4": 0.5, None: dtype.itemsize}[quantize]
     size = int(value_bytes * sum(math.prod(tensor.shape) for tensor in tensors.values()))
 
@@ -354,16 +351,17 @@ def as_checkpoint(
     whole_reads = WholeReads(2)
 
     def on_host(name: str) -> Any:
-        if fetch:
-            return fetch(name)
         return whole_reads.get(name, lambda: _to_host(weights[name]))
 
     tensors = {
-        name: _tensor(name, weight, functools.partial(on_host, name))
+        name: _tensor(name, weight, functools.partial(fetch or on_host, name))
         for name, weight in weights.items()
     }
-    checkpoint = Checkpoint(config, tensors)
-    return dataclasses.replace(checkpoint, quantize=stored_quantize(checkpoint))
+    specs = tensor_specs(config).values()
+    for quantize in MODES:  # Look for the one that leaves every tensor as it is stored.
+        if all(tensors[spec.name].mode == mode_of(spec.role, quantize) for spec in specs):
+            return Checkpoint(config, tensors, quantize=quantize)
+    return Checkpoint(config, tensors)
 
 
 def _tensor(name: str, weight: Any, host: Callable[[], Any]) -> Tensor:
@@ -380,7 +378,7 @@ def _tensor(name: str, weight: Any, host: Callable[[], Any]) -> Tensor:
         return Tensor(name, tuple(weight.shape), np.dtype(weight.dtype), lambda rows: host()[rows])
 
     def codes(rows: slice) -> Any:
-        block = host().map_rows(lambda leaf: leaf[rows])
+        block = take(host(), rows)
         if not isinstance(block, Int4):
             return block
         return dataclasses.replace(block, codes=block.codes.reshape(*block.scales.shape, -1))

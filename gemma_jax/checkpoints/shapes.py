@@ -1,6 +1,7 @@
 """The config of a checkpoint that carries none, from the shapes of its tensors."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from gemma_jax.config import ModelConfig, preset_names
@@ -37,7 +38,7 @@ def shapes_of(config: ModelConfig) -> Shapes:
 
 def preset_for(shapes: Shapes, any_depth: bool = False) -> str | None:
     for name in preset_names():
-        candidate = shapes_of(ModelConfig.preset(name))
+        candidate = _preset_shapes(name)
         if any_depth:
             candidate = candidate._replace(layers=shapes.layers)
         if candidate == shapes:
@@ -45,22 +46,49 @@ def preset_for(shapes: Shapes, any_depth: bool = False) -> str | None:
     return None
 
 
-def config_for(shapes: Shapes, vocab_size: int, given: ModelConfig | None) -> ModelConfig:
-    """`given` if it fits, or else the preset of the Gemma that has these shapes."""
-    preset = preset_for(shapes)
+@functools.cache
+def _preset_shapes(name: str) -> Shapes:
+    return shapes_of(ModelConfig.preset(name))
+
+
+def config_for(
+    shapes: Shapes, vocab_size: int, given: ModelConfig | None, head_dim: int | None = None
+) -> ModelConfig:
+    """Return `given` if it fits, or else the preset of the Gemma that has these shapes.
+
+    Where the format shows `head_dim`, a Gemma of no released size gets a config too.
+    """
     if given is None:
-        given = _released_gemma(shapes, preset)
-    elif shapes_of(given) != shapes:
+        given = _inferred(shapes, head_dim)
+    if shapes_of(given) != shapes:
         pairs = zip(Shapes._fields, shapes, shapes_of(given), strict=True)
         clashes = "; ".join(f"{name} is {a}, not {b}" for name, a, b in pairs if a != b)
         problem = f"The config doesn't fit the checkpoint's shapes: {clashes}."
-        if preset:
+        if preset := preset_for(shapes):
             raise GemmaJaxError(f"{problem} The preset that fits is {preset}.")
         raise GemmaJaxError(f"{problem} No preset fits. ", *_HINT)
     return dataclasses.replace(given, vocab_size=vocab_size)
 
 
-def resized_gemma(shapes: Shapes, head_dim: int) -> ModelConfig:
+def _inferred(shapes: Shapes, head_dim: int | None) -> ModelConfig:
+    preset = preset_for(shapes)
+    if preset is None and head_dim is not None:
+        return _resized_gemma(shapes, head_dim)
+    if preset is None:
+        raise GemmaJaxError(
+            f"The checkpoint has no config, and no preset has its shapes ({shapes}). ", *_HINT
+        )
+    config = ModelConfig.preset(preset)
+    if config.family == "llama":
+        raise GemmaJaxError(
+            f"The checkpoint has no config. It has the shapes of {preset}, but so do models with "
+            "another RoPE, such as Llama 3 and Mistral. ",
+            *_HINT,
+        )
+    return config
+
+
+def _resized_gemma(shapes: Shapes, head_dim: int) -> ModelConfig:
     """A Gemma of no released size. What shapes don't show is its generation's, with a warning."""
     nearest = preset_for(shapes, any_depth=True)
     fields = {"num_layers": shapes.layers}
@@ -87,18 +115,3 @@ def _typical_release(shapes: Shapes) -> str:
     if shapes.query_key_norms:
         return "gemma3-1b"
     return "gemma2-9b" if shapes.post_norms else "gemma-7b"
-
-
-def _released_gemma(shapes: Shapes, preset: str | None) -> ModelConfig:
-    if preset is None:
-        raise GemmaJaxError(
-            f"The checkpoint has no config, and no preset has its shapes ({shapes}). ", *_HINT
-        )
-    config = ModelConfig.preset(preset)
-    if config.family == "llama":
-        raise GemmaJaxError(
-            f"The checkpoint has no config. It has the shapes of {preset}, but so do models with "
-            "another RoPE, such as Llama 3 and Mistral. ",
-            *_HINT,
-        )
-    return config

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -26,6 +26,8 @@ _SAMPLED_ROWS = 64
 
 # From the name of a tensor and float32 rows of it, to those rows as they would be stored.
 Rounding = Callable[[str, np.ndarray], np.ndarray]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Block(NamedTuple):
@@ -89,11 +91,11 @@ def leaf_rows(block: Any, rows: slice) -> list[tuple[slice, np.ndarray]]:
     return [(slice(0, len(leaf)) if leaf is order else rows, leaf) for leaf in leaves]
 
 
-def in_order(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+def in_order(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map` on a few threads, which work only a little ahead of the caller."""
     # Beside our threads, BLAS's own would spend their time waiting for each other.
     with _thread_pools().limit(limits=1, user_api="blas"), ThreadPoolExecutor(THREADS) as pool:
-        pending: collections.deque[Future[Any]] = collections.deque()
+        pending: collections.deque[Future[Result]] = collections.deque()
         for item in items:
             pending.append(pool.submit(function, item))
             if len(pending) > BLOCKS_AHEAD:
@@ -122,17 +124,6 @@ def check_finite(tensor: Tensor, rows: slice, values: np.ndarray) -> np.ndarray:
             "checkpoint."
         )
     return values
-
-
-def stored_quantize(checkpoint: Checkpoint) -> str | None:
-    """The value of `quantize`, if there is one, that leaves every tensor as it is stored."""
-    for quantize in rounding.MODES:
-        if all(
-            checkpoint.tensors[name].mode == rounding.mode_of(spec.role, quantize)
-            for name, spec in checkpoint.specs.items()
-        ):
-            return quantize
-    return None
 
 
 def in_precision(checkpoint: Checkpoint, precision: Precision) -> Checkpoint:
@@ -191,7 +182,8 @@ def rounding_to(checkpoint: Checkpoint, dtype: np.dtype, quantize: str | None) -
     """How our own format rounds each tensor, for that dtype and quantize."""
 
     def rounded(name: str, values: np.ndarray) -> np.ndarray:
-        mode = rounding.mode_of(checkpoint.specs[name].role, quantize)
+        # A tower's tensors have no spec, and are never quantised.
+        mode = quantize and rounding.mode_of(checkpoint.specs[name].role, quantize)
         with np.errstate(all="ignore"):
             return dense(rounding.quantize(values, mode, dtype) if mode else values.astype(dtype))
 

@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops.quantize import unpack
-from gemma_jax.ops.weights import Int4, Int8, Quantized
+from gemma_jax.ops.weights import Int4, Int8, Quantized, is_weight
 
 BLOCK_VALUES = 1 << 21
 FLOAT32 = np.dtype(np.float32)
@@ -39,6 +39,10 @@ class Tensor:
         cls, label: str, shape: tuple[int, ...], mode: str, codes: Callable[[slice], Quantized]
     ) -> Self:
         return cls(label, shape, FLOAT32, lambda rows: dense(codes(rows)), _BITS[mode], codes)
+
+    @classmethod
+    def from_array(cls, label: str, values: np.ndarray) -> Self:
+        return cls(label, values.shape, values.dtype, lambda rows: values[rows])
 
     @property
     def mode(self) -> str | None:
@@ -75,17 +79,17 @@ class Tensor:
     def take_rows(self, order: np.ndarray) -> Self:
         """A tensor whose row i is row `order[i]` of this one. Rows should move only a little."""
 
-        def read(rows: slice) -> np.ndarray:
-            span, picked = _span(order[rows])
-            return self.read(span)[picked]
+        def reordered(read: Callable[[slice], Any]) -> Callable[[slice], Any]:
+            def pick(rows: slice) -> Any:
+                start = int(order[rows].min())
+                block = read(slice(start, int(order[rows].max()) + 1))
+                return take(block, order[rows] - start)
 
-        def codes(rows: slice) -> Quantized:
-            assert self.codes
-            span, picked = _span(order[rows])
-            return self.codes(span).map_rows(lambda leaf: leaf[picked])
+            return pick
 
         shape = (len(order), *self.shape[1:])
-        return replace(self, shape=shape, read=read, codes=codes if self.codes else None)
+        codes = reordered(self.codes) if self.codes else None
+        return replace(self, shape=shape, read=reordered(self.read), codes=codes)
 
     def as_matrix(self) -> Self:
         """A stack of matrices as one, with the rows of each in turn."""
@@ -115,10 +119,9 @@ class Tensor:
         return self
 
 
-def _span(indices: np.ndarray) -> tuple[slice, np.ndarray]:
-    """The range that covers `indices`, and their places in it."""
-    start = int(indices.min())
-    return slice(start, int(indices.max()) + 1), indices - start
+def take(weight: Any, rows: slice | np.ndarray) -> Any:
+    """Some rows of an array, an `Int8` or an `Int4`."""
+    return weight.map_rows(lambda leaf: leaf[rows]) if is_weight(weight) else weight[rows]
 
 
 class WholeReads:

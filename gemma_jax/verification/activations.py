@@ -55,11 +55,11 @@ def trace(checkpoint: Checkpoint, ids: list[int]) -> Trace:
     states.append(np.asarray(x)[0])
 
     def logits_for(head: jax.Array) -> np.ndarray:
-        """Of a block of the head's rows."""
+        """The logits of the tokens in one block of the head's rows."""
         embedding, untied = (head, None) if config.tied_head else (params.embedding, head)
         return np.asarray(unembed(config, Params(embedding, (), params.final_norm, untied), x[0]))
 
-    head = tensors["embedding" if config.tied_head else "head"]
+    head = checkpoint.head
     logits = [logits_for(jnp.asarray(head.floats(rows))) for rows in head.blocks()]
     return Trace(states, np.concatenate(logits, axis=1))
 

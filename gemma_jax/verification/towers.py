@@ -13,7 +13,7 @@ from gemma_jax.errors import GemmaJaxError
 from gemma_jax.verification.report import Report
 from gemma_jax.verification.weights import TensorPair, compare_pairs
 
-_FAR = 1e15  # It stands for an infinite bound, and its square fits float32.
+_HUGE = 1e15  # It stands for an infinite bound, and its square fits float32.
 
 
 def check_towers(report: Report, checkpoint: Checkpoint) -> None:
@@ -72,7 +72,9 @@ def _comparable(towers: Towers) -> dict[str, Tensor]:
     """Under one spelling of the keys, and with the infinite bounds made finite."""
 
     def finite(tensor: Tensor) -> Tensor:
-        return dataclasses.replace(tensor, read=lambda rows: tensor.floats(rows).clip(-_FAR, _FAR))
+        return dataclasses.replace(
+            tensor, read=lambda rows: tensor.floats(rows).clip(-_HUGE, _HUGE)
+        )
 
     return {tower_key(key): finite(tensor) for key, tensor in towers.tensors.items()}
 

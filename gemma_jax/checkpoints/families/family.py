@@ -1,12 +1,9 @@
 """What a reader or a writer may ask about a family. Each family overrides what differs."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from gemma_jax.config import ModelConfig, Rope
-from gemma_jax.errors import GemmaJaxError, warn
-
-Fields = dict[str, Any]
+from gemma_jax.config import MAX_LAYERS, Fields, ModelConfig, Rope
+from gemma_jax.errors import GemmaJaxError
 
 HF_RAMP = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
@@ -24,6 +21,7 @@ class Family:
     hf_activation_key: ClassVar[str] = "hidden_act"
     hf_activation: ClassVar[str] = "gelu_pytorch_tanh"  # Where the config names none.
     hf_misnamed_activations: ClassVar[dict[str, str]] = {}  # What it says, and what it means.
+    hf_has_window_pattern: ClassVar[bool] = False  # Whether sliding_window_pattern is read.
     hf_rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "llama3")
     hf_refused: ClassVar[tuple[str, ...]] = (  # Keys that must be off.
         "attention_bias",
@@ -49,9 +47,6 @@ class Family:
     def correct_hf(self, fields: Fields, model_type: str) -> Fields:
         """The fields in `hf_defaults`, as read, changed to what transformers acts on."""
         return fields
-
-    def hf_window_period(self, text_config: Fields) -> Any:
-        return self.window_period
 
     def hf_ropes(self, text_config: Fields) -> dict[str, Fields]:
         """Each RoPE's parameters in transformers' spelling, by the name of our field."""
@@ -80,17 +75,18 @@ class Family:
         """What its config.json must have beyond the fields of every family."""
         return {}
 
-    def correct_gguf(self, metadata: Mapping[str, Any], release: ModelConfig | None) -> Fields:
+    def correct_gguf(self, metadata: Fields, release: ModelConfig | None) -> Fields:
         """Values to replace those that converters get wrong. `release` has the file's shapes."""
         return {}
 
 
-def unsupported(key: str, value: Any) -> GemmaJaxError:
+def periodic_kinds(period: int) -> list[str]:
+    """One cycle of layer kinds, in which only the last layer is global."""
+    return ["local"] * min(period - 1, MAX_LAYERS) + ["global"]
+
+
+def unsupported(key: str, value: object) -> GemmaJaxError:
     return GemmaJaxError(
         f"{key} is {value!r:.200}, which gemma-jax doesn't implement. "
         "Run this model with transformers."
     )
-
-
-def warn_of_gguf(problem: str) -> None:
-    warn(f"The GGUF file {problem}.")

@@ -1,10 +1,9 @@
 """Gemma 1, 2 and 3."""
 
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from gemma_jax.checkpoints.families.family import Family, Fields, warn_of_gguf
-from gemma_jax.config import ModelConfig, Rope
+from gemma_jax.checkpoints.families.family import Family
+from gemma_jax.config import Fields, ModelConfig, Rope
 from gemma_jax.errors import warn
 
 _WIDTH_OF_9B = 3584
@@ -44,17 +43,12 @@ class Gemma2(Family):
     hf_model_types = ("gemma2",)
     hf_architecture = "Gemma2ForCausalLM"
     hf_activation_key = "hidden_activation"
-    hf_defaults: ClassVar[Fields] = {
-        "vocab_size": 256000,
+    hf_defaults: ClassVar[Fields] = Gemma.hf_defaults | {
         "hidden_size": 2304,
         "intermediate_size": 9216,
         "num_hidden_layers": 26,
         "num_attention_heads": 8,
         "num_key_value_heads": 4,
-        "head_dim": 256,
-        "max_position_embeddings": 8192,
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": True,
         "query_pre_attn_scalar": 256,
         "sliding_window": 4096,
         "attn_logit_softcapping": 50.0,
@@ -72,12 +66,12 @@ class Gemma2(Family):
             )
         return fields
 
-    def correct_gguf(self, metadata: Mapping[str, Any], release: ModelConfig | None) -> Fields:
+    def correct_gguf(self, metadata: Fields, release: ModelConfig | None) -> Fields:
         corrected = {}
-        for cap in ("attn_logit_softcapping", "final_logit_softcapping"):
+        for cap in (_ATTENTION_CAP, _LOGIT_CAP):
             if cap not in metadata:
                 corrected[cap] = self.hf_defaults[cap]
-                warn_of_gguf(f"has no {cap} (soft cap). Using Gemma 2's, {corrected[cap]:g}")
+                warn(f"The GGUF file has no {cap} (soft cap). Using Gemma 2's, {corrected[cap]:g}.")
         return corrected
 
 
@@ -89,19 +83,10 @@ class Gemma3(Family):
     hf_model_types = (_MULTIMODAL, "gemma3_text")
     hf_architecture = "Gemma3ForCausalLM"
     hf_activation_key = "hidden_activation"
-    hf_defaults: ClassVar[Fields] = {
+    hf_has_window_pattern = True
+    hf_defaults: ClassVar[Fields] = Gemma2.hf_defaults | {
         "vocab_size": 262208,
-        "hidden_size": 2304,
-        "intermediate_size": 9216,
-        "num_hidden_layers": 26,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
         "max_position_embeddings": 131072,
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": True,
-        "query_pre_attn_scalar": 256,
-        "sliding_window": 4096,
         "attn_logit_softcapping": None,
         "final_logit_softcapping": None,
     }
@@ -124,9 +109,6 @@ class Gemma3(Family):
                 )
         return fields | dict.fromkeys(ignored)
 
-    def hf_window_period(self, text_config: Fields) -> Any:
-        return text_config.get("sliding_window_pattern", self.window_period)
-
     def hf_ropes(self, text_config: Fields) -> dict[str, Fields]:
         parameters = text_config.get("rope_parameters") or {}
         split_by_kind = parameters.keys() <= {"full_attention", "sliding_attention"}
@@ -142,20 +124,23 @@ class Gemma3(Family):
     def hf_extra_fields(self, config: ModelConfig) -> Fields:
         return {"rope_local_base_freq": config.local_rope.base}
 
-    def correct_gguf(self, metadata: Mapping[str, Any], release: ModelConfig | None) -> Fields:
+    def correct_gguf(self, metadata: Fields, release: ModelConfig | None) -> Fields:
         if release is None:
             return {}
         corrected: Fields = {}
         for cap in (_ATTENTION_CAP, _LOGIT_CAP):
             if metadata.get(cap):
                 corrected[cap] = None
-                warn_of_gguf(f"sets {cap}, which no Gemma 3 was trained with. Leaving it out")
+                warn(
+                    f"The GGUF file sets {cap}, which no Gemma 3 was trained with. Leaving it out."
+                )
         factor = release.global_rope.factor
         has_factor = "rope.scaling.factor" in metadata or "rope.scale_linear" in metadata
         if factor != 1 and not has_factor:
             corrected["rope.scaling.type"] = "linear"
             corrected["rope.scaling.factor"] = factor
-            warn_of_gguf(
-                f"has no rope.scaling.factor. Using {factor:g}, as this size of Gemma 3 does"
+            warn(
+                f"The GGUF file has no rope.scaling.factor. Using {factor:g}, as this size of "
+                "Gemma 3 does."
             )
         return corrected

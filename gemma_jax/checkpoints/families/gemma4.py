@@ -1,9 +1,9 @@
 """Gemma 4, and EmbeddingGemma 2, which is made of its blocks."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from gemma_jax.checkpoints.families.family import Family, Fields, unsupported
-from gemma_jax.config import LayerKind, ModelConfig, Rope
+from gemma_jax.checkpoints.families.family import Family, unsupported
+from gemma_jax.config import Fields, LayerKind, ModelConfig, Rope
 from gemma_jax.errors import GemmaJaxError, warn, whole_number
 
 _LOCAL, _GLOBAL = "sliding_attention", "full_attention"
@@ -13,8 +13,8 @@ _HEAD_KEYS = ("head_dim", "num_key_value_heads")
 _UNIFIED_DEFAULTS = {"max_position_embeddings": 262144, "sliding_window": 1024}
 _UNIFIED_FIXED = {"hidden_size_per_layer_input": 0, "enable_moe_block": False}
 
-# By its model card. Its config.json keeps the 262,144 positions of the Gemma 4 that it came from.
-_CONTEXT = 8192
+# EmbeddingGemma 2's model card gives this. Its config.json keeps Gemma 4's 262,144 positions.
+_EMBEDDING_CONTEXT = 8192
 
 
 class Gemma4(Family):
@@ -70,8 +70,9 @@ class Gemma4(Family):
 
     def hf_own_fields(self, text_config: Fields, ours: Fields) -> Fields:
         # With "vision", only the tokens of an image see one another.
-        if (both_ways := text_config.get("use_bidirectional_attention")) not in (None, "vision"):
-            raise unsupported("use_bidirectional_attention", both_ways)
+        bidirectional = text_config.get("use_bidirectional_attention")
+        if bidirectional not in (None, "vision"):
+            raise unsupported("use_bidirectional_attention", bidirectional)
         fields = self.hf_attention_fields(text_config, ours)
         fields["keys_as_values"] = bool(text_config.get("attention_k_eq_v"))
         fields["shared_layers"] = text_config.get("num_kv_shared_layers", 0)
@@ -110,7 +111,7 @@ class Gemma4(Family):
         }
 
     def hf_released_heads(self, text_config: Fields) -> Fields:
-        """Those of global layers, where the config has no per_layer_config."""
+        """The heads of global layers, where the config has no per_layer_config."""
         heads = {"head_dim": text_config.get("global_head_dim", 512)}
         if text_config.get("attention_k_eq_v"):
             heads["num_key_value_heads"] = text_config.get("num_global_key_value_heads")
@@ -174,6 +175,7 @@ class EmbeddingGemma2(Gemma4):
 
     hf_model_types = ("embedding_gemma2", "embedding_gemma2_text")
     hf_architecture = "EmbeddingGemma2TextModel"
+    hf_has_window_pattern = True
     hf_defaults: ClassVar[Fields] = {
         "vocab_size": 262144,
         "hidden_size": 512,
@@ -188,8 +190,8 @@ class EmbeddingGemma2(Gemma4):
         "sliding_window": 512,
     }
     hf_default_ropes: ClassVar[Fields] = {
-        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
-        "full_attention": {"rope_type": "default", "rope_theta": 1e6},
+        _LOCAL: {"rope_type": "default", "rope_theta": 1e4},
+        _GLOBAL: {"rope_type": "default", "rope_theta": 1e6},
     }
     hf_modules: ClassVar[dict[str, str]] = {
         "head": "model.embedding_projection",
@@ -200,14 +202,11 @@ class EmbeddingGemma2(Gemma4):
         "layer_input.norm": "ple_block.post_per_layer_input_norm",
     }
 
-    def hf_window_period(self, text_config: Fields) -> Any:
-        return text_config.get("sliding_window_pattern", self.window_period)
-
     def hf_own_fields(self, text_config: Fields, ours: Fields) -> Fields:
         positions = whole_number("max_position_embeddings", ours["context_length"], 1)
         return self.hf_attention_fields(text_config, ours) | {
             "window": whole_number("sliding_window", ours["window"], 0) + 1,  # Theirs is inclusive.
-            "context_length": min(positions, _CONTEXT),
+            "context_length": min(positions, _EMBEDDING_CONTEXT),
             "tied_head": False,
             "layer_input_width": text_config.get("hidden_size_per_layer_input", 512),
             "embedding_size": whole_number(

@@ -2,7 +2,8 @@
 
 from typing import ClassVar
 
-from gemma_jax.checkpoints.families.family import Family, Fields
+from gemma_jax.checkpoints.families.family import Family
+from gemma_jax.config import Fields
 
 
 class Llama(Family):

@@ -20,7 +20,7 @@ MAX_ITEMS = 1 << 21
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_PLAIN = {"F32": FLOAT32, "F16": np.dtype(np.float16), "BF16": BFLOAT16}
+FLOAT_TYPES = {"F32": FLOAT32, "F16": np.dtype(np.float16), "BF16": BFLOAT16}
 
 
 def read_gguf_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -77,7 +77,8 @@ class _Header:
         if kind == _STRING:
             return self.string()
         (number,) = self.numbers(_NUMBERS[kind])
-        return float(str(np.float32(number))) if _NUMBERS[kind] == "f" else number  # As typed.
+        # The shortest decimal of a float32 is the number that its author typed, such as 1e-06.
+        return float(str(np.float32(number))) if _NUMBERS[kind] == "f" else number
 
     def tensor_entry(self) -> tuple[tuple[int, ...], int, int]:
         if not 1 <= (axes := self.numbers("I")[0]) <= 4:
@@ -101,8 +102,8 @@ def _tensor(
         shape = (shape[0] * shape[1], shape[2])
     if offset + math.prod(shape) // values * size > file_size:
         raise GemmaJaxError(f"{path} is truncated: {name} runs past its end. Download it again.")
-    if kind.name in _PLAIN:
-        return in_file(name, path, offset, shape, _PLAIN[kind.name])
+    if kind.name in FLOAT_TYPES:
+        return in_file(name, path, offset, shape, FLOAT_TYPES[kind.name])
     try:
         gguf.dequantize(np.zeros((1, size), np.uint8), kind)  # Also builds its tables, unthreaded.
     except NotImplementedError as error:

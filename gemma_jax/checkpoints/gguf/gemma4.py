@@ -2,19 +2,16 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
 from gemma_jax.checkpoints.tensor_names import gguf_name
-from gemma_jax.config import ModelConfig, Rope
+from gemma_jax.config import Fields, ModelConfig, Rope
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.layers import rope_frequencies
 from gemma_jax.ops.weights import Quantized
-
-Fields = dict[str, Any]
 
 KEYS = (  # Those that only Gemma 4 has.
     r"attention\.((key|value)_length_swa|shared_kv_layers)|rope\.dimension_count_swa"
@@ -78,7 +75,7 @@ def _usual_and_other(stored: Fields, key: str, is_other: list[bool]) -> tuple[in
     return usual, None if other == usual else other
 
 
-def with_share(config: ModelConfig, tensor: Tensor | None) -> ModelConfig:
+def with_rope_share(config: ModelConfig, tensor: Tensor | None) -> ModelConfig:
     """The share of the global RoPE that rotates shows only in its divisors."""
     if tensor is None:
         raise GemmaJaxError("The GGUF file lacks rope_freqs.weight, which Gemma 4 needs.")
@@ -93,7 +90,7 @@ def with_share(config: ModelConfig, tensor: Tensor | None) -> ModelConfig:
     return dataclasses.replace(config, global_rope=rope)
 
 
-def usual_tensors(config: ModelConfig, found: dict[str, Tensor]) -> dict[str, Tensor]:
+def normalize_tensors(config: ModelConfig, found: dict[str, Tensor]) -> dict[str, Tensor]:
     """`found`, fused and split as ours are, and without the keys of layers that share them."""
     found = dict(found)
     for index, spec in enumerate(config.layers):

@@ -4,12 +4,12 @@ import dataclasses
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, assemble, first_few
 from gemma_jax.checkpoints.families import FAMILIES, Family
+from gemma_jax.checkpoints.families.family import periodic_kinds
 from gemma_jax.checkpoints.files import (
     COUNT,
     FLAG,
@@ -29,7 +29,7 @@ from gemma_jax.checkpoints.shapes import preset_for, shapes_of
 from gemma_jax.checkpoints.sources import gguf_parts
 from gemma_jax.checkpoints.tensor import Tensor, same_values
 from gemma_jax.checkpoints.tensor_names import gguf_name
-from gemma_jax.config import MAX_LAYERS, ModelConfig, Rope
+from gemma_jax.config import Fields, ModelConfig, Rope
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.layers import rope_frequencies
 from gemma_jax.model.params import TensorSpec
@@ -50,15 +50,21 @@ OTHER_SAMPLING = "gemma-jax.generation_config"  # As JSON, the defaults that GGU
 _TOWERS = ("v.", "mm.")  # Ollama keeps the vision tower in the model's own file.
 _STOPS = tuple(f"tokenizer.ggml.{end}_token_id" for end in ("eos", "eot", "eom"))
 _ALL_STOPS = "tokenizer.ggml.eos_token_ids"
-# GGUF's key, after the architecture, for each name that an error of `ModelConfig` may have.
-_KEYS = {
-    "num_layers": "block_count",
+# Our name for each of a model's sizes, and GGUF's key for it, after the architecture.
+SIZES = {
+    "vocab_size": "vocab_size",
     "context_length": "context_length",
+    "num_layers": "block_count",
+    "width": "embedding_length",
     "mlp_width": "feed_forward_length",
-    "shared_mlp_width": "feed_forward_length",
+    "num_heads": "attention.head_count",
     "num_kv_heads": "attention.head_count_kv",
-    "global_kv_heads": "attention.head_count_kv",
     "head_dim": "attention.key_length",
+}
+# The same, for every name that an error of `ModelConfig` may mention.
+_KEYS = SIZES | {
+    "shared_mlp_width": "feed_forward_length",
+    "global_kv_heads": "attention.head_count_kv",
     "global_head_dim": "attention.key_length",
     "norm_epsilon": "attention.layer_norm_rms_epsilon",
     "window": "attention.sliding_window",
@@ -71,13 +77,7 @@ _KEYS = {
     "expert_width": "expert_feed_forward_length",
     "RoPE's factor": "rope.scaling.factor",
 }
-_REQUIRED = (
-    "block_count",
-    "context_length",
-    "embedding_length",
-    "feed_forward_length",
-    "attention.head_count",
-)
+_REQUIRED = ("num_layers", "context_length", "width", "mlp_width", "num_heads")
 # The values that are acted on before `ModelConfig` can check them.
 _EXPECTED = {
     "block_count": SIZE,
@@ -122,7 +122,7 @@ def read_gguf(path: Path, given: ModelConfig | None, with_tokenizer: bool) -> Ch
         stop_ids = _stop_ids(metadata)
         sampling = _sampling(metadata)
     if config.family == "gemma4":
-        found = gemma4.usual_tensors(config, found)
+        found = gemma4.normalize_tensors(config, found)
     checkpoint = assemble(config, found, gguf_name)
     tensors = {
         name: _undo_conversion(config, checkpoint.specs[name], tensor)
@@ -141,7 +141,7 @@ def read_gguf(path: Path, given: ModelConfig | None, with_tokenizer: bool) -> Ch
     )
 
 
-def _read_parts(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _read_parts(path: Path) -> tuple[Fields, dict[str, Tensor]]:
     """Any part of a split model stands for them all. The first has the metadata."""
     first, *others = (path.with_name(name) for name in gguf_parts(path.name))
     metadata, found = read_gguf_file(first if first.exists() else path)
@@ -160,7 +160,7 @@ def _read_parts(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return metadata, found
 
 
-def _stop_ids(metadata: dict[str, Any]) -> tuple[int, ...]:
+def _stop_ids(metadata: Fields) -> tuple[int, ...]:
     check_values(metadata, dict.fromkeys(_STOPS, TOKEN_ID))
     ids = [metadata[key] for key in _STOPS if key in metadata]
     if metadata.get("general.converter") == "gemma-jax":
@@ -169,7 +169,7 @@ def _stop_ids(metadata: dict[str, Any]) -> tuple[int, ...]:
     return tuple(ids)
 
 
-def _sampling(metadata: dict[str, Any]) -> dict[str, Any]:
+def _sampling(metadata: Fields) -> Fields:
     keys = GGUF_SAMPLING | {"suppress_tokens": SUPPRESSED}
     check_values(metadata, {key: SAMPLING[name] for name, key in keys.items()})
     stored = {name: metadata[key] for name, key in keys.items() if key in metadata}
@@ -195,9 +195,7 @@ def interleaved_rows(rows: int, head_dim: int) -> np.ndarray:
     return np.arange(rows).reshape(-1, 2, head_dim // 2).swapaxes(1, 2).ravel()
 
 
-def _config(
-    metadata: dict[str, Any], found: dict[str, Tensor], divisors: Tensor | None
-) -> ModelConfig:
+def _config(metadata: Fields, found: dict[str, Tensor], divisors: Tensor | None) -> ModelConfig:
     architecture = metadata.get("general.architecture")
     if architecture not in ARCHITECTURES:
         raise GemmaJaxError(
@@ -211,7 +209,7 @@ def _config(
 
 
 def _config_of(
-    architecture: str, metadata: dict[str, Any], found: dict[str, Tensor], divisors: Tensor | None
+    architecture: str, metadata: Fields, found: dict[str, Tensor], divisors: Tensor | None
 ) -> ModelConfig:
     family = FAMILIES[architecture]
     stored = {key.removeprefix(f"{architecture}."): value for key, value in metadata.items()}
@@ -229,14 +227,10 @@ def _config_of(
     fields = {
         "family": family.name,
         "vocab_size": embedding.shape[0],
-        "num_layers": stored["block_count"],
-        "width": width,
-        "mlp_width": stored["feed_forward_length"],
-        "num_heads": heads,
+        **{name: stored[SIZES[name]] for name in _REQUIRED},
         "num_kv_heads": stored.get("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "query_scalar": head_dim,
-        "context_length": stored["context_length"],
         "norm_epsilon": stored.get("attention.layer_norm_rms_epsilon", 1e-6),
         "tied_head": head is None or same_values(embedding, head),
     }
@@ -253,11 +247,11 @@ def _config_of(
     fields["logit_cap"] = stored.get("final_logit_softcapping") or None
     config = ModelConfig.from_dict(fields | _windows(family, stored) | _ropes(family, stored))
     if architecture == "gemma4" and "global" in config.layer_kinds:
-        return gemma4.with_share(config, divisors)
+        return gemma4.with_rope_share(config, divisors)
     return config if divisors is None else _with_llama3_rope(config, divisors)
 
 
-def _release(fields: dict[str, Any], metadata: dict[str, Any]) -> ModelConfig | None:
+def _release(fields: Fields, metadata: Fields) -> ModelConfig | None:
     """The preset with these shapes, which supplies what other converters leave out."""
     if metadata.get("general.converter") == "gemma-jax":
         return None
@@ -265,11 +259,12 @@ def _release(fields: dict[str, Any], metadata: dict[str, Any]) -> ModelConfig | 
     return ModelConfig.preset(preset) if preset else None
 
 
-def _check_keys(architecture: str, metadata: dict[str, Any]) -> None:
+def _check_keys(architecture: str, metadata: Fields) -> None:
     if metadata.get(f"{architecture}.attention.causal") is False:
         raise GemmaJaxError("The GGUF file's attention isn't causal: it is an embedding model.")
-    if missing := [key for key in _REQUIRED if f"{architecture}.{key}" not in metadata]:
-        raise GemmaJaxError(f"{architecture}.{missing[0]} is missing. Convert the model again.")
+    for name in _REQUIRED:
+        if (key := f"{architecture}.{SIZES[name]}") not in metadata:
+            raise GemmaJaxError(f"{key} is missing. Convert the model again.")
     check_values(metadata, {f"{architecture}.{key}": each for key, each in _EXPECTED.items()})
     own = [key for key, value in metadata.items() if key.startswith(f"{architecture}.") and value]
     known = f"{_KNOWN}|{gemma4.KEYS}" if architecture == "gemma4" else _KNOWN
@@ -284,7 +279,7 @@ def _check_keys(architecture: str, metadata: dict[str, Any]) -> None:
         )
 
 
-def _windows(family: Family, stored: dict[str, Any]) -> dict[str, Any]:
+def _windows(family: Family, stored: Fields) -> Fields:
     window = stored.get("attention.sliding_window")
     if family.window_period is None or not window:
         return {}
@@ -292,11 +287,11 @@ def _windows(family: Family, stored: dict[str, Any]) -> dict[str, Any]:
     if isinstance(pattern, list):
         kinds = ["local" if is_local else "global" for is_local in pattern]
     else:
-        kinds = ["local"] * min(pattern - 1, MAX_LAYERS) + ["global"]
+        kinds = periodic_kinds(pattern)
     return {"window": window, "layer_kinds": kinds}
 
 
-def _ropes(family: Family, stored: dict[str, Any]) -> dict[str, Any]:
+def _ropes(family: Family, stored: Fields) -> Fields:
     base = stored.get("rope.freq_base", stored.get("rope.global.freq_base", Rope.base))
     factor = stored.get("rope.scaling.factor", stored.get("rope.scale_linear"))
     if not factor or stored.get("rope.scaling.type") == "none":

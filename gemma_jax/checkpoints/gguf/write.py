@@ -21,24 +21,23 @@ from gemma_jax.checkpoints.checkpoint import (
 )
 from gemma_jax.checkpoints.families import FAMILIES
 from gemma_jax.checkpoints.gguf import gemma4, q4_0
-from gemma_jax.checkpoints.gguf.file import read_gguf_file
+from gemma_jax.checkpoints.gguf.file import FLOAT_TYPES, read_gguf_file
 from gemma_jax.checkpoints.gguf.read import (
     DIVISORS,
     GGUF_SAMPLING,
     OTHER_SAMPLING,
+    SIZES,
     SUPPRESSED,
     interleaved_rows,
 )
 from gemma_jax.checkpoints.stream import Block, check_finite
-from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, in_file
+from gemma_jax.checkpoints.tensor import FLOAT32, Tensor, in_file
 from gemma_jax.checkpoints.tensor_names import gguf_name, stored_shape
-from gemma_jax.config import ModelConfig, Rope
+from gemma_jax.config import Fields, ModelConfig, Rope
 from gemma_jax.errors import GemmaJaxError, Option, real_number, warn, whole_number
 from gemma_jax.model.layers import rope_frequencies
 from gemma_jax.ops.quantize import mode_of
 from gemma_jax.text.gguf_write import check_same_ids, stop_fields, vocabulary_fields
-
-Metadata = dict[str, Any]
 
 _ADJUSTABLE = {  # Beyond its sizes, what llama.cpp lets a file of each family set.
     "gemma": {"global_rope"},
@@ -56,18 +55,8 @@ _TOKEN_RULES = (
     *("bad_words_ids", "sequence_bias", "begin_suppress_tokens", "no_repeat_ngram_size"),
     *("stop_strings", "min_length", "min_new_tokens", "forced_eos_token_id"),
 )
-_SIZES = {
-    "vocab_size": "vocab_size",
-    "context_length": "context_length",
-    "num_layers": "block_count",
-    "width": "embedding_length",
-    "mlp_width": "feed_forward_length",
-    "num_heads": "attention.head_count",
-    "num_kv_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-}
 
-_FLOATS = {Kind.F32: FLOAT32, Kind.F16: np.dtype(np.float16), Kind.BF16: BFLOAT16}
+_FLOATS = {Kind[name]: dtype for name, dtype in FLOAT_TYPES.items()}
 _QUANTIZED = {"int8": Kind.Q8_0, "int4": Kind.Q4_0}
 _ALWAYS_FLOAT32 = ("norm", "scale", "router")  # As llama.cpp needs them.
 _GROUP = 32  # Values that share a scale.
@@ -78,8 +67,8 @@ class GgufWriter:
 
     def __init__(self, checkpoint: Checkpoint, dtype: np.dtype | None, quantize: str | None):
         self._family = checkpoint.config.family
-        self._metadata = gguf_metadata(checkpoint)
-        self.tensors = gguf_tensors(checkpoint)
+        self._metadata = _metadata(checkpoint)
+        self.tensors = _tensors(checkpoint)
         self.dtype = _narrowest(self.tensors.values()) if dtype is None else dtype
         floats = next(kind for kind, each in _FLOATS.items() if each == self.dtype)
         self.kind = _QUANTIZED[quantize] if quantize else floats
@@ -173,7 +162,7 @@ class GgufWriter:
         return shape[0], math.prod(shape[1:]) // values * size
 
 
-def gguf_metadata(checkpoint: Checkpoint) -> Metadata:
+def _metadata(checkpoint: Checkpoint) -> Fields:
     """The file's keys. A model that llama.cpp would run differently is an error."""
     config = checkpoint.config
     _check_expressible(config)
@@ -183,7 +172,7 @@ def gguf_metadata(checkpoint: Checkpoint) -> Metadata:
     return metadata | _sampling_fields(checkpoint.sampling) | _tokenizer_fields(checkpoint)
 
 
-def gguf_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+def _tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The tensors under GGUF's names, with the changes that llama.cpp's converter makes."""
     config = checkpoint.config
     tensors = {}
@@ -195,7 +184,7 @@ def gguf_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
         tensors[gguf_name(name)] = tensor
     divisors = _rope_divisors(config)
     if divisors is not None:
-        tensors[DIVISORS] = Tensor(DIVISORS, divisors.shape, FLOAT32, lambda rows: divisors[rows])
+        tensors[DIVISORS] = Tensor.from_array(DIVISORS, divisors)
     return tensors
 
 
@@ -255,7 +244,7 @@ def _check_expressible(config: ModelConfig) -> None:
         raise GemmaJaxError(
             f"gemma-jax doesn't write {config.family} as GGUF. Use the hf or orbax format."
         )
-    kept = {*_SIZES, *_ADJUSTABLE[config.family], "family", "norm_epsilon", "query_scalar"}
+    kept = {*SIZES, *_ADJUSTABLE[config.family], "family", "norm_epsilon", "query_scalar"}
     fields = {name: value for name, value in config.to_dict().items() if name in kept}
     fields["num_layers"] = config.num_layers
     if _window_period(config):
@@ -279,9 +268,9 @@ def _check_expressible(config: ModelConfig) -> None:
         )
 
 
-def _model_fields(config: ModelConfig) -> Metadata:
+def _model_fields(config: ModelConfig) -> Fields:
     rope = config.global_rope
-    fields: Metadata = {key: getattr(config, name) for name, key in _SIZES.items()}
+    fields: Fields = {key: getattr(config, name) for name, key in SIZES.items()}
     fields["attention.value_length"] = config.head_dim
     fields["attention.layer_norm_rms_epsilon"] = float(config.norm_epsilon)
     fields["rope.freq_base"] = float(rope.base)
@@ -307,10 +296,10 @@ def _model_fields(config: ModelConfig) -> Metadata:
     return fields
 
 
-def _sampling_fields(sampling: dict[str, Any]) -> Metadata:
+def _sampling_fields(sampling: Fields) -> Fields:
     if sampling.get("do_sample") is False:
         sampling = sampling | {"temperature": 0}
-    fields: Metadata = {}
+    fields: Fields = {}
     for name, key in GGUF_SAMPLING.items():
         if name in sampling:
             label = f"The source's default {name}"
@@ -329,7 +318,7 @@ def _sampling_fields(sampling: dict[str, Any]) -> Metadata:
     return fields
 
 
-def _tokenizer_fields(checkpoint: Checkpoint) -> Metadata:
+def _tokenizer_fields(checkpoint: Checkpoint) -> Fields:
     tokenizer, rows = checkpoint.tokenizer, checkpoint.config.vocab_size
     if tokenizer is None:
         warn("With no tokenizer, the GGUF file will work only on ids.")
@@ -342,7 +331,7 @@ def _tokenizer_fields(checkpoint: Checkpoint) -> Metadata:
     else:
         fields = vocabulary_fields(tokenizer, rows)
     fields |= stop_fields(tokenizer, exported_stop_ids(checkpoint))
-    metadata: Metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    metadata: Fields = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
     if tokenizer:
         check_same_ids(tokenizer, metadata)
         if tokenizer.chat_template:

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from gemma_jax.checkpoints.files import check_settings
+from gemma_jax.checkpoints.files import BOOLEAN, INTEGER, OBJECT, TEXT, check_settings
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops.quantize import unpack
@@ -22,18 +22,18 @@ _TOP_BITS = 0x88
 _HINT = "Use a W4A16 release, or the unquantised model."
 
 # Any key that isn't listed must be switched off, such as kv_cache_scheme or input_activations.
-_CONFIG_TYPES = {"config_groups": dict, "format": str, "sparsity_config": dict}
+_CONFIG_TYPES = {"config_groups": OBJECT, "format": TEXT, "sparsity_config": OBJECT}
 _CONFIG_NOTES = (
     *("quant_method", "version", "ignore"),
     *("quantization_status", "global_compression_ratio"),
 )
-_GROUP_TYPES = {"weights": dict, "format": str}
+_GROUP_TYPES = {"weights": OBJECT, "format": TEXT}
 _WEIGHT_TYPES = {
-    "num_bits": int,
-    "type": str,
-    "strategy": str,
-    "group_size": int,
-    "symmetric": bool,
+    "num_bits": INTEGER,
+    "type": TEXT,
+    "strategy": TEXT,
+    "group_size": INTEGER,
+    "symmetric": BOOLEAN,
 }
 _WEIGHT_NOTES = ("observer", "observer_kwargs", "actorder", "scale_dtype", "zp_dtype")
 

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from gemma_jax.checkpoints.families import FAMILIES, Family
-from gemma_jax.checkpoints.families.family import HF_RAMP, unsupported
+from gemma_jax.checkpoints.families.family import HF_RAMP, periodic_kinds, unsupported
 from gemma_jax.checkpoints.files import (
     COUNT,
     FLAG,
     INTEGER,
+    LIST,
     NUMBER,
     OBJECT,
     POSITIVE,
@@ -23,7 +24,7 @@ from gemma_jax.checkpoints.files import (
     parsing,
 )
 from gemma_jax.checkpoints.unsupported import refuse_known
-from gemma_jax.config import MAX_LAYERS, ModelConfig
+from gemma_jax.config import Fields, ModelConfig
 from gemma_jax.errors import GemmaJaxError, Option, whole_number
 
 _MODEL_TYPES = {name: family for family in FAMILIES.values() for name in family.hf_model_types}
@@ -146,11 +147,11 @@ SAMPLING = {
     "diversity_penalty": NUMBER,
     "penalty_alpha": NUMBER,
     "dola_layers": TEXT.or_else(COUNT.listed("a list of layers")),
-    "force_words_ids": Expected("a list", lambda v: isinstance(v, list)),
+    "force_words_ids": LIST,
 }
 
 
-def config_from_json(fields: dict[str, Any]) -> ModelConfig:
+def config_from_json(fields: Fields) -> ModelConfig:
     """Ours or Hugging Face's. Under `parsing`, an error names the file."""
     if "family" not in fields:
         return config_from_hf(fields)
@@ -158,7 +159,7 @@ def config_from_json(fields: dict[str, Any]) -> ModelConfig:
         return ModelConfig.from_dict(fields)
 
 
-def config_from_hf(outer: dict[str, Any]) -> ModelConfig:
+def config_from_hf(outer: Fields) -> ModelConfig:
     check_values(outer, _EXPECTED)
     model_type = outer.get("model_type")
     if model_type not in _MODEL_TYPES:
@@ -172,7 +173,7 @@ def config_from_hf(outer: dict[str, Any]) -> ModelConfig:
         return _config(_MODEL_TYPES[model_type], outer)
 
 
-def _config(family: Family, outer: dict[str, Any]) -> ModelConfig:
+def _config(family: Family, outer: Fields) -> ModelConfig:
     theirs = family.hf_text_config(outer)
     check_values(theirs, _EXPECTED)
     check_values(theirs.get("rope_parameters") or {}, dict.fromkeys(_KINDS, OBJECT))
@@ -201,11 +202,13 @@ def _config(family: Family, outer: dict[str, Any]) -> ModelConfig:
     ours["family"] = family.name
     ours["activation"] = _activation(family, theirs)
     ours["layer_kinds"] = _layer_kinds(family, theirs, ours["num_layers"])
-    ours |= _ropes(family, theirs)
+    if theirs.get("partial_rotary_factor") not in (None, 1):
+        raise unsupported("partial_rotary_factor", theirs["partial_rotary_factor"])
+    ours |= {name: _rope(family, rope) for name, rope in family.hf_ropes(theirs).items()}
     return ModelConfig.from_dict(ours | family.hf_own_fields(theirs, ours))
 
 
-def hf_stop_ids(config: dict[str, Any], generation: dict[str, Any]) -> list[int]:
+def hf_stop_ids(config: Fields, generation: Fields) -> list[int]:
     parts = [
         ("generation_config.json", generation),
         ("config.json", config),
@@ -220,16 +223,14 @@ def hf_stop_ids(config: dict[str, Any], generation: dict[str, Any]) -> list[int]
     return ids
 
 
-def hf_sampling(
-    generation: dict[str, Any], file: object = "generation_config.json"
-) -> dict[str, Any]:
+def hf_sampling(generation: Fields, file: object = "generation_config.json") -> Fields:
     """The defaults for decoding, under transformers' keys and in its shapes."""
     with parsing(file):
         check_values(generation, SAMPLING)
     return {key: generation[key] for key in SAMPLING if generation.get(key) is not None}
 
 
-def config_to_hf(config: ModelConfig) -> dict[str, Any]:
+def config_to_hf(config: ModelConfig) -> Fields:
     """Fields that both transformers 4 and 5 read."""
     family = FAMILIES[config.family]
     fields = {key: getattr(config, _FIELDS[key]) for key in family.hf_defaults}
@@ -243,7 +244,7 @@ def config_to_hf(config: ModelConfig) -> dict[str, Any]:
     return fields | family.hf_extra_fields(config) | family.hf_rope_fields(config)
 
 
-def multimodal_config(source: Mapping[str, Any], text: dict[str, Any]) -> dict[str, Any]:
+def multimodal_config(source: Mapping[str, Any], text: Fields) -> Fields:
     """A multimodal source's config.json, with its text model described by `config_to_hf`'s fields.
 
     The rest of its text_config stays, such as how an image's tokens attend to one another.
@@ -268,7 +269,7 @@ def multimodal_config(source: Mapping[str, Any], text: dict[str, Any]) -> dict[s
     return outer
 
 
-def _activation(family: Family, theirs: dict[str, Any]) -> str:
+def _activation(family: Family, theirs: Fields) -> str:
     key = family.hf_activation_key
     name = theirs.get(key) or family.hf_activation
     name = family.hf_misnamed_activations.get(name, name)
@@ -277,7 +278,7 @@ def _activation(family: Family, theirs: dict[str, Any]) -> str:
     return _ACTIVATIONS[name]
 
 
-def _layer_kinds(family: Family, theirs: dict[str, Any], count: int) -> list[str]:
+def _layer_kinds(family: Family, theirs: Fields, count: int) -> list[str]:
     if family.window_period is None:
         return ["global"]
     if types := theirs.get("layer_types"):
@@ -288,18 +289,13 @@ def _layer_kinds(family: Family, theirs: dict[str, Any], count: int) -> list[str
         if unknown := set(types) - _KINDS.keys():
             raise unsupported("layer_types", unknown.pop())
         return [_KINDS[name] for name in types]
-    period = whole_number("sliding_window_pattern", family.hf_window_period(theirs), 1)
-    local_layers = min(period - 1, MAX_LAYERS)
-    return ["local"] * local_layers + ["global"]
+    period = family.window_period
+    if family.hf_has_window_pattern:
+        period = theirs.get("sliding_window_pattern", period)
+    return periodic_kinds(whole_number("sliding_window_pattern", period, 1))
 
 
-def _ropes(family: Family, theirs: dict[str, Any]) -> dict[str, Any]:
-    if theirs.get("partial_rotary_factor") not in (None, 1):
-        raise unsupported("partial_rotary_factor", theirs["partial_rotary_factor"])
-    return {name: _rope(family, fields) for name, fields in family.hf_ropes(theirs).items()}
-
-
-def _rope(family: Family, fields: dict[str, Any]) -> dict[str, Any]:
+def _rope(family: Family, fields: Fields) -> Fields:
     kind = fields.get("rope_type", fields.get("type", "default"))
     if kind not in family.hf_rope_types:
         raise unsupported("rope_type", kind)

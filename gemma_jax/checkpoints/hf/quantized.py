@@ -4,12 +4,18 @@ import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from types import UnionType
 from typing import Any
 
 import numpy as np
 
-from gemma_jax.checkpoints.files import check_settings, check_type, optional_json
+from gemma_jax.checkpoints.files import (
+    BOOLEAN,
+    INTEGER,
+    OBJECT,
+    TEXT,
+    check_settings,
+    optional_json,
+)
 from gemma_jax.checkpoints.hf import compressed_tensors
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, WholeReads
 from gemma_jax.errors import GemmaJaxError, whole_number
@@ -17,10 +23,10 @@ from gemma_jax.ops.quantize import pack
 from gemma_jax.ops.weights import Int4, Int8
 
 _METHODS = (None, "bitsandbytes", "gptq", "gguf")  # The last is a label on floats.
-_SETTING_TYPES: dict[str, type | UnionType] = {
-    **dict.fromkeys(("quant_method", "method", "checkpoint_format", "format"), str),
-    **dict.fromkeys(("sym", "desc_act", "is_marlin_format"), bool),
-    **dict.fromkeys(("group_size", "groupsize", "q_group_size"), int),
+_SETTING_TYPES = {
+    **dict.fromkeys(("quant_method", "method", "checkpoint_format", "format"), TEXT),
+    **dict.fromkeys(("sym", "desc_act", "is_marlin_format"), BOOLEAN),
+    **dict.fromkeys(("group_size", "groupsize", "q_group_size"), INTEGER),
 }
 _HARMLESS = {
     "shown by the tensors": """
@@ -55,9 +61,9 @@ _DTYPES = {"float32": FLOAT32, "float16": np.dtype(np.float16), "bfloat16": BFLO
 
 
 def read_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
-    """The folder's quantisation settings. A method or option that we don't know is an error."""
+    """Return the folder's settings, and refuse any that we don't know. Call it under `parsing`."""
     settings = config.get("quantization_config") or {}
-    check_type(folder / "config.json", "quantization_config", settings, dict)
+    OBJECT.check("quantization_config", settings)
     for name in ("quant_config.json", "quantize_config.json"):
         settings = settings | optional_json(folder / name)
     unnamed = "awq" if "zero_point" in settings else None
@@ -180,7 +186,8 @@ def decode_gptq(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
     for module in [key.removesuffix(".qweight") for key in found if key.endswith(".qweight")]:
         if f"{module}.qzeros" not in found:
             raise _unsupported("no qzeros, as in the earliest GPTQ-for-LLaMa")
-        if _is_awq(found, module):
+        # AWQ has the same names, but packs its codes along the outputs, as it does its zeros.
+        if found[f"{module}.qweight"].shape[-1] == found[f"{module}.qzeros"].shape[-1]:
             raise _unsupported("AWQ's layout")
         if f"{module}.bias" in found and not found[f"{module}.bias"].whole().any():
             del found[f"{module}.bias"]  # Old writers add zeros to layers that have no bias.
@@ -297,11 +304,6 @@ class _GptqMatrix:
         if self.bits == 4:
             fields = np.stack([fields & 15, fields >> 4], -1).reshape(len(words), -1)
         return fields.astype(np.int16)
-
-
-def _is_awq(found: dict[str, Tensor], module: str) -> bool:
-    """It has the same names, but packs its codes along the outputs, as it does its zeros."""
-    return found[f"{module}.qweight"].shape[-1] == found[f"{module}.qzeros"].shape[-1]
 
 
 def _setting(settings: dict[str, Any], *spellings: str) -> Any:

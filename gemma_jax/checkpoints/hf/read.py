@@ -83,7 +83,7 @@ def read_tensors(path: Path, part: Literal["all", "text", "towers"] = "text") ->
         for key, tensor in reader(file).items():
             _add(tensors, key, tensor)
     refuse_known(path, "tensor", tensors)
-    if empty := [key for key, tensor in tensors.items() if _is_hollow(key, tensor)]:
+    if empty := [key for key, tensor in tensors.items() if _is_ungathered(key, tensor)]:
         raise GemmaJaxError(
             f"{path} has empty or flattened tensors ({first_few(empty)}): it was saved under "
             "DeepSpeed ZeRO-3 or FSDP without gathering the shards. Recover them with the run's "
@@ -93,7 +93,7 @@ def read_tensors(path: Path, part: Literal["all", "text", "towers"] = "text") ->
     return tensors
 
 
-def _is_hollow(key: str, tensor: Tensor) -> bool:
+def _is_ungathered(key: str, tensor: Tensor) -> bool:
     if not key.endswith(".weight") or not is_text(key):
         return False
     return 0 in tensor.shape or (len(tensor.shape) == 1 and bool(_MATRIX.search(key)))

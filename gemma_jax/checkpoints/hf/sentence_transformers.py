@@ -1,17 +1,21 @@
 """The files of sentence-transformers, which say how an embedding model's texts become vectors."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gemma_jax.checkpoints.files import (
+    INTEGER,
     MAX_JSON_BYTES,
+    OBJECT,
+    TEXT,
     check_settings,
-    check_type,
     first_bytes,
     optional_json,
     parsing,
+    read_json,
+    write_json,
 )
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, whole_number
@@ -31,20 +35,29 @@ _ENCODER_NOTES = ("transformer_task", "modality_config", "module_output_name", "
 @dataclass(frozen=True)
 class EmbeddingSettings:
     prefixes: dict[str, str] = field(default_factory=dict)  # By task.
-    task: str | None = None  # For a caller who names none, and so is the next.
+    task: str | None = None  # This and `dimensions` are defaults, for a caller who gives none.
     dimensions: int | None = None
     max_tokens: int | None = None
+
+    def updated_from(self, adapter: Path) -> "EmbeddingSettings":
+        """Replace these by any that sentence-transformers saved in an adapter's folder."""
+        if not any((adapter / name).exists() for name in ENTRIES):
+            return self
+        own = read_settings(adapter)
+        prompts = own if (adapter / _PROMPTS).exists() else self
+        return replace(prompts, max_tokens=own.max_tokens or self.max_tokens)
 
 
 def read_settings(folder: Path) -> EmbeddingSettings:
     """A folder without these files pools by the mean, as sentence-transformers then does."""
     _check_modules(folder)
     encoder, prompts = optional_json(folder / _ENCODER), optional_json(folder / _PROMPTS)
-    check_settings(folder / _ENCODER, encoder, {"max_seq_length": int}, _ENCODER_NOTES, _HINT)
+    check_settings(folder / _ENCODER, encoder, {"max_seq_length": INTEGER}, _ENCODER_NOTES, _HINT)
     prefixes, task = prompts.get("prompts") or {}, prompts.get("default_prompt_name")
-    check_type(folder / _PROMPTS, "prompts", prefixes, dict)
-    for name, prefix in prefixes.items():
-        check_type(folder / _PROMPTS, f"The prompt {name!r:.60}", prefix, str)
+    with parsing(folder / _PROMPTS):
+        OBJECT.check("prompts", prefixes)
+        for name, prefix in prefixes.items():
+            TEXT.check(f"The prompt {name!r:.60}", prefix)
     if task not in (None, *prefixes):
         raise GemmaJaxError(
             f"default_prompt_name in {folder / _PROMPTS} is {task!r:.60}, which isn't one of its "
@@ -63,7 +76,7 @@ def read_settings(folder: Path) -> EmbeddingSettings:
 
 
 def write_settings(folder: Path, config: ModelConfig, settings: EmbeddingSettings) -> None:
-    """Those of an embedding model, in the older spelling, which newer releases still read."""
+    """Write an embedding model's files in the older spelling, which newer releases still read."""
     if config.embedding_size is None:
         return
     longest = config.context_length
@@ -86,7 +99,7 @@ def write_settings(folder: Path, config: ModelConfig, settings: EmbeddingSetting
     }
     (folder / _POOLING).mkdir()
     for name, content in contents.items():
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+        write_json(folder / name, content)
 
 
 def _check_modules(folder: Path) -> None:
@@ -101,8 +114,7 @@ def _check_modules(folder: Path) -> None:
                 f"{path} lists {kinds!r:.200}, but gemma-jax implements only {_KINDS}. {_HINT}"
             )
         pooling = folder / Path(modules[1]["path"]).name / "config.json"
-    first_bytes(pooling, 1)  # Without it, the kind of pooling is unknown.
-    fields = optional_json(pooling)
+    fields = read_json(pooling)  # It is required: without it, the kind of pooling is unknown.
     usual = {"pooling_mode": "mean", "pooling_mode_mean_tokens": True, "include_prompt": True}
     for key, wanted in usual.items():
         if fields.get(key) not in (None, wanted, [wanted]):

@@ -18,9 +18,9 @@ from gemma_jax.checkpoints.checkpoint import TowerSource, first_few
 from gemma_jax.checkpoints.files import MAX_JSON_BYTES, first_bytes, parsing, read_json
 from gemma_jax.checkpoints.hf.quantized import read_quantization
 from gemma_jax.checkpoints.hf.read import dequantize, read_tensors, stored_keys
-from gemma_jax.checkpoints.peft.config import is_targeted, narrows_targets
+from gemma_jax.checkpoints.peft.config import NARROWING, is_targeted
 from gemma_jax.checkpoints.peft.merge import changed_tensor
-from gemma_jax.checkpoints.peft.read import Adapter
+from gemma_jax.checkpoints.peft.read import Adapter, Module
 from gemma_jax.checkpoints.sources import fetch_towers
 from gemma_jax.checkpoints.stream import check_finite
 from gemma_jax.checkpoints.tensor import Tensor, WholeReads
@@ -72,7 +72,7 @@ def open_towers(source: TowerSource, name: str) -> Towers:
 
 
 def read_towers(weights: Path) -> Towers:
-    """From a file of weights or an index, and the files beside it."""
+    """Read them from a file of weights or an index, and from the files beside it."""
     folder = weights.parent
     config = read_json(folder / "config.json")
     keys = [unwrapped(key) for key in stored_keys(weights)]
@@ -81,10 +81,10 @@ def read_towers(weights: Path) -> Towers:
     found = {
         unwrapped(key).removeprefix(wrapper): tensor
         for key, tensor in read_tensors(weights, "towers").items()
-        if is_tower(key) and not key.endswith(".position_ids")  # transformers computes these.
+        if _is_kept(key)
     }
-    listed = {key.removeprefix(wrapper) for key in keys if is_tower(key)}
-    if missing := sorted(key for key in listed - found.keys() if not key.endswith(".position_ids")):
+    listed = {key.removeprefix(wrapper) for key in keys if _is_kept(key)}
+    if missing := sorted(listed - found.keys()):
         raise GemmaJaxError(
             f"{weights} lists {first_few(missing)}, which its shards lack. Download or copy the "
             "checkpoint again."
@@ -100,6 +100,10 @@ def read_towers(weights: Path) -> Towers:
     shapes = {key: () if _BOUND.search(key) else tensor.shape for key, tensor in found.items()}
     tensors = {key: _flattened(tensor) for key, tensor in found.items()}
     return Towers(config, tensors, shapes, text_prefix, _processor_files(folder))
+
+
+def _is_kept(key: str) -> bool:
+    return is_tower(key) and not key.endswith(".position_ids")  # transformers computes those.
 
 
 def _processor_files(folder: Path) -> dict[str, bytes]:
@@ -136,11 +140,8 @@ def _merged(towers: Towers, adapter: Adapter) -> Towers:
         for key, stored in adapter.towers.items():
             parts = {name: _flattened(tensor) for name, tensor in stored.parts.items()}
             if magnitude := stored.magnitude:  # A convolution's is [1, out, 1, 1].
-                vector = magnitude.whole().reshape(-1)
-                parts["magnitude"] = Tensor(
-                    magnitude.label, vector.shape, vector.dtype, vector.__getitem__
-                )
-            module = stored.with_parts(parts)
+                parts["magnitude"] = Tensor.from_array(magnitude.label, magnitude.whole().ravel())
+            module = Module(stored.path, **parts)
             base = tensors[keys[key]]
             tensors[keys[key]] = changed_tensor("matrix", base, adapter, module, None, whole_reads)
     return dataclasses.replace(towers, tensors=tensors)
@@ -154,7 +155,8 @@ def _check_coverage(towers: Towers, adapter: Adapter) -> None:
     settings = adapter.settings
     has_lora = any(module.a for module in adapter.towers.values())
     is_list = isinstance(settings.get("target_modules"), list)
-    if not has_lora or not is_list or narrows_targets(settings):
+    is_narrowed = any(settings.get(name) not in (None, [], "") for name in NARROWING)
+    if not has_lora or not is_list or is_narrowed:
         return
     matrices = [tower_key(key) for key, shape in towers.shapes.items() if len(shape) == 2]
     paths = [key.removesuffix(".weight") for key in matrices if key not in adapter.towers]

@@ -1,9 +1,8 @@
 """A Hugging Face folder. The weights come last, so one that is cut short never loads."""
 
 import itertools
-import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,7 @@ from gemma_jax.checkpoints.checkpoint import (
     exported_stop_ids,
     first_few,
 )
+from gemma_jax.checkpoints.files import write_json
 from gemma_jax.checkpoints.hf.config import config_from_hf, config_to_hf, multimodal_config
 from gemma_jax.checkpoints.hf.safetensors_file import write_safetensors
 from gemma_jax.checkpoints.hf.towers import Towers
@@ -60,7 +60,7 @@ def write_hf(
         weight_map |= dict.fromkeys(keys, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-        _write_json(folder / "model.safetensors.index.json", index)
+        write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_configs(
@@ -86,9 +86,9 @@ def _write_configs(
     fields |= {"dtype": dtype.name, "torch_dtype": dtype.name}
     if checkpoint.history:
         fields["gemma_jax_history"] = checkpoint.history
-    _write_json(folder / "config.json", fields)
+    write_json(folder / "config.json", fields)
     generation = ids | {"eos_token_id": stop_ids or None} | checkpoint.sampling
-    _write_json(folder / "generation_config.json", generation)
+    write_json(folder / "generation_config.json", generation)
 
 
 def _shards(sizes: dict[str, int]) -> list[list[str]]:
@@ -117,7 +117,3 @@ def _single_eos(tokenizer: Tokenizer | None, stop_ids: list[int]) -> int | None:
             "llama.cpp's converter drops such a stop. For llama.cpp, use the gguf format."
         )
     return eos
-
-
-def _write_json(path: Path, fields: Mapping[str, object]) -> None:
-    path.write_text(json.dumps(fields, indent=2) + "\n")

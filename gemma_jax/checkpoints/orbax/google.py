@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, assemble
 from gemma_jax.checkpoints.files import parsing
 from gemma_jax.checkpoints.orbax.arrays import Arrays
-from gemma_jax.checkpoints.shapes import Shapes, config_for, preset_for, resized_gemma
+from gemma_jax.checkpoints.shapes import Shapes, config_for
 from gemma_jax.checkpoints.tensor import Tensor
 from gemma_jax.config import MAX_LAYERS, ModelConfig
 from gemma_jax.errors import GemmaJaxError, Option
@@ -41,14 +41,15 @@ LAYER = {
 VISION = re.compile(r"SigLiPFromPatches_0|vision_encoder|embedder\.(_LoRAEinsum_)?mm_")
 LORA_FACTOR = re.compile(r"(?P<einsum>.+)\.lora\.(?P<factor>\w+)")
 
+_QUERY_EINSUM = re.compile(r"(layer_|stacked_layers\.).*\.q(kv)?_einsum")
 _MODEL = {"embedder.input_embedding": "embedding", "final_norm": "final_norm"}
 _IN_LAYER = re.compile(r"(?:layer_(\d+)|stacked_layers\.attention_type_(\d+))\.(.+)")
 
 
 def read_google(folder: Path, given: ModelConfig | None) -> Checkpoint:
-    """The text model, without any LoRA: `google_lora` reads that as an adapter."""
+    """The text model, without any LoRA: `read_google_lora` reads that as an adapter."""
     arrays = Arrays(folder)
-    found = read_weights(arrays)
+    names, found = parameter_names(arrays), read_weights(arrays)
     if not found:
         raise GemmaJaxError(
             f"{folder} holds a LoRA but not its base. Name the base as the source, and this "
@@ -67,10 +68,10 @@ def read_google(folder: Path, given: ModelConfig | None) -> Checkpoint:
             post_norms="layers.0.post_mlp_norm" in found,
             query_key_norms="layers.0.attention.query_norm" in found,
         )
-        if given is None and preset_for(shapes) is None:
-            given = resized_gemma(shapes, _head_dim(arrays))
-        config = config_for(shapes, vocab_size, given)
-    origin = Origin(skipped_towers=any(map(VISION.search, parameter_names(arrays))))
+        # The query projection keeps its heads apart, so its last axis is one head.
+        query = next(path for path in names if _QUERY_EINSUM.fullmatch(path))
+        config = config_for(shapes, vocab_size, given, arrays.open(names[query]).shape[-1])
+    origin = Origin(skipped_towers=any(map(VISION.search, names)))
     return dataclasses.replace(assemble(config, found, lambda name: name), origin=origin)
 
 
@@ -106,13 +107,6 @@ def parameter_names(arrays: Arrays) -> dict[str, str]:
     names = {_path(name): name for name in (*factors, *arrays.drivers)}
     in_state = [path for path in names if path.startswith("params.")]
     return {path.removeprefix("params."): names[path] for path in in_state or names}
-
-
-def _head_dim(arrays: Arrays) -> int:
-    """The query projection keeps its heads apart, so its last axis is one head."""
-    names = parameter_names(arrays)
-    query = next(path for path in names if path.endswith(("q_einsum", "qkv_einsum")))
-    return arrays.open(names[query]).shape[-1]
 
 
 def _path(name: str) -> str:

@@ -118,19 +118,15 @@ def _modules(arrays: Arrays, einsum: str, names: dict[str, str]) -> dict[str, Mo
     are_floats = all(jnp.issubdtype(factor.dtype, jnp.floating) for factor in (a, b))
     if not are_floats or min(a.ndim, b.ndim) < 2 or len(b) != rank:
         raise ValueError(f"{einsum} has factors {a.dtype} {a.shape} and {b.dtype} {b.shape}")
-    lora_a = _in_memory(names["a"], a.reshape(-1, rank).T)
+    lora_a = Tensor.from_array(names["a"], a.reshape(-1, rank).T.copy())
     b = b.reshape(rank, len(layout.parts), -1)
     modules = {}
     for index, part in enumerate(layout.parts):
         block = "mlp" if part.startswith("mlp.") else "self_attn"
         key = f"layers.{match[1]}.{block}.{LORA_MODULES[part]}"
-        modules[key] = Module(f"model.{key}", a=lora_a, b=_in_memory(names["b"], b[:, index].T))
+        lora_b = Tensor.from_array(names["b"], b[:, index].T.copy())
+        modules[key] = Module(f"model.{key}", a=lora_a, b=lora_b)
     return modules
-
-
-def _in_memory(label: str, values: np.ndarray) -> Tensor:
-    values = np.ascontiguousarray(values)
-    return Tensor(label, values.shape, values.dtype, values.__getitem__)
 
 
 def _same_in_bfloat16(first: Tensor, second: Tensor) -> bool:

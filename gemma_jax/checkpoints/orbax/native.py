@@ -1,7 +1,6 @@
 """Our own format: gemma_jax.json, the tokenizer's files, and an Orbax checkpoint in params/."""
 
 import dataclasses
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint, assemble
-from gemma_jax.checkpoints.files import named_by, parsing, read_json
+from gemma_jax.checkpoints.files import named_by, parsing, read_json, write_json
 from gemma_jax.checkpoints.orbax.arrays import Arrays, write_arrays
 from gemma_jax.checkpoints.stream import Block, abstract_weight, leaf_rows
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
@@ -60,42 +59,26 @@ def read_native(folder: Path, given: ModelConfig | None) -> Checkpoint:
         )
 
 
-def _weight(leaves: dict[str, Tensor]) -> Tensor:
+def _weight(leaves: dict[str, Any]) -> Tensor:
+    """One tensor from the arrays of its leaves. A dense weight's only leaf has no name."""
     if "" in leaves:
         return leaves[""]
-    if leaves["codes"].dtype == np.int8:
-        return _int8(leaves["codes"], leaves["scales"])
-    return _int4(leaves["codes"], leaves["scales"], leaves.get("zeros"), leaves.get("order"))
-
-
-def _int8(codes: Tensor, scales: Tensor) -> Tensor:
-    scales.expect(codes.shape[0], 1)
-
-    def read(rows: slice) -> Int8:
-        leaves: dict[str, Any] = {"codes": codes.read(rows), "scales": scales.read(rows)}
-        return Int8(**leaves, dtype=FLOAT32)
-
-    return Tensor.from_codes(codes.label, codes.shape, "int8", read)
-
-
-def _int4(codes: Tensor, scales: Tensor, zeros: Tensor | None, order: Tensor | None) -> Tensor:
-    row_count, groups, group_bytes = codes.expect(*codes.shape, dtype=np.uint8).shape
-    columns = groups * group_bytes * 2
-    scales.expect(row_count, groups)
-    if zeros:
-        zeros.expect(row_count, groups)
-    whole_order = order.expect(columns).whole() if order else None
-
-    def read(rows: slice) -> Int4:
-        leaves: dict[str, Any] = {
-            "codes": codes.read(rows),
-            "scales": scales.read(rows),
-            "zeros": zeros.read(rows) if zeros else None,
-            "order": whole_order,
-        }
-        return Int4(**leaves, dtype=FLOAT32)
-
-    return Tensor.from_codes(codes.label, (row_count, columns), "int4", read)
+    codes, scales, zeros, order = leaves["codes"], leaves["scales"], None, None
+    stored: Any  # A weight whose leaves haven't been read.
+    if codes.dtype == np.int8:
+        mode, shape = "int8", codes.shape
+        stored = Int8(codes, scales.expect(shape[0], 1), FLOAT32)
+    else:
+        height, groups, group_bytes = codes.expect(*codes.shape, dtype=np.uint8).shape
+        mode, shape = "int4", (height, groups * group_bytes * 2)
+        if "zeros" in leaves:
+            zeros = leaves["zeros"].expect(height, groups)
+        if "order" in leaves:
+            order = leaves["order"].expect(shape[1]).whole()
+        stored = Int4(codes, scales.expect(height, groups), zeros, order, FLOAT32)
+    return Tensor.from_codes(
+        codes.label, shape, mode, lambda rows: stored.map_rows(lambda leaf: leaf.read(rows))
+    )
 
 
 def write_native(
@@ -126,4 +109,4 @@ def write_native(
     }
     if checkpoint.sampling:
         manifest["sampling"] = checkpoint.sampling
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    write_json(folder / MANIFEST, manifest)

@@ -8,11 +8,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import UnionType
 from typing import Any
 
 from gemma_jax.checkpoints.files import (
+    BOOLEAN,
+    INTEGER,
+    LIST,
     MAX_JSON_BYTES,
+    NUMBER,
+    OBJECT,
+    TEXT,
     check_settings,
     file_kind,
     first_bytes,
@@ -61,30 +66,31 @@ _PEFT_WRAPPERS = re.compile(r"\b(base_layer|original_module|modules_to_save(\.de
 # Parameters that are no module's weight. `modules_to_save` copies them with their module.
 _BARE = re.compile(r".+\.(router\.(per_expert_)?scale|experts\.(gate_up|down)_proj)")
 
-TRAINING_RECORD = "training.json"  # Where 0.1.0 and 0.2.0 have it.
+TRAINING_RECORD = "training.json"  # Where 0.1.0 and 0.2.0 recorded the base's precision.
 
-NARROWING = ("exclude_modules", "layers_to_transform", "layers_pattern")  # Of `target_modules`.
+# The settings that leave out some of the modules that `target_modules` names.
+NARROWING = ("exclude_modules", "layers_to_transform", "layers_pattern")
 
 _METADATA_PREFIX = "gemma_jax_base_"
 
-_READ: dict[str, type | UnionType] = {
-    "peft_type": str,
-    "base_model_name_or_path": str,
-    "revision": str,
-    "r": int,
-    "lora_alpha": int | float,
-    "use_rslora": bool,
-    "use_dora": bool,
-    "rank_pattern": dict,
-    "alpha_pattern": dict,
-    "init_lora_weights": bool | str,
-    "target_modules": list | str,
-    "target_parameters": list,
-    "exclude_modules": list | str,
-    "layers_to_transform": list | int,
-    "modules_to_save": list,
-    "trainable_token_indices": list | dict,
-    "token_indices": list,
+_READ = {
+    "peft_type": TEXT,
+    "base_model_name_or_path": TEXT,
+    "revision": TEXT,
+    "r": INTEGER,
+    "lora_alpha": NUMBER,
+    "use_rslora": BOOLEAN,
+    "use_dora": BOOLEAN,
+    "rank_pattern": OBJECT,
+    "alpha_pattern": OBJECT,
+    "init_lora_weights": BOOLEAN.or_else(TEXT),
+    "target_modules": LIST.or_else(TEXT),
+    "target_parameters": LIST,
+    "exclude_modules": LIST.or_else(TEXT),
+    "layers_to_transform": LIST.or_else(INTEGER),
+    "modules_to_save": LIST,
+    "trainable_token_indices": LIST.or_else(OBJECT),
+    "token_indices": LIST,
 }
 _HARMLESS = {
     "for training or loading": """
@@ -161,7 +167,7 @@ class Precision:
 
 
 def read_precision(weights: Path) -> Precision | None:
-    """From an adapter's file of weights. None if another program trained it."""
+    """Read it from an adapter's file of weights. It is None if another program trained that."""
     import safetensors
 
     if file_kind(weights) != "safetensors":
@@ -245,33 +251,25 @@ def token_ids(settings: dict[str, Any], path: str) -> list[Any]:
 
 def is_copied(settings: dict[str, Any], path: str) -> bool:
     """Whether PEFT trains a copy of the module, leaving a matrix that it shares as it was."""
-    return _matches(settings.get("modules_to_save") or [], path)
+    return matches(settings.get("modules_to_save") or [], path)
 
 
 def is_targeted(settings: dict[str, Any], path: str) -> bool:
-    """Whether PEFT gives a layer's projection LoRA factors. Only Gemma's and Llama's paths."""
+    """Whether PEFT gives a projection LoRA factors. It knows only Gemma's and Llama's paths."""
     targets = settings["target_modules"]
-    if _matches(settings.get("exclude_modules") or [], path):
+    if matches(settings.get("exclude_modules") or [], path):
         return False
     if isinstance(targets, str):
-        return targets.lower() == "all-linear" or _matches(targets, path)
+        return targets.lower() == "all-linear" or matches(targets, path)
     layers = settings.get("layers_to_transform")
     if layers in (None, []) or path in targets:
-        return _matches(targets, path)
+        return matches(targets, path)
     layers = layers if isinstance(layers, list) else [layers]
-    return _matches(targets, path) and any(f"layers.{index}." in path for index in layers)
+    return matches(targets, path) and any(f"layers.{index}." in path for index in layers)
 
 
-def narrows_targets(settings: dict[str, Any]) -> bool:
-    """Whether some of the modules that `target_modules` names are left out."""
-    return any(settings.get(name) not in (None, [], "") for name in NARROWING)
-
-
-def is_targeted_parameter(settings: dict[str, Any], path: str) -> bool:
-    return _matches(settings.get("target_parameters") or [], path)
-
-
-def _matches(names: str | list[str], path: str) -> bool:
+def matches(names: str | list[str], path: str) -> bool:
+    """As PEFT selects modules: by a regular expression, or by a list of endings."""
     if isinstance(names, str):
         return bool(re.fullmatch(names, path))
     return any(f".{path}".endswith(f".{name}") for name in names)

@@ -17,10 +17,8 @@ from gemma_jax.checkpoints.checkpoint import (
 )
 from gemma_jax.checkpoints.families import FAMILIES
 from gemma_jax.checkpoints.files import optional_json, parsing
-from gemma_jax.checkpoints.hf import sentence_transformers
 from gemma_jax.checkpoints.hf.config import hf_sampling, hf_stop_ids
 from gemma_jax.checkpoints.orbax.google_lora import check_same_base, find_google_lora
-from gemma_jax.checkpoints.peft import experts
 from gemma_jax.checkpoints.peft.config import WEIGHT_FILES, is_copied, token_ids
 from gemma_jax.checkpoints.peft.read import (
     Adapter,
@@ -32,13 +30,11 @@ from gemma_jax.checkpoints.peft.read import (
 from gemma_jax.checkpoints.sources import Source, local_path, public_name
 from gemma_jax.checkpoints.tensor import Tensor, WholeReads, same_values
 from gemma_jax.checkpoints.tensor_names import hf_module, plain_key, stored_shape
-from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, counted, warn, whole_number
-from gemma_jax.model.params import TensorSpec
 from gemma_jax.ops.weights import Role
 from gemma_jax.text.tokenizer import load_tokenizer
 
-_TWIN = {"embedding": "head", "head": "embedding"}
+_TIED_TO = {"embedding": "head", "head": "embedding"}
 _OTHER_TABLES = {  # What each is called, and what makes PEFT save it.
     "head": ("the head", "save_embedding_layers=True"),
     "layer_inputs.table": ("the per-layer table", "embed_tokens_per_layer in modules_to_save"),
@@ -52,7 +48,7 @@ def open_adapter(source: Source) -> Adapter:
 
 
 def apply_adapter(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
-    """For a checkpoint that is already open. A tensor that doesn't change stays the same object."""
+    """Adapt a checkpoint that is already open. An unchanged tensor stays the same object."""
     merged = adapted(checkpoint, adapter, with_tokenizer=True)
     return dataclasses.replace(merged, stop_ids=stop_ids_of(merged, merged.tokenizer))
 
@@ -76,7 +72,7 @@ def adapted(checkpoint: Checkpoint, adapter: Adapter, with_tokenizer: bool) -> C
     generation = optional_json(adapter.folder / "generation_config.json")
     embedding_settings = merged.embedding_settings
     if merged.config.embedding_size:
-        embedding_settings = _embedding_settings(embedding_settings, adapter.folder)
+        embedding_settings = embedding_settings.updated_from(adapter.folder)
     return dataclasses.replace(
         merged,
         stop_ids=(*merged.stop_ids, *hf_stop_ids({}, generation)),
@@ -112,12 +108,10 @@ def _with_tower_updates(origin: Origin, adapter: Adapter) -> Origin:
 
 
 def _with_factors_read(module: Module) -> Module:
-    factors = {
-        part: dataclasses.replace(tensor, read=tensor.whole().__getitem__)
-        for part, tensor in module.parts.items()
-        if part in ("a", "b", "magnitude")
-    }
-    return module.with_parts(factors)
+    parts = module.parts
+    for part in parts.keys() & {"a", "b", "magnitude"}:
+        parts[part] = Tensor.from_array(parts[part].label, parts[part].whole())
+    return Module(module.path, **parts)
 
 
 def _merge_weights(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
@@ -136,15 +130,14 @@ def _merge_weights(checkpoint: Checkpoint, adapter: Adapter) -> Checkpoint:
     whole_reads = WholeReads(2)
     with parsing(adapter.folder):
         for name, tensor in before.items():
-            twin = ours[_TWIN[name]] if config.tied_head and name in _TWIN else None
+            tied_to = ours[_TIED_TO[name]] if config.tied_head and name in _TIED_TO else None
             spec, own = untied.specs[name], ours[name]
             if spec.role == "experts":
-                after[name] = _changed_experts(config, spec, tensor, adapter, own, whole_reads)
+                shape = stored_shape(config, spec)
+                after[name] = _changed_experts(shape, tensor, adapter, own, whole_reads)
             else:
-                after[name] = changed_tensor(spec.role, tensor, adapter, own, twin, whole_reads)
-
-    rows = _vocabulary_size(adapter, untied, after)
-    with parsing(adapter.folder):
+                after[name] = changed_tensor(spec.role, tensor, adapter, own, tied_to, whole_reads)
+        rows = _vocabulary_size(adapter, untied, after)
         check_coverage(adapter, untied)
     same_text = all(same_values(before[name], after[name], 1e-6) for name in before)
     if same_text and not any(map(_is_trained, adapter.towers.values())):
@@ -172,39 +165,50 @@ def changed_tensor(
     base: Tensor,
     adapter: Adapter,
     own: Module | None,
-    twin: Module | None,
+    tied_to: Module | None,
     whole_reads: WholeReads,
 ) -> Tensor:
-    """`twin` is the module that shares this one's matrix. Some of its changes reach both."""
-    tensor = _replacement(adapter, own, twin) or base
+    """`tied_to` is the module that shares `own`'s matrix. Some of its changes reach both."""
+    tensor = _replacement(adapter, own, tied_to) or base
     rows = tensor.shape[0] if role == "table" else base.shape[0]  # A vocabulary may be resized.
     _check_fit(adapter, tensor, (rows, *base.shape[1:]))
     if own and own.tokens:
         tensor = _with_tokens(tensor, adapter, own)
-    elif twin and twin.tokens and twin.transposed:  # The embedding's reach the head, but not back.
-        tensor = _with_tokens(tensor, adapter, twin)
+    elif tied_to and tied_to.tokens and tied_to.transposed:
+        # The embedding's trained tokens reach the head, but the head's don't reach the embedding.
+        tensor = _with_tokens(tensor, adapter, tied_to)
     if own and (own.a or own.b or own.magnitude):
         tensor = _with_lora(tensor, adapter, own, whole_reads)
     return base if tensor is base else _marked(tensor, base, adapter)
 
 
 def _changed_experts(
-    config: ModelConfig,
-    spec: TensorSpec,
-    base: Tensor,
-    adapter: Adapter,
-    own: Module | None,
-    whole_reads: WholeReads,
+    shape: tuple[int, ...], base: Tensor, adapter: Adapter, own: Module | None, cache: WholeReads
 ) -> Tensor:
+    """In PEFT's layout, `a` is [expert * rank, in] and `b` is [out, rank * expert]."""
     if own is None:
         return base
-    shape = stored_shape(config, spec)
     if own.replacement:
         return _marked(_check_fit(adapter, own.replacement, shape).as_matrix(), base, adapter)
-    count, outputs, inputs = shape
-    a, b = _factors(adapter, own, count * adapter.rank(own), outputs, inputs)
-    merged = experts.with_factors(base, a, b, adapter.scale(own), count, whole_reads)
-    return _marked(merged, base, adapter)
+    count, height, width = shape
+    a, b = _factors(adapter, own, count * adapter.rank(own), height, width)
+    scale = np.float32(adapter.scale(own))
+
+    def factors() -> tuple[np.ndarray, np.ndarray]:
+        left = b.whole().astype(np.float32).reshape(height, -1, count).transpose(2, 0, 1)
+        right = a.whole().astype(np.float32).reshape(count, -1, width)
+        return scale * left.reshape(count * height, -1), right
+
+    def add(values: np.ndarray, rows: slice) -> np.ndarray:
+        left, right = cache.get(a.label, factors)
+        updates = [
+            left[max(rows.start, expert * height) : min(rows.stop, (expert + 1) * height)]
+            @ right[expert]
+            for expert in range(rows.start // height, (rows.stop - 1) // height + 1)
+        ]
+        return values + np.concatenate(updates)
+
+    return _marked(base.mapped(add), base, adapter)
 
 
 def _marked(changed: Tensor, base: Tensor, adapter: Adapter) -> Tensor:
@@ -226,13 +230,13 @@ def _vocabulary_size(adapter: Adapter, untied: Checkpoint, after: dict[str, Tens
     return rows
 
 
-def _replacement(adapter: Adapter, own: Module | None, twin: Module | None) -> Tensor | None:
+def _replacement(adapter: Adapter, own: Module | None, tied_to: Module | None) -> Tensor | None:
     """The whole matrix, if the adapter has one to put in the base's place."""
     if own and (own.replacement or own.original):
         return own.replacement or own.original
-    if twin is None:
+    if tied_to is None:
         return None
-    return twin.original if is_copied(adapter.settings, twin.path) else twin.replacement
+    return tied_to.original if is_copied(adapter.settings, tied_to.path) else tied_to.replacement
 
 
 def _with_tokens(tensor: Tensor, adapter: Adapter, module: Module) -> Tensor:
@@ -322,15 +326,3 @@ def _refuse_old_embedding_scale(folder: Path, embedding: Module | None) -> None:
             "training. Train it again with a newer PEFT. To apply it as today's PEFT does, add "
             '"peft_version": "0.18.0" to its adapter_config.json.'
         )
-
-
-def _embedding_settings(
-    base: sentence_transformers.EmbeddingSettings, folder: Path
-) -> sentence_transformers.EmbeddingSettings:
-    """Those that sentence-transformers saved with the adapter, or else the base's."""
-    if not any((folder / name).exists() for name in sentence_transformers.ENTRIES):
-        return base
-    own = sentence_transformers.read_settings(folder)
-    has_prompts = (folder / "config_sentence_transformers.json").exists()
-    max_tokens = own.max_tokens or base.max_tokens
-    return dataclasses.replace(own if has_prompts else base, max_tokens=max_tokens)

@@ -19,7 +19,7 @@ from gemma_jax.checkpoints.peft.config import (
     Precision,
     is_copied,
     is_targeted,
-    is_targeted_parameter,
+    matches,
     read_precision,
     read_settings,
     split_key,
@@ -61,10 +61,6 @@ class Module:
         """The tensors that it has, by field."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-    def with_parts(self, parts: dict[str, Tensor]) -> "Module":
-        """A copy in which these tensors replace its own."""
-        return Module(self.path, **self.parts | parts)
-
     @property
     def transposed(self) -> bool:
         """PEFT sees an embedding as a matrix from the vocabulary to the width."""
@@ -85,7 +81,7 @@ class Adapter:
         return f" ({base})" if base else ""
 
     def module_for(self, config: ModelConfig, name: str) -> Module | None:
-        """For one of our tensors' names."""
+        """Its module for one of our tensors' names, if it has one."""
         return self.modules.get(plain_key(hf_module(config, name)))
 
     def rank(self, module: Module) -> int:
@@ -177,7 +173,7 @@ def _refuse_gguf(path: Path) -> None:
 
 
 def used_modules(config: ModelConfig, adapter: Adapter) -> dict[str, Module]:
-    """Without those on the keys and values of layers that share another's.
+    """The adapter's modules, less those on the keys and values of layers that share another's.
 
     Early releases of transformers built them, so PEFT wrapped them. Nothing should have moved them.
     """
@@ -233,9 +229,9 @@ def check_coverage(adapter: Adapter, base: Checkpoint) -> None:
 
 
 def _needs_factors(settings: dict[str, Any], role: Role, path: str) -> bool:
-    """For the experts and the tables, which "all-linear" leaves out."""
+    """Whether the config puts LoRA on these experts or this table, which "all-linear" omits."""
     if role == "experts":
-        return is_targeted_parameter(settings, path)
+        return matches(settings.get("target_parameters") or [], path)
     # With ensure_weight_tying, one of the embedding and the head stands for both.
     if role != "table" or settings.get("ensure_weight_tying"):
         return False

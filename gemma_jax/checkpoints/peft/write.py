@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from gemma_jax.checkpoints.atomic import replace_entries, sole_writer
 from gemma_jax.checkpoints.checkpoint import Origin, first_few
-from gemma_jax.checkpoints.destination import writing
+from gemma_jax.checkpoints.destination import already_exists, output_path, writing
 from gemma_jax.checkpoints.hf import sentence_transformers
 from gemma_jax.checkpoints.hf.safetensors_file import write_safetensors
 from gemma_jax.checkpoints.peft.config import (
@@ -24,17 +23,23 @@ from gemma_jax.checkpoints.peft.config import (
 )
 from gemma_jax.checkpoints.peft.experts import wrapper_path
 from gemma_jax.checkpoints.peft.factors import Update
-from gemma_jax.checkpoints.sources import CONFIG_FILES, Source, refuse_url
+from gemma_jax.checkpoints.sources import CONFIG_FILES, Source
 from gemma_jax.checkpoints.tensor import FLOAT32
 from gemma_jax.checkpoints.tensor_names import hf_key, hf_module, plain_key
 from gemma_jax.config import ModelConfig
-from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.params import tensor_specs
 from gemma_jax.text.tokenizer import FILE_NAMES
 
 _DEFAULTS = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "lora_dropout": 0.0, "bias": "none"}
+_TABLES = ("embedding", "layer_inputs.table")
+_ENDINGS = {
+    "magnitude": "lora_magnitude_vector",
+    "original": "original_module.weight",
+    "tokens": "token_adapter.trainable_tokens_delta",
+}
 
-# Nothing loads without the first.
+# The files of an adapter. It doesn't load without the first.
 _WRITTEN = (
     SETTINGS,
     *WEIGHT_FILES,
@@ -56,10 +61,7 @@ def write_adapter(
     overwrite: bool = False,
 ) -> None:
     """`updates` are by tensor name. The folder is either whole or as it was."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise GemmaJaxError(f"Expected the path of a folder to write, not {path!r}.")
-    refuse_url(os.fspath(path))
-    folder = Path(path).expanduser().resolve()
+    folder = output_path(path, "a folder")
     towers = _tower_updates(origin)
     tensors = _by_key(config, origin, updates) | _towers_by_key(towers)
     text = json.dumps(_settings(config, origin, updates, towers, settings), indent=2) + "\n"
@@ -77,14 +79,14 @@ def write_adapter(
         replace_entries(folder, staging, old, [SAFETENSORS, *sentence_entries, *files])
 
 
-def module_path(config: ModelConfig, origin: Origin, name: str) -> str:
+def _module_path(config: ModelConfig, origin: Origin, name: str) -> str:
     """PEFT passes over keys that match no module, so they must follow the base's own layout."""
     path = hf_module(config, name)
     return path.replace("model.", "model.language_model.", 1) if origin.multimodal else path
 
 
 def alpha_of(scale: float, divisor: float) -> float:
-    """To the digits that a float32 scale has, so that 16 comes back as 16."""
+    """Return lora_alpha, rounded to the digits of a float32 scale so that 16 comes back as 16."""
     return float(f"{scale * divisor:.7g}")
 
 
@@ -102,7 +104,7 @@ def _settings(
         "revision": origin.revision,
         "inference_mode": True,
     }
-    paths = {name: module_path(config, origin, name) for name in updates}
+    paths = {name: _module_path(config, origin, name) for name in updates}
     if saved := given.get("modules_to_save"):
         written = [*paths.values(), *towers]
         settings["modules_to_save"] = [end for end in saved if any(end in p for p in written)]
@@ -144,7 +146,7 @@ def _alpha(scale: float, rank: int, rslora: bool) -> float:
 
 
 def _target_modules(config: ModelConfig, origin: Origin, names: list[str]) -> list[str] | str:
-    """Such as ["q_proj"], where that selects just these tensors."""
+    """Short names such as ["q_proj"] where they select just these tensors, or else whole paths."""
 
     def short(name: str) -> str:
         return hf_module(config, name).rpartition(".")[2]
@@ -153,7 +155,7 @@ def _target_modules(config: ModelConfig, origin: Origin, names: list[str]) -> li
     modules = [name for name, spec in tensor_specs(config).items() if spec.role != "experts"]
     selected = {name for name in modules if short(name) in kinds}
     if selected - set(names) or (origin.multimodal and "head" in names):
-        return [module_path(config, origin, name) for name in names]
+        return [_module_path(config, origin, name) for name in names]
     if origin.multimodal and kinds:  # The vision tower has modules of the same names.
         return rf".*language_model\.(.*\.)?({'|'.join(kinds)})"
     return kinds
@@ -167,7 +169,7 @@ def _usual_and_others(values: Mapping[str, float]) -> tuple[float, dict[str, flo
 def _by_key(
     config: ModelConfig, origin: Origin, updates: Mapping[str, Update]
 ) -> dict[str, np.ndarray]:
-    paths = {name: module_path(config, origin, name) for name in updates}
+    paths = {name: _module_path(config, origin, name) for name in updates}
     tensors = {}
     for name, update in updates.items():
         is_weight = hf_key(config, name).endswith(".weight")
@@ -216,16 +218,10 @@ def _ending(name: str, part: str, update: Update) -> str:
     """What follows the module's path in a key."""
     if part in ("a", "b"):
         letter = part.upper()
-        is_lookup = name in ("embedding", "layer_inputs.table") or name.endswith(
-            "position_embedding"
-        )
+        is_lookup = name in _TABLES or name.endswith("position_embedding")
         return f"lora_embedding_{letter}" if is_lookup else f"lora_{letter}.weight"
-    if part == "magnitude":
-        return "lora_magnitude_vector"
-    if part == "original":
-        return "original_module.weight"
-    if part == "tokens":
-        return "token_adapter.trainable_tokens_delta"
+    if part in _ENDINGS:
+        return _ENDINGS[part]
     if "tokens" in update.parts:
         return "token_adapter.base_layer.weight"
     return "base_layer.weight" if "a" in update.parts else "weight"
@@ -246,9 +242,5 @@ def _replaced(folder: Path, overwrite: bool) -> list[str]:
             "replaced by an adapter. Choose another folder."
         )
     if present and not overwrite:
-        raise GemmaJaxError(
-            f"{folder} already exists. Choose another folder, or pass ",
-            Option("overwrite", True),
-            " to replace the adapter in it.",
-        )
+        raise already_exists(folder, "folder", "the adapter in it")
     return old
