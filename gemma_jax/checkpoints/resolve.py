@@ -17,8 +17,7 @@ from gemma_jax.checkpoints.hf.config import config_from_json
 from gemma_jax.checkpoints.hf.read import read_state_dict, read_tensors
 from gemma_jax.checkpoints.hf.sentence_transformers import read_settings
 from gemma_jax.checkpoints.orbax.arrays import METADATA, find_orbax, is_orbax
-from gemma_jax.checkpoints.orbax.google import read_google
-from gemma_jax.checkpoints.orbax.google_lora import read_google_lora
+from gemma_jax.checkpoints.orbax.google import read_google, read_google_lora
 from gemma_jax.checkpoints.orbax.native import MANIFEST, read_manifest, read_native
 from gemma_jax.checkpoints.peft.config import SETTINGS, WEIGHT_FILES, Precision, check_quantize
 from gemma_jax.checkpoints.peft.merge import adapted, open_adapter
@@ -71,9 +70,7 @@ def open_checkpoint(
     given = None if config is None else read_config(config)
     if tokenizer is not None and not isinstance(tokenizer, Tokenizer):
         tokenizer = _named_tokenizer(tokenizer)
-    if not isinstance(adapter, list | tuple):
-        adapter = [] if adapter is None else [adapter]  # type: ignore[list-item]
-    extra = [open_adapter(name) for name in adapter]
+    extra = [open_adapter(name) for name in _as_list(adapter)]
     base = _find_base(source, revision, "model")
     adapters = [read_adapter(each) for each in base.adapters] + extra
     _check_unambiguous(source, base, adapters)
@@ -277,6 +274,12 @@ def _base_precision(adapters: list[Adapter], index: int, quantize: str | None) -
     check_quantize(adapter.folder, trained, quantize)
     # Codes are made from the stored values whatever the dtype, as for a model with no adapter.
     return dataclasses.replace(trained, quantize=quantize) if trained.rounds else trained
+
+
+def _as_list(adapter: Any) -> list[Source]:
+    if adapter is None:
+        return []
+    return list(adapter) if isinstance(adapter, list | tuple) else [adapter]
 
 
 def _read(path: Path, config: ModelConfig | None, with_tokenizer: bool) -> Checkpoint:

@@ -246,9 +246,8 @@ def _write_folder(
     quantize = None if is_hf else options.quantize or checkpoint.quantize
     dtype = _lossless_dtype(checkpoint, towers, is_hf) if options.dtype is None else options.dtype
     tensors = checkpoint.tensors | (towers.tensors if towers else {})
-    _check_rounding(
-        dataclasses.replace(checkpoint, tensors=tensors), options.format, dtype, quantize
-    )
+    whole = dataclasses.replace(checkpoint, tensors=tensors)
+    _check_rounding(whole, options.format, dtype, quantize)
     value_bytes = {"int8": 1, "int4": 0.5, None: dtype.itemsize}[quantize]
     size = int(value_bytes * sum(math.prod(tensor.shape) for tensor in tensors.values()))
 

@@ -23,12 +23,13 @@ from gemma_jax.model.params import float_dtype
 from gemma_jax.text.tokenizer import Tokenizer
 from gemma_jax.verification.activations import compare_traces, trace, transformers_trace
 from gemma_jax.verification.report import Report
-from gemma_jax.verification.towers import check_towers, compare_towers
 from gemma_jax.verification.weights import (
     check_tokenizer,
+    check_towers,
     check_weights,
     compare_settings,
     compare_tensors,
+    compare_towers,
     measure_adapter,
     with_query_scale_of,
 )

@@ -1,8 +1,11 @@
-"""One model's weights, and two models' configs, tokenizers and tensors side by side."""
+"""Checks that run nothing: one model's weights, and two models' settings and tensors compared."""
 
 import dataclasses
 import functools
+import json
 import math
+from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +18,7 @@ from gemma_jax.checkpoints.checkpoint import (
     pieces_without_rows,
 )
 from gemma_jax.checkpoints.gguf.write import with_query_scalar
+from gemma_jax.checkpoints.hf.towers import Towers, open_towers
 from gemma_jax.checkpoints.stream import (
     MAX_UPDATE_LOSS,
     convert_rows,
@@ -24,6 +28,7 @@ from gemma_jax.checkpoints.stream import (
     share_lost,
 )
 from gemma_jax.checkpoints.tensor import FLOAT32, Tensor
+from gemma_jax.checkpoints.tensor_names import tower_key
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops.weights import Role
 from gemma_jax.verification.report import Report
@@ -34,6 +39,8 @@ OUTLIER = 20  # Times the RMS of the block of rows that it lies in.
 _FLOAT_ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-10}
 _FLOAT32_ROUNDING = 1e-5
 _SWAP_LIMIT = 16  # Tensors that may be searched for in other places.
+
+_BIG = 1e15  # It stands for a tower's infinite bound, and its square fits float32.
 
 
 class TensorPair(NamedTuple):
@@ -143,7 +150,7 @@ def compare_settings(report: Report, a: Checkpoint, b: Checkpoint, text: str) ->
             rows = min(a.config.vocab_size, b.config.vocab_size)
             harmless = bool(known) and not any(pieces_without_rows(each, rows) for each in known)
         findings = report.warnings if harmless else report.problems
-        findings.append(f"The configs differ in {name}: {ours!r:.200} against {theirs!r:.200}.")
+        findings.append(_config_finding(name, ours, theirs))
     stops = exported_stop_ids(a), exported_stop_ids(b)
     if set(stops[0]) != set(stops[1]):
         report.warnings.append(f"The stop ids differ: {stops[0]} against {stops[1]}.")
@@ -152,6 +159,10 @@ def compare_settings(report: Report, a: Checkpoint, b: Checkpoint, text: str) ->
             report.problems.append("The tokenizers give different ids for the sample text.")
         if a.tokenizer.chat_template != b.tokenizer.chat_template:
             report.warnings.append("The chat templates differ.")
+
+
+def _config_finding(name: str, ours: object, theirs: object) -> str:
+    return f"The configs differ in {name}: {ours!r:.200} against {theirs!r:.200}."
 
 
 def compare_tensors(report: Report, a: Checkpoint, b: Checkpoint) -> float:
@@ -164,10 +175,10 @@ def compare_tensors(report: Report, a: Checkpoint, b: Checkpoint) -> float:
         # Where they aren't comparable the configs differ, which is reported.
         if name in b.tensors and _comparable(spec.role, a.tensors[name], b.tensors[name])
     }
-    return compare_pairs(report, pairs, b.name, a.config.norm_offset)
+    return _compare_pairs(report, pairs, b.name, a.config.norm_offset)
 
 
-def compare_pairs(
+def _compare_pairs(
     report: Report, pairs: dict[str, TensorPair], second_name: str, norm_offset: float
 ) -> float:
     """Returns the largest difference that rounding explains."""
@@ -256,3 +267,101 @@ def _cause(pair: TensorPair, others: dict[str, Tensor]) -> str:
         if other.shape == second.shape and close(corner(other), y):
             return f": it holds the values of {name}"
     return ""
+
+
+def check_towers(report: Report, checkpoint: Checkpoint) -> None:
+    """Towers are never run. A hub model's aren't checked, since that would download them."""
+    if Path(checkpoint.origin.name).is_absolute():
+        _checked_towers(report, checkpoint)
+
+
+def compare_towers(report: Report, a: Checkpoint, b: Checkpoint) -> None:
+    if not (a.origin.towers and b.origin.towers):
+        if a.origin.towers or b.origin.towers:
+            whole, text_only = (a, b) if a.origin.towers else (b, a)
+            report.warnings.append(
+                f"{whole.name} has vision or audio towers, and {text_only.name} is text only."
+            )
+        return
+    first, second = _checked_towers(report, a), _checked_towers(report, b)
+    if first is None or second is None:
+        return
+    _compare_tower_settings(report, first, second)
+    ours, theirs = _tower_tensors(first), _tower_tensors(second)
+    pairs = {
+        key: TensorPair(tensor, theirs[key], "matrix" if len(tensor.shape) == 2 else "norm")
+        for key, tensor in ours.items()
+        if key in theirs and tensor.shape == theirs[key].shape
+    }
+    if unmatched := sorted((ours.keys() | theirs.keys()) - pairs.keys()):
+        report.problems.append(
+            f"The towers differ in {first_few(unmatched)}: missing, or of another shape."
+        )
+    _compare_pairs(report, pairs, b.name, norm_offset=0.0)
+
+
+def _checked_towers(report: Report, checkpoint: Checkpoint) -> Towers | None:
+    """Its towers, if it has any and they can all be read."""
+    source = checkpoint.origin.towers
+    if source is None:
+        return None
+    try:
+        source.check_unchanged()
+    except GemmaJaxError as error:  # A loaded model is sound without the files that it came from.
+        report.warnings.append(f"The towers of {checkpoint.name} weren't checked: {error}")
+        return None
+    try:
+        towers = open_towers(source, checkpoint.origin.name)
+        for key, tensor in towers.tensors.items():
+            for rows in tensor.blocks():
+                towers.rows(key, rows, FLOAT32)
+    except GemmaJaxError as error:
+        report.problems.append(f"The towers of {checkpoint.name}: {error}")
+        return None
+    return towers
+
+
+def _tower_tensors(towers: Towers) -> dict[str, Tensor]:
+    """Under one spelling of the keys, and with the infinite bounds made finite."""
+
+    def finite(tensor: Tensor) -> Tensor:
+        return dataclasses.replace(tensor, read=lambda rows: tensor.floats(rows).clip(-_BIG, _BIG))
+
+    return {tower_key(key): finite(tensor) for key, tensor in towers.tensors.items()}
+
+
+def _compare_tower_settings(report: Report, a: Towers, b: Towers) -> None:
+    ours, theirs = _tower_settings(a.config), _tower_settings(b.config)
+    # Releases of transformers write different defaults, so a key that one lacks says nothing.
+    for name in sorted(ours.keys() & theirs.keys()):
+        if ours[name] != theirs[name]:
+            report.problems.append(_config_finding(name, ours[name], theirs[name]))
+    if a.processor_files and not b.processor_files:
+        report.problems.append(
+            f"The processor's files are missing ({first_few(a.processor_files)})."
+        )
+    elif _processor(a) != _processor(b):
+        report.warnings.append("The processors' files differ.")
+
+
+def _tower_settings(config: Mapping[str, object]) -> dict[str, object]:
+    """What config.json says of images and audio."""
+    settings = {
+        key: value
+        for key, value in config.items()
+        if key.startswith(
+            ("image_", "video_", "audio_token", "boi_", "eoi_", "boa_", "eoa_", "mm_")
+        )
+    }
+    for name in ("vision_config", "audio_config"):
+        if isinstance(part := config.get(name), dict):
+            keys = [key for key in part if not key.endswith(("dtype", "_version", "_name_or_path"))]
+            settings |= {f"{name}.{key}": part[key] for key in keys}
+    if isinstance(text := config.get("text_config"), dict):
+        keys = [key for key in ("use_bidirectional_attention", "pad_token_id") if key in text]
+        settings |= {f"text_config.{key}": text[key] for key in keys}
+    return settings
+
+
+def _processor(towers: Towers) -> dict[str, object]:
+    return {name: json.loads(data) for name, data in towers.processor_files.items()}

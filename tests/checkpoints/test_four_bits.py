@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import gemma_jax as gj
-from gemma_jax.checkpoints.gguf import q4_0
+from gemma_jax.checkpoints.gguf.file import quantize_q4_0
 from gemma_jax.checkpoints.tensor import dense
 from gemma_jax.checkpoints.tensor_names import hf_module
 from gemma_jax.model.params import named_tensors
@@ -23,7 +23,7 @@ UP = "model.layers.0.mlp.up_proj.weight"
 ORDINARY = np.random.default_rng(0).normal(0, 0.02, (64, 256)).astype(np.float32)
 ROUNDINGS = {
     "int4": lambda rows: dense(quantize(rows, "int4", np.float32)),
-    "q4_0": lambda rows: gguf.dequantize(q4_0.quantize(rows), Q4_0),
+    "q4_0": lambda rows: gguf.dequantize(quantize_q4_0(rows), Q4_0),
 }
 
 

@@ -1,19 +1,22 @@
-"""The GGUF container. The `gguf` package dequantises; its own parser maps the whole file and makes
-several arrays for each piece of the vocabulary, which is too slow for Gemma's."""
+"""The bytes of a GGUF file: its header, its tensors and the layout of Q4_0.
+
+The `gguf` package dequantises. Its own parser maps the whole file and makes several arrays for each
+piece of the vocabulary, which is too slow for Gemma's.
+"""
 
 import math
 import struct
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 import numpy as np
 
 from gemma_jax.checkpoints.files import parsing
-from gemma_jax.checkpoints.gguf import q4_0
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, in_file
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.ops.weights import Int4
+from gemma_jax.ops.quantize import find_grids, int4_codes, pack, unpack
+from gemma_jax.ops.weights import Int4, Quantized
 
 MAX_HEADER_BYTES = 128 << 20  # Gemma 3's has 7 MB.
 MAX_ITEMS = 1 << 21
@@ -21,6 +24,13 @@ MAX_ITEMS = 1 << 21
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 FLOAT_TYPES = {"F32": FLOAT32, "F16": np.dtype(np.float16), "BF16": BFLOAT16}
+
+# Q4_0 is our int4 in another layout, so codes pass between the two unchanged. A block of 32 weights
+# is a float16 scale and 16 bytes. Byte j has code j in its low half and code j + 16 in its high
+# half, each plus 8.
+_Q4_0_VALUES = 32
+_Q4_0_SCALE_BYTES = 2
+_Q4_0_BYTES = _Q4_0_SCALE_BYTES + _Q4_0_VALUES // 2
 
 
 def read_gguf_file(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -117,7 +127,52 @@ def _tensor(
         return gguf.dequantize(raw.read(rows), kind)
 
     def codes(rows: slice) -> Int4:
-        return q4_0.to_int4(raw.read(rows))
+        return q4_0_to_int4(raw.read(rows))
 
     is_int4 = kind.name == "Q4_0" and len(shape) == 2
     return Tensor(raw.label, shape, FLOAT32, read, 8 * size // values, codes if is_int4 else None)
+
+
+def quantize_q4_0(rows: np.ndarray) -> np.ndarray:
+    """The bytes of float32 rows: on their own grid if they lie on one, or else as in llama.cpp."""
+    import gguf
+
+    groups = rows.reshape(len(rows), -1, _Q4_0_VALUES)
+    on_grid, scales = find_grids(groups)
+    if not on_grid.any():
+        return gguf.quantize(rows, gguf.GGMLQuantizationType.Q4_0)
+    scales = scales.astype(np.float16)
+    if on_grid.all():
+        return _q4_0_blocks(int4_codes(groups, scales), scales)
+    stored = gguf.quantize(rows, gguf.GGMLQuantizationType.Q4_0)
+    stored[on_grid] = _q4_0_blocks(int4_codes(groups[on_grid], scales), scales)
+    return stored
+
+
+def q4_0_to_int4(stored: np.ndarray) -> Int4:
+    """`stored` is the bytes of some rows. The scales stay float16."""
+    blocks = stored.reshape(len(stored), -1, _Q4_0_BYTES)
+    scales: Any = blocks[..., :_Q4_0_SCALE_BYTES].copy().view(np.float16)[..., 0]
+    both = blocks[..., _Q4_0_SCALE_BYTES:]
+    codes: Any = pack(np.concatenate([both & 15, both >> 4], -1).view(np.int8) - 8)
+    return Int4(codes, scales, None, None, FLOAT32)
+
+
+def fits_q4_0(weight: Quantized) -> TypeGuard[Int4]:
+    """Whether it is symmetric int4 with its columns in order, in groups of whole blocks."""
+    if not isinstance(weight, Int4) or weight.zeros is not None or weight.order is not None:
+        return False
+    return weight.shape[1] // weight.scales.shape[1] % _Q4_0_VALUES == 0
+
+
+def int4_to_q4_0(weight: Int4) -> np.ndarray:
+    """The bytes of a weight that Q4_0 can hold. A longer group repeats its scale in each block."""
+    codes = unpack(np.asarray(weight.codes)).reshape(weight.shape[0], -1, _Q4_0_VALUES)
+    scales = np.asarray(weight.scales).astype(np.float16)
+    return _q4_0_blocks(codes, scales.repeat(codes.shape[1] // scales.shape[1], axis=1))
+
+
+def _q4_0_blocks(codes: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    low, high = np.split((codes.astype(np.int8) + 8).view(np.uint8), 2, axis=-1)
+    blocks = np.concatenate([scales[..., None].view(np.uint8), low | (high << 4)], -1)
+    return blocks.reshape(len(blocks), -1)

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, assemble, first_few
-from gemma_jax.checkpoints.families import FAMILIES, Family
-from gemma_jax.checkpoints.families.family import periodic_kinds
+from gemma_jax.checkpoints.families import FAMILIES, Family, periodic_kinds
 from gemma_jax.checkpoints.files import (
     COUNT,
     FLAG,

@@ -20,8 +20,14 @@ from gemma_jax.checkpoints.checkpoint import (
     pieces_without_rows,
 )
 from gemma_jax.checkpoints.families import FAMILIES
-from gemma_jax.checkpoints.gguf import gemma4, q4_0
-from gemma_jax.checkpoints.gguf.file import FLOAT_TYPES, read_gguf_file
+from gemma_jax.checkpoints.gguf import gemma4
+from gemma_jax.checkpoints.gguf.file import (
+    FLOAT_TYPES,
+    fits_q4_0,
+    int4_to_q4_0,
+    quantize_q4_0,
+    read_gguf_file,
+)
 from gemma_jax.checkpoints.gguf.read import (
     DIVISORS,
     GGUF_SAMPLING,
@@ -98,9 +104,9 @@ class GgufWriter:
         """The bytes of some rows."""
         tensor, kind = self.tensors[name], self._kinds[name]
         with np.errstate(all="ignore"):
-            if kind == Kind.Q4_0 and tensor.codes and q4_0.can_hold(kept := tensor.codes(rows)):
+            if kind == Kind.Q4_0 and tensor.codes and fits_q4_0(kept := tensor.codes(rows)):
                 check_finite(tensor, rows, np.asarray(kept.scales))
-                stored = q4_0.from_int4(kept)
+                stored = int4_to_q4_0(kept)
             else:
                 stored = _stored(check_finite(tensor, rows, tensor.read(rows)), kind)
         if _overflowed(stored, kind):
@@ -352,7 +358,7 @@ def _stored(values: np.ndarray, kind: Kind) -> np.ndarray:
     if kind in _FLOATS:
         return values.astype(_FLOATS[kind], copy=False)
     values = values.astype(FLOAT32, copy=False)
-    return q4_0.quantize(values) if kind == Kind.Q4_0 else gguf.quantize(values, kind)
+    return quantize_q4_0(values) if kind == Kind.Q4_0 else gguf.quantize(values, kind)
 
 
 def _overflowed(stored: np.ndarray, kind: Kind) -> bool:

@@ -4,8 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from gemma_jax.checkpoints.families import FAMILIES, Family
-from gemma_jax.checkpoints.families.family import HF_RAMP, periodic_kinds, unsupported
+from gemma_jax.checkpoints.families import FAMILIES, HF_RAMP, Family, periodic_kinds, unsupported
 from gemma_jax.checkpoints.files import (
     COUNT,
     FLAG,

@@ -1,4 +1,4 @@
-"""Quantised Hugging Face folders: their settings, and the weights of bitsandbytes and GPTQ."""
+"""Quantised Hugging Face folders, from bitsandbytes, GPTQ and compressed-tensors."""
 
 import json
 import math
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from gemma_jax.checkpoints.files import (
@@ -16,10 +17,9 @@ from gemma_jax.checkpoints.files import (
     check_settings,
     optional_json,
 )
-from gemma_jax.checkpoints.hf import compressed_tensors
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor, WholeReads
 from gemma_jax.errors import GemmaJaxError, whole_number
-from gemma_jax.ops.quantize import pack
+from gemma_jax.ops.quantize import pack, unpack
 from gemma_jax.ops.weights import Int4, Int8
 
 _METHODS = (None, "bitsandbytes", "gptq", "gguf")  # The last is a label on floats.
@@ -59,6 +59,30 @@ _STATE_KEYS = (
 )
 _DTYPES = {"float32": FLOAT32, "float16": np.dtype(np.float16), "bfloat16": BFLOAT16}
 
+# Google releases Gemma 4's QAT weights in this library's packed int4 (W4A16).
+_COMPRESSED = "compressed-tensors"
+_PACKED = "pack-quantized"
+_CODES_PER_WORD = 8
+# The library adds 8 to each code. Flipping the top bit of each half gives two's complement.
+_TOP_BITS = 0x88
+_W4A16_HINT = "Use a W4A16 release, or the unquantised model."
+
+# Any key that isn't listed must be switched off, such as kv_cache_scheme or input_activations.
+_CONFIG_TYPES = {"config_groups": OBJECT, "format": TEXT, "sparsity_config": OBJECT}
+_CONFIG_NOTES = (
+    *("quant_method", "version", "ignore"),
+    *("quantization_status", "global_compression_ratio"),
+)
+_GROUP_TYPES = {"weights": OBJECT, "format": TEXT}
+_WEIGHT_TYPES = {
+    "num_bits": INTEGER,
+    "type": TEXT,
+    "strategy": TEXT,
+    "group_size": INTEGER,
+    "symmetric": BOOLEAN,
+}
+_WEIGHT_NOTES = ("observer", "observer_kwargs", "actorder", "scale_dtype", "zp_dtype")
+
 
 def read_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     """Return the folder's settings, and refuse any that we don't know. Call it under `parsing`."""
@@ -68,8 +92,8 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
         settings = settings | optional_json(folder / name)
     unnamed = "awq" if "zero_point" in settings else None
     method = settings.get("quant_method") or settings.get("method") or unnamed
-    if method == compressed_tensors.METHOD:
-        compressed_tensors.check_config(folder / "config.json", settings)
+    if method == _COMPRESSED:
+        _check_compressed_config(folder / "config.json", settings)
         return settings
     if method not in _METHODS:
         raise GemmaJaxError(
@@ -85,8 +109,22 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def decode_bitsandbytes(found: dict[str, Tensor]) -> None:
+def dequantize(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
     """Replace each quantised weight in `found`, and its companions, by the matrix it stands for."""
+    _decode_bitsandbytes(found)
+    if settings.get("quant_method") == _COMPRESSED:
+        _decode_compressed_tensors(found, settings)
+    else:
+        _decode_gptq(found, settings)
+    for key, tensor in found.items():
+        if key.endswith((".weight_packed", ".weight_scale")):
+            raise GemmaJaxError(
+                f"{tensor.label} is quantised by {_COMPRESSED}, FP8 or ModelOpt, but no "
+                f"config.json beside it describes it as {_PACKED} int4. {_W4A16_HINT}"
+            )
+
+
+def _decode_bitsandbytes(found: dict[str, Tensor]) -> None:
     for key in list(found):
         if ".quant_state.bitsandbytes__" in key:
             weight = key.partition(".quant_state.")[0]
@@ -173,22 +211,19 @@ def _block_scales(
     return scales
 
 
-def decode_gptq(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
-    """Replace each packed weight in `found`, and its companions, by the matrix it stands for."""
-    if settings.get("quant_method") == compressed_tensors.METHOD:  # Its `format` isn't GPTQ's.
-        return
+def _decode_gptq(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
     layout = str(_setting(settings, "checkpoint_format", "format") or "gptq").lower()
     if settings.get("is_marlin_format"):
         layout = "marlin"
     if layout not in ("gptq", "gptq_v2"):
-        raise _unsupported(f"the {layout} layout")
+        raise _unsupported_gptq(f"the {layout} layout")
     whole_reads = WholeReads()
     for module in [key.removesuffix(".qweight") for key in found if key.endswith(".qweight")]:
         if f"{module}.qzeros" not in found:
-            raise _unsupported("no qzeros, as in the earliest GPTQ-for-LLaMa")
+            raise _unsupported_gptq("no qzeros, as in the earliest GPTQ-for-LLaMa")
         # AWQ has the same names, but packs its codes along the outputs, as it does its zeros.
         if found[f"{module}.qweight"].shape[-1] == found[f"{module}.qzeros"].shape[-1]:
-            raise _unsupported("AWQ's layout")
+            raise _unsupported_gptq("AWQ's layout")
         if f"{module}.bias" in found and not found[f"{module}.bias"].whole().any():
             del found[f"{module}.bias"]  # Old writers add zeros to layers that have no bias.
         matrix = _GptqMatrix(found, module, layout, settings, whole_reads)
@@ -215,7 +250,7 @@ class _GptqMatrix:
         bits = 32 * self.qzeros.shape[-1] / rows
         if bits not in (4, 8) or self.qweight.dtype != np.int32:
             bits = _setting(settings, "bits", "wbits", "w_bit") or bits
-            raise _unsupported(f"{bits} bits, packed in {self.qweight.dtype}")
+            raise _unsupported_gptq(f"{bits} bits, packed in {self.qweight.dtype}")
         self.bits = int(bits)
         columns = self.qweight.shape[0] * 32 // self.bits
         self.shape = (rows, columns)
@@ -310,8 +345,95 @@ def _setting(settings: dict[str, Any], *spellings: str) -> Any:
     return next((settings[key] for key in spellings if key in settings), None)
 
 
-def _unsupported(what: str) -> GemmaJaxError:
+def _unsupported_gptq(what: str) -> GemmaJaxError:
     return GemmaJaxError(
         f"This GPTQ checkpoint has {what}. Only 4 and 8 bits, packed in int32 as gptq or gptq_v2, "
         "are supported. Use such a release, or the unquantised model."
     )
+
+
+def _check_compressed_config(path: Path, settings: dict[str, Any]) -> None:
+    """Raise an error unless the `quantization_config` in `path` is of packed int4 weights alone."""
+    where = f"The {_COMPRESSED} config in {path}"
+
+    def require(key: str, value: object, *supported: object) -> None:
+        if value not in supported:
+            raise GemmaJaxError(
+                f"{where} sets {key} to {value!r:.60}, which gemma-jax doesn't read. {_W4A16_HINT}"
+            )
+
+    require("format", settings.get("format"), _PACKED)
+    check_settings(where, settings, _CONFIG_TYPES, _CONFIG_NOTES, _W4A16_HINT)
+    sparsity = settings.get("sparsity_config") or {}
+    require("the sparsity format", sparsity.get("format"), None, "dense")
+    for group in settings["config_groups"].values():
+        check_settings(where, group, _GROUP_TYPES, ["targets"], _W4A16_HINT)
+        require("format", group.get("format"), None, _PACKED)
+        weights = group["weights"]
+        require("num_bits", weights.get("num_bits"), 4)
+        require("type", weights.get("type"), None, "int")
+        require("strategy", weights.get("strategy"), "group", "channel")
+        check_settings(where, weights, _WEIGHT_TYPES, _WEIGHT_NOTES, _W4A16_HINT)
+
+
+def _decode_compressed_tensors(found: dict[str, Tensor], settings: dict[str, Any]) -> None:
+    schemes = [group["weights"] for group in settings["config_groups"].values()]
+    for key in [key for key in found if key.endswith(".weight_packed")]:
+        weight = key.removesuffix("_packed")
+        found[weight] = _compressed_matrix(found, weight, schemes)
+
+
+def _compressed_matrix(found: dict[str, Tensor], key: str, schemes: list[dict[str, Any]]) -> Tensor:
+    packed = found.pop(f"{key}_packed")
+
+    def companion(part: str) -> Tensor:
+        if f"{key}_{part}" not in found:
+            raise GemmaJaxError(f"{packed.label} has no weight_{part}. The file is incomplete.")
+        return found.pop(f"{key}_{part}")
+
+    if f"{key}_g_idx" in found:
+        raise GemmaJaxError(
+            f"{packed.label} has its groups in activation order (weight_g_idx), which "
+            f'gemma-jax reads only from GPTQ. Quantise with actorder="weight". {_W4A16_HINT}'
+        )
+    height, width = map(int, companion("shape").expect(2).whole())
+    packed.expect(height, math.ceil(width / _CODES_PER_WORD), dtype=np.int32)
+    scales = companion("scale")
+    groups = scales.shape[-1]
+    scales.expect(height, groups)
+    size = width // max(groups, 1)
+
+    def group_size(scheme: dict[str, Any]) -> int:
+        return width if scheme["strategy"] == "channel" else min(scheme["group_size"], width)
+
+    matching = [each for each in schemes if group_size(each) == size]
+    is_float = jnp.issubdtype(scales.dtype, jnp.floating)
+    if not matching or not is_float or size * groups != width or size % 2:
+        raise GemmaJaxError(
+            f"{scales.label} is {scales.dtype} {list(scales.shape)}, which doesn't fit {width:,} "
+            "columns in the config's groups. The file is damaged, or the config is another model's."
+        )
+    zero_points = None
+    if f"{key}_zero_point" in found or not any(each.get("symmetric", True) for each in matching):
+        words = math.ceil(height / _CODES_PER_WORD)
+        zero_points = companion("zero_point").expect(words, groups, dtype=np.int32)
+
+    def read(rows: slice) -> Int4:
+        codes = _signed(packed.read(rows))[:, : width // 2].reshape(-1, groups, size // 2)
+        zeros = _compressed_zeros(zero_points, rows) if zero_points else None
+        leaves: list[Any] = [codes, scales.read(rows), zeros, None]
+        return Int4(*leaves, dtype=FLOAT32)  # type: ignore[misc]
+
+    return Tensor.from_codes(packed.label, (height, width), "int4", read)
+
+
+def _compressed_zeros(zero_points: Tensor, rows: slice) -> np.ndarray:
+    """[rows, groups]. They are packed along the rows, where the codes are along the columns."""
+    first, skipped = divmod(rows.start, _CODES_PER_WORD)
+    words = zero_points.read(slice(first, math.ceil(rows.stop / _CODES_PER_WORD)))
+    return unpack(_signed(words.T)).T[skipped : skipped + rows.stop - rows.start]
+
+
+def _signed(words: np.ndarray) -> np.ndarray:
+    """Rows of the library's int32 words, as the bytes of `Int4.codes`."""
+    return np.ascontiguousarray(words).view(np.uint8) ^ _TOP_BITS

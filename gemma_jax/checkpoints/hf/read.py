@@ -3,20 +3,13 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, TowerSource, assemble, first_few
 from gemma_jax.checkpoints.files import file_kind, first_bytes, optional_json, parsing, read_json
-from gemma_jax.checkpoints.hf.compressed_tensors import decode_compressed_tensors
 from gemma_jax.checkpoints.hf.config import config_from_json, hf_sampling, hf_stop_ids
-from gemma_jax.checkpoints.hf.quantized import (
-    decode_bitsandbytes,
-    decode_gptq,
-    read_quantization,
-    scaled_int8,
-)
-from gemma_jax.checkpoints.hf.safetensors_file import read_safetensors
-from gemma_jax.checkpoints.hf.torch_file import read_torch
+from gemma_jax.checkpoints.hf.containers import read_safetensors, read_torch
+from gemma_jax.checkpoints.hf.quantized import dequantize, read_quantization, scaled_int8
 from gemma_jax.checkpoints.shapes import Shapes, config_for
 from gemma_jax.checkpoints.sources import shard_names
 from gemma_jax.checkpoints.tensor import Tensor, same_values
@@ -105,13 +98,6 @@ def stored_keys(path: Path) -> list[str]:
         return list(read_tensors(path))
     with parsing(path):
         return list(read_json(path)["weight_map"])
-
-
-def dequantize(found: dict[str, Tensor], quantization: dict[str, Any]) -> None:
-    """Replace each quantised weight's codes and scales by the one tensor that they stand for."""
-    decode_bitsandbytes(found)
-    decode_gptq(found, quantization)
-    decode_compressed_tensors(found, quantization)
 
 
 def _origin(path: Path, keys: list[str], multimodal: bool) -> Origin:

@@ -16,8 +16,8 @@ import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import TowerSource, first_few
 from gemma_jax.checkpoints.files import MAX_JSON_BYTES, first_bytes, parsing, read_json
-from gemma_jax.checkpoints.hf.quantized import read_quantization
-from gemma_jax.checkpoints.hf.read import dequantize, read_tensors, stored_keys
+from gemma_jax.checkpoints.hf.quantized import dequantize, read_quantization
+from gemma_jax.checkpoints.hf.read import read_tensors, stored_keys
 from gemma_jax.checkpoints.peft.config import NARROWING, is_targeted
 from gemma_jax.checkpoints.peft.merge import changed_tensor
 from gemma_jax.checkpoints.peft.read import Adapter, Module

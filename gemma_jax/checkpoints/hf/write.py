@@ -15,7 +15,7 @@ from gemma_jax.checkpoints.checkpoint import (
 )
 from gemma_jax.checkpoints.files import write_json
 from gemma_jax.checkpoints.hf.config import config_from_hf, config_to_hf, multimodal_config
-from gemma_jax.checkpoints.hf.safetensors_file import write_safetensors
+from gemma_jax.checkpoints.hf.containers import write_safetensors
 from gemma_jax.checkpoints.hf.towers import Towers
 from gemma_jax.checkpoints.stream import Block
 from gemma_jax.checkpoints.tensor_names import hf_key, stored_shape

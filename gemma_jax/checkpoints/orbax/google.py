@@ -1,18 +1,30 @@
-"""Google's Orbax checkpoints: flat, nested, stacked, or inside a training run's state."""
+"""Google's Orbax checkpoints: flat, nested, stacked, or inside a training run's state.
+
+A LoRA from Google's `gemma` library is read as the PEFT adapter that computes the same thing. The
+library keeps two factors beside each einsum: `a` has the input axes and then the rank, and `b` has
+the rank and then the output axes. It adds their product with no scale. A checkpoint holds them
+alone (`peft.split_params`) or among the base's weights.
+"""
 
 import dataclasses
 import math
 import re
+import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, assemble
+import jax.numpy as jnp
+import numpy as np
+
+from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, assemble, first_few
 from gemma_jax.checkpoints.files import parsing
-from gemma_jax.checkpoints.orbax.arrays import Arrays
+from gemma_jax.checkpoints.orbax.arrays import Arrays, find_orbax
+from gemma_jax.checkpoints.peft.config import LORA_MODULES, SETTINGS
+from gemma_jax.checkpoints.peft.read import Adapter, Module
 from gemma_jax.checkpoints.shapes import Shapes, config_for
 from gemma_jax.checkpoints.tensor import Tensor
 from gemma_jax.config import MAX_LAYERS, ModelConfig
-from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.errors import GemmaJaxError, Option, warn
 
 
 class Layout(NamedTuple):
@@ -24,7 +36,7 @@ class Layout(NamedTuple):
 
 
 _QUERY, _KEY, _VALUE = "attention.query", "attention.key", "attention.value"
-LAYER = {
+_LAYER = {
     "attn.qkv_einsum": Layout((_QUERY, _KEY, _VALUE), (0, 2, 1), 2),
     "attn.q_einsum": Layout((_QUERY,), (0, 2, 1), 2),
     "attn.kv_einsum": Layout((_KEY, _VALUE), (0, 2, 1), 2),
@@ -38,18 +50,24 @@ LAYER = {
     "pre_ffw_norm": Layout(("pre_mlp_norm",)),
     "post_ffw_norm": Layout(("post_mlp_norm",)),
 }
-VISION = re.compile(r"SigLiPFromPatches_0|vision_encoder|embedder\.(_LoRAEinsum_)?mm_")
-LORA_FACTOR = re.compile(r"(?P<einsum>.+)\.lora\.(?P<factor>\w+)")
+_VISION = re.compile(r"SigLiPFromPatches_0|vision_encoder|embedder\.(_LoRAEinsum_)?mm_")
+_LORA_FACTOR = re.compile(r"(?P<einsum>.+)\.lora\.(?P<factor>\w+)")
 
 _QUERY_EINSUM = re.compile(r"(layer_|stacked_layers\.).*\.q(kv)?_einsum")
 _MODEL = {"embedder.input_embedding": "embedding", "final_norm": "final_norm"}
 _IN_LAYER = re.compile(r"(?:layer_(\d+)|stacked_layers\.attention_type_(\d+))\.(.+)")
+# The library names the wrapper in one way for attention's einsums, and in another for the MLP's.
+_WRAPPED_EINSUM = re.compile(
+    r"layer_(\d+)\.(?:(attn\.\w+_einsum)\._LoRAEinsum_0|mlp\._LoRAEinsum_(gating_einsum|linear))"
+)
+_BFLOAT16_STEP = 2.0**-7
+_NEAR_ZERO = 1e-6  # Covers float16's subnormals, and the 1 that GGUF adds to a norm's weight.
 
 
 def read_google(folder: Path, given: ModelConfig | None) -> Checkpoint:
     """The text model, without any LoRA: `read_google_lora` reads that as an adapter."""
     arrays = Arrays(folder)
-    names, found = parameter_names(arrays), read_weights(arrays)
+    names, found = _parameter_names(arrays), _read_weights(arrays)
     if not found:
         raise GemmaJaxError(
             f"{folder} holds a LoRA but not its base. Name the base as the source, and this "
@@ -71,19 +89,19 @@ def read_google(folder: Path, given: ModelConfig | None) -> Checkpoint:
         # The query projection keeps its heads apart, so its last axis is one head.
         query = next(path for path in names if _QUERY_EINSUM.fullmatch(path))
         config = config_for(shapes, vocab_size, given, arrays.open(names[query]).shape[-1])
-    origin = Origin(skipped_towers=any(map(VISION.search, names)))
+    origin = Origin(skipped_towers=any(map(_VISION.search, names)))
     return dataclasses.replace(assemble(config, found, lambda name: name), origin=origin)
 
 
-def read_weights(arrays: Arrays) -> dict[str, Tensor]:
+def _read_weights(arrays: Arrays) -> dict[str, Tensor]:
     """The text model's tensors, by our names. There are none if it holds only a LoRA's factors."""
-    names = parameter_names(arrays)
-    if names and all(map(LORA_FACTOR.fullmatch, names)):
+    names = _parameter_names(arrays)
+    if names and all(map(_LORA_FACTOR.fullmatch, names)):
         return {}
     names = {
         path: name
         for path, name in names.items()
-        if not VISION.search(path) and not LORA_FACTOR.fullmatch(path)
+        if not _VISION.search(path) and not _LORA_FACTOR.fullmatch(path)
     }
     if "embedder.input_embedding" not in names:
         raise GemmaJaxError(
@@ -100,10 +118,10 @@ def read_weights(arrays: Arrays) -> dict[str, Tensor]:
     return found
 
 
-def parameter_names(arrays: Arrays) -> dict[str, str]:
+def _parameter_names(arrays: Arrays) -> dict[str, str]:
     """Each parameter's array name, by its `_path`. An optimizer's state is left out."""
     # No shape shows that a pair of factors was lost in a copy. Listed here, it fails to open.
-    factors = filter(LORA_FACTOR.fullmatch, arrays.listed_names())
+    factors = filter(_LORA_FACTOR.fullmatch, arrays.listed_names())
     names = {_path(name): name for name in (*factors, *arrays.drivers)}
     in_state = [path for path in names if path.startswith("params.")]
     return {path.removeprefix("params."): names[path] for path in in_state or names}
@@ -118,12 +136,12 @@ def _layer_tensors(
     arrays: Arrays, path: str, name: str, period: int, width: int
 ) -> dict[str, Tensor]:
     match = _IN_LAYER.fullmatch(path)
-    if not match or match[3] not in LAYER:
+    if not match or match[3] not in _LAYER:
         raise GemmaJaxError(
             f"The model has no place for the array {name} in {arrays.folder}. It is a variant of "
             "Gemma (quantised, or of another generation) that we don't read in this format."
         )
-    parts, axes, out_axes = LAYER[match[3]]
+    parts, axes, out_axes = _LAYER[match[3]]
     array = arrays.open(name)
     if match[3] == "mlp.gating_einsum" and array.shape[-2] != width:
         axes = (0, 1)  # Gemma 2 9B and later store it the other way round.
@@ -148,4 +166,115 @@ def _reshaped(arrays: Arrays, label: str, view: Any, out_axes: int) -> Tensor:
     dtype = view.dtype.numpy_dtype
     return Tensor(
         label, shape, dtype, lambda rows: arrays.read_once(label, view).reshape(shape)[rows]
+    )
+
+
+def find_google_lora(path: Path) -> Adapter | None:
+    """The LoRA in the Orbax checkpoint at `path`, or None if there is no such checkpoint."""
+    folder = None if (path / SETTINGS).exists() else find_orbax(path)
+    if folder is None:
+        return None
+    if adapter := read_google_lora(folder):
+        return adapter
+    raise GemmaJaxError(
+        f"{path} is an Orbax checkpoint with no LoRA factors. If it is a whole model, name it as "
+        "the source."
+    )
+
+
+def read_google_lora(folder: Path) -> Adapter | None:
+    """The LoRA in an Orbax checkpoint, or None if it has no factors for the text model."""
+    arrays = Arrays(folder)
+    factors: dict[str, dict[str, str]] = {}
+    for path, name in _parameter_names(arrays).items():
+        if match := _LORA_FACTOR.fullmatch(path):
+            factors.setdefault(match["einsum"], {})[match["factor"]] = name
+    in_tower = [factors.pop(einsum) for einsum in list(factors) if _VISION.search(einsum)]
+    if any("b" in pair and arrays.tensor(pair["b"]).whole().any() for pair in in_tower):
+        warn(
+            f"The LoRA in {folder} also trains the vision tower or its projector. Those factors "
+            "are left out, which changes nothing for text."
+        )
+    if not factors:
+        return None
+
+    modules: dict[str, Module] = {}
+    with parsing(folder):
+        for einsum, names in factors.items():
+            modules |= _lora_modules(arrays, einsum, names)
+    ranks = {key: module.a.shape[0] for key, module in modules.items() if module.a}
+    rank = statistics.mode(ranks.values())
+    other_ranks = {key: each for key, each in ranks.items() if each != rank}
+    # PEFT's scale is alpha / rank.
+    settings = {
+        "r": rank,
+        "lora_alpha": rank,
+        "rank_pattern": other_ranks,
+        "alpha_pattern": other_ranks,
+    }
+    return Adapter(folder, settings, modules)
+
+
+def check_same_base(checkpoint: Checkpoint, adapter: Adapter) -> None:
+    """Refuse to take only the factors of a checkpoint whose other weights aren't this base's.
+
+    They differ if the base is the wrong one, or if training updated more than the factors.
+    """
+    if (adapter.folder / SETTINGS).exists() or adapter.folder in checkpoint.files[:1]:
+        return
+    saved = _read_weights(Arrays(adapter.folder))
+    different = []
+    for name in sorted(saved.keys() & checkpoint.tensors.keys()):
+        ours = checkpoint.tensors[name].base or checkpoint.tensors[name]
+        if not ours.bits and not _same_in_bfloat16(saved[name], ours):
+            different.append(name)
+    if different:
+        raise GemmaJaxError(
+            f"{adapter.folder} holds a whole model beside its LoRA, and its weights differ from "
+            f"this base's in {first_few(different)}. So the factors alone wouldn't give the model "
+            "that was trained. Use the base that it was trained on, or name it as the source, "
+            "with no ",
+            Option("adapter"),
+            ".",
+        )
+
+
+def _lora_modules(arrays: Arrays, einsum: str, names: dict[str, str]) -> dict[str, Module]:
+    """One for each projection that the einsum computes. Fused projections share their `a`."""
+    match = _WRAPPED_EINSUM.fullmatch(einsum)
+    layout = _LAYER.get(match[2] or f"mlp.{match[3]}") if match else None
+    if not match or not layout:
+        raise GemmaJaxError(
+            f"{arrays.folder} has LoRA factors on {einsum}, which Gemma 1 to 3 don't have. Add "
+            "their product to the weights in the program that trained them, and save those."
+        )
+    if names.keys() != {"a", "b"}:
+        raise GemmaJaxError(
+            f"{arrays.folder} should have the LoRA factors a and b for {einsum}, but has "
+            f"{first_few(names)}. Save it again."
+        )
+    a, b = (arrays.tensor(names[factor]).whole() for factor in "ab")
+    rank = a.shape[-1]
+    are_floats = all(jnp.issubdtype(factor.dtype, jnp.floating) for factor in (a, b))
+    if not are_floats or min(a.ndim, b.ndim) < 2 or len(b) != rank:
+        raise ValueError(f"{einsum} has factors {a.dtype} {a.shape} and {b.dtype} {b.shape}")
+    lora_a = Tensor.from_array(names["a"], a.reshape(-1, rank).T.copy())
+    b = b.reshape(rank, len(layout.parts), -1)
+    modules = {}
+    for index, part in enumerate(layout.parts):
+        block = "mlp" if part.startswith("mlp.") else "self_attn"
+        key = f"layers.{match[1]}.{block}.{LORA_MODULES[part]}"
+        lora_b = Tensor.from_array(names["b"], b[:, index].T.copy())
+        modules[key] = Module(f"model.{key}", a=lora_a, b=lora_b)
+    return modules
+
+
+def _same_in_bfloat16(first: Tensor, second: Tensor) -> bool:
+    """Over the rows that both have, since Hugging Face's Gemma 3 pads its embedding."""
+    if first.shape[1:] != second.shape[1:]:
+        return False
+    shorter = min(first, second, key=lambda tensor: tensor.shape[0])
+    return all(
+        np.allclose(first.floats(rows), second.floats(rows), _BFLOAT16_STEP, _NEAR_ZERO)
+        for rows in shorter.blocks()
     )

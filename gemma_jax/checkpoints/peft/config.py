@@ -5,7 +5,7 @@ PEFT warns of an unknown key in its config, where it would also outlive the tens
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,6 @@ from gemma_jax.checkpoints.files import (
     parsing,
     read_json,
 )
-from gemma_jax.checkpoints.peft.experts import PARAMETERS
 from gemma_jax.checkpoints.tensor_names import unwrapped
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.errors import GemmaJaxError, Option
@@ -119,6 +118,12 @@ _INITS_THAT_KEEP_THE_BASE = (
 )
 _INITS_THAT_CHANGE_IT = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _HINT = "Merge it with PEFT's merge_and_unload(), and load the result."
+
+# PEFT reaches Gemma 4's experts with `target_parameters`. Their matrices are parameters of one
+# module, which it wraps once for each, in this order. The keys show only how deep a wrapper lies:
+# "experts" is the outer one, and "experts.base_layer" the inner.
+_EXPERTS = ("gate_up_proj", "down_proj")
+_EXPERTS_WRAPPER = re.compile(r"(.*\.experts)((?:\.base_layer)*)")
 
 
 def split_key(key: str) -> tuple[str, str | None]:
@@ -219,10 +224,10 @@ def read_settings(folder: Path) -> dict[str, Any]:
     harmless = " ".join(_HARMLESS.values()).split()
     check_settings(folder / SETTINGS, settings, _READ, harmless, _HINT)
     for target in settings.get("target_parameters") or []:
-        if not str(target).endswith(PARAMETERS):
+        if not str(target).endswith(_EXPERTS):
             raise GemmaJaxError(
                 f"The adapter {folder} sets target_parameters to {target!r:.100}. Of those, only "
-                f"the experts' {' and '.join(PARAMETERS)} can be merged here. {_HINT}"
+                f"the experts' {' and '.join(_EXPERTS)} can be merged here. {_HINT}"
             )
     init = str(settings.get("init_lora_weights")).lower()
     if init.startswith(_INITS_THAT_CHANGE_IT):
@@ -273,3 +278,21 @@ def matches(names: str | list[str], path: str) -> bool:
     if isinstance(names, str):
         return bool(re.fullmatch(names, path))
     return any(f".{path}".endswith(f".{name}") for name in names)
+
+
+def parameter_path(path: str, targets: list[str]) -> str:
+    """The experts' parameter that the wrapper at `path` adapts. Any other path stays as it is."""
+    if not (match := _EXPERTS_WRAPPER.fullmatch(path)):
+        return path
+    endings = tuple(f".{target}" for target in targets)
+    paths = [f"{match[1]}.{name}" for name in reversed(_EXPERTS)]
+    outer_first = [each for each in paths if f".{each}".endswith(endings)]
+    depth = match[2].count(".")
+    return outer_first[depth] if depth < len(outer_first) else path
+
+
+def wrapper_path(path: str, adapted: Container[str]) -> str:
+    """The reverse of `parameter_path`, given the paths of all that is adapted."""
+    module, _, name = path.rpartition(".")
+    is_inner = name == _EXPERTS[0] and f"{module}.{_EXPERTS[1]}" in adapted
+    return f"{module}.base_layer" if is_inner else module

@@ -18,7 +18,7 @@ from gemma_jax.checkpoints.checkpoint import (
 from gemma_jax.checkpoints.families import FAMILIES
 from gemma_jax.checkpoints.files import optional_json, parsing
 from gemma_jax.checkpoints.hf.config import hf_sampling, hf_stop_ids
-from gemma_jax.checkpoints.orbax.google_lora import check_same_base, find_google_lora
+from gemma_jax.checkpoints.orbax.google import check_same_base, find_google_lora
 from gemma_jax.checkpoints.peft.config import WEIGHT_FILES, is_copied, token_ids
 from gemma_jax.checkpoints.peft.read import (
     Adapter,

@@ -1,13 +1,14 @@
-"""Reading a PEFT adapter: its tensors by module, checked against what its config targets."""
+"""Reading a PEFT adapter: its tensors by module, checked against its config, and their values."""
 
-import dataclasses
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few
 from gemma_jax.checkpoints.files import file_kind, file_names, parsing
@@ -20,12 +21,12 @@ from gemma_jax.checkpoints.peft.config import (
     is_copied,
     is_targeted,
     matches,
+    parameter_path,
     read_precision,
     read_settings,
     split_key,
     split_tower_key,
 )
-from gemma_jax.checkpoints.peft.experts import parameter_path
 from gemma_jax.checkpoints.tensor import Tensor, same_values
 from gemma_jax.checkpoints.tensor_names import (
     hf_module,
@@ -38,6 +39,7 @@ from gemma_jax.checkpoints.tensor_names import (
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError, real_number, whole_number
+from gemma_jax.model.params import tensor_specs
 from gemma_jax.ops.weights import Role
 
 # A multimodal model's layers, in transformers 4 and 5. A config may be older than its tensors.
@@ -73,7 +75,7 @@ class Adapter:
     settings: dict[str, Any]
     modules: dict[str, Module]  # The text model's, by `plain_key` of the path.
     base_precision: Precision | None = None
-    towers: dict[str, Module] = dataclasses.field(default_factory=dict)  # By `tower_key`.
+    towers: dict[str, Module] = field(default_factory=dict)  # By `tower_key`.
 
     @property
     def base_hint(self) -> str:
@@ -109,14 +111,14 @@ def read_adapter(path: Path) -> Adapter:
     towers: dict[str, Module] = {}
     weights = _weight_file(path, folder)
     for key, tensor in read_tensors(weights, "all").items():
-        field: str | None
+        part: str | None
         if is_text(key):
-            name, field = split_key(key)
+            name, part = split_key(key)
             name = parameter_path(name, settings.get("target_parameters") or [])
             module = modules.setdefault(plain_key(name), Module(name))
         elif is_tower(key):
-            name, field = split_tower_key(key)
-            is_whole = field in ("replacement", "original")
+            name, part = split_tower_key(key)
+            is_whole = part in ("replacement", "original")
             weight = tower_key(name if is_whole else f"{name}.weight")
             module = towers.setdefault(weight, Module(name))
             if not is_whole:
@@ -124,14 +126,14 @@ def read_adapter(path: Path) -> Adapter:
         else:
             continue
         # With save_embedding_layers, PEFT writes a trained copy twice, under two names.
-        earlier = getattr(module, field) if field else None
+        earlier = getattr(module, part) if part else None
         clashes = earlier is not None and not same_values(earlier, tensor)
-        if not field or clashes or not jnp.issubdtype(tensor.dtype, jnp.floating):
+        if not part or clashes or not jnp.issubdtype(tensor.dtype, jnp.floating):
             raise GemmaJaxError(
                 f"The adapter {folder} has a tensor that we would leave unused: {key}. Merge it "
                 "with PEFT's merge_and_unload(), and load the result."
             )
-        setattr(module, field, tensor)
+        setattr(module, part, tensor)
     if not modules and not towers:
         raise GemmaJaxError(
             f"The adapter {folder} has no tensors for a model, so it matches nothing. It may "
@@ -236,3 +238,63 @@ def _needs_factors(settings: dict[str, Any], role: Role, path: str) -> bool:
     if role != "table" or settings.get("ensure_weight_tying"):
         return False
     return isinstance(settings.get("target_modules"), list) and is_targeted(settings, path)
+
+
+@dataclass(frozen=True)
+class Update:
+    """What an adapter holds for one tensor. For plain LoRA that is `scale * b @ a`."""
+
+    parts: dict[str, np.ndarray]  # By the names of `Module`'s fields.
+    scale: float | None  # None where it has no factors.
+
+
+@dataclass(frozen=True)
+class AdapterState:
+    """All of a model's adapter but its unmerged factors, kept so that it can be written again."""
+
+    settings: dict[str, Any] = field(default_factory=dict)
+    merged: dict[str, Update] = field(default_factory=dict)  # By tensor name.
+    history: tuple[dict[str, Any], ...] = ()  # What merging it adds to a model's history.
+    base_precision: Precision | None = None  # A `merged` tensor no longer shows it.
+
+
+def low_rank_factors(config: ModelConfig, adapters: Sequence[Adapter]) -> dict[str, Update]:
+    """For each matrix to which the adapters only add products: a [rank, in] and b [out, rank].
+
+    `apply_adapter` must have found that they fit.
+    """
+    factors = {}
+    for name, spec in tensor_specs(config).items():
+        found = [(each, module) for each in adapters if (module := each.module_for(config, name))]
+        only_products = all(module.parts.keys() == {"a", "b"} for _, module in found)
+        if found and only_products and spec.role == "matrix":
+            factors[name] = _joined([_read_update(adapter, module) for adapter, module in found])
+    return factors
+
+
+def _joined(updates: list[Update]) -> Update:
+    """A sum of low-rank products is one product, of the sum of their ranks."""
+    if len(updates) == 1:
+        return updates[0]
+    a = np.concatenate([each.parts["a"].astype(np.float32) for each in updates], 0)
+    b = np.concatenate([each.parts["b"] * np.float32(each.scale) for each in updates], 1)
+    return Update({"a": a, "b": b}, 1.0)
+
+
+def other_updates(
+    config: ModelConfig, adapter: Adapter, unmerged: Container[str]
+) -> dict[str, Update]:
+    """What isn't in `unmerged`. It is read now, since a trainer may delete or rewrite it."""
+    names = [name for name in tensor_specs(config) if name not in unmerged]
+    modules = {name: adapter.module_for(config, name) for name in names}
+    return {name: _read_update(adapter, module) for name, module in modules.items() if module}
+
+
+def _read_update(adapter: Adapter, module: Module) -> Update:
+    parts = {part: tensor.whole() for part, tensor in module.parts.items()}
+    if not all(np.isfinite(values).all() for values in parts.values()):
+        raise GemmaJaxError(
+            f"The adapter {adapter.folder} holds NaN or infinity in {module.path}. The file is "
+            "damaged, or training diverged or overflowed float16: use an earlier checkpoint."
+        )
+    return Update(parts, adapter.scale(module) if module.a else None)

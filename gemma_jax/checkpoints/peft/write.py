@@ -13,16 +13,16 @@ from gemma_jax.checkpoints.atomic import replace_entries, sole_writer
 from gemma_jax.checkpoints.checkpoint import Origin, first_few
 from gemma_jax.checkpoints.destination import already_exists, output_path, writing
 from gemma_jax.checkpoints.hf import sentence_transformers
-from gemma_jax.checkpoints.hf.safetensors_file import write_safetensors
+from gemma_jax.checkpoints.hf.containers import write_safetensors
 from gemma_jax.checkpoints.peft.config import (
     NARROWING,
     SAFETENSORS,
     SETTINGS,
     WEIGHT_FILES,
     Precision,
+    wrapper_path,
 )
-from gemma_jax.checkpoints.peft.experts import wrapper_path
-from gemma_jax.checkpoints.peft.factors import Update
+from gemma_jax.checkpoints.peft.read import Update
 from gemma_jax.checkpoints.sources import CONFIG_FILES, Source
 from gemma_jax.checkpoints.tensor import FLOAT32
 from gemma_jax.checkpoints.tensor_names import hf_key, hf_module, plain_key

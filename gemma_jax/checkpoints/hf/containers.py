@@ -1,13 +1,19 @@
-"""The zip that `torch.save` writes, read without torch. Its pickle can only describe tensors."""
+"""The two containers of a state dictionary, read a block of rows at a time.
+
+The safetensors library only checks a file's header. The zip that `torch.save` writes is read
+without torch, and its pickle can only describe tensors.
+"""
 
 import collections
 import io
+import json
 import math
 import pickle
 import pickletools
 import re
 import struct
 import zipfile
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +22,16 @@ import numpy as np
 from gemma_jax.checkpoints.tensor import BFLOAT16, Tensor, in_file, read_values
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.errors import GemmaJaxError
+
+_DTYPES = {
+    "BF16": BFLOAT16,
+    "BOOL": np.dtype(bool),
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "C64": np.dtype(np.complex64),
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 MAX_PICKLE_BYTES = 16 << 20  # Gemma 3 27B's would be 0.2 MB.
 
@@ -40,6 +56,57 @@ _TRAINER_METADATA = re.compile(
     r"|numpy\.(dtype|ndarray|_?core\.multiarray\.(scalar|_reconstruct))|[\w.]+\.AttributeDict"
     r"|typing\.Any|omegaconf\.[\w.]+"
 )
+
+
+def read_safetensors(path: Path) -> dict[str, Tensor]:
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+    except (safetensors.SafetensorError, OSError) as error:
+        raise GemmaJaxError(
+            f"{path} is truncated or damaged ({error}). Download or copy it again."
+        ) from error
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"].startswith("F8"):
+            raise GemmaJaxError(
+                f"{name} in {path} is quantised to FP8 ({entry['dtype']}), which gemma-jax doesn't "
+                "read. Use the model's bfloat16 release."
+            )
+        if entry["dtype"] not in _DTYPES:
+            raise GemmaJaxError(
+                f"{name} in {path} is stored as {entry['dtype']}, which isn't supported. "
+                "Use the model's bfloat16 release."
+            )
+        offset = 8 + length + entry["data_offsets"][0]
+        tensors[name] = in_file(name, path, offset, tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+    return tensors
+
+
+def write_safetensors(
+    path: Path,
+    shapes: dict[str, tuple[int, ...]],
+    dtype: np.dtype,
+    blocks: Iterable[np.ndarray],
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """`blocks` are the rows of the tensors in `shapes`, in order."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    end = 0
+    for name, shape in shapes.items():
+        start = end
+        end += math.prod(shape) * dtype.itemsize
+        header[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for block in blocks:
+            file.write(np.ascontiguousarray(block).view(np.uint8).data)
 
 
 class _View(NamedTuple):
