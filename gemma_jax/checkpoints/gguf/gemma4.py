@@ -17,6 +17,16 @@ KEYS = (  # Those that only Gemma 4 has.
     r"attention\.((key|value)_length_swa|shared_kv_layers)|rope\.dimension_count_swa"
     r"|embedding_length_per_layer_input|expert_(count|used_count|feed_forward_length)"
 )
+# Our name for each size that only Gemma 4 has, and GGUF's key for it.
+SIZES = {
+    "shared_layers": "attention.shared_kv_layers",
+    "layer_input_width": "embedding_length_per_layer_input",
+}
+EXPERT_SIZES = {
+    "num_experts": "expert_count",
+    "experts_per_token": "expert_used_count",
+    "expert_width": "expert_feed_forward_length",
+}
 _NO_ROTATION = 1e30  # A divisor that keeps RoPE from rotating a pair.
 
 
@@ -46,17 +56,14 @@ def config_fields(stored: Fields, found: dict[str, Tensor]) -> Fields:
         "global_kv_heads": global_kv_heads,
         "mlp_width": mlp_width,
         "shared_mlp_width": shared_mlp_width,
-        "shared_layers": shared,
-        "layer_input_width": stored.get("embedding_length_per_layer_input", 0),
     }
+    fields |= {name: stored.get(key, 0) for name, key in SIZES.items()}
     if any(is_global):  # No key says so: only the tensors show it.
         at = f"blk.{is_global.index(True)}"
         with_values = {f"{at}.attn_v.weight", f"{at}.attn_qkv.weight"}
         fields["keys_as_values"] = with_values.isdisjoint(found)
     if stored.get("expert_count"):
-        fields["num_experts"] = stored["expert_count"]
-        fields["experts_per_token"] = stored.get("expert_used_count")
-        fields["expert_width"] = stored.get("expert_feed_forward_length")
+        fields |= {name: stored.get(key) for name, key in EXPERT_SIZES.items()}
     return fields
 
 
@@ -143,8 +150,6 @@ def model_fields(config: ModelConfig) -> Fields:
     fields = {
         "attention.sliding_window": config.window or config.context_length,
         "attention.sliding_window_pattern": [kind == "local" for kind in config.layer_kinds],
-        "attention.shared_kv_layers": config.shared_layers,
-        "embedding_length_per_layer_input": config.layer_input_width,
         "rope.freq_base_swa": float(config.local_rope.base),
         "final_logit_softcapping": float(config.logit_cap or 0),  # Without it, llama.cpp has 30.
     }
@@ -154,11 +159,8 @@ def model_fields(config: ModelConfig) -> Fields:
         fields["attention.head_count_kv"] = [spec.num_kv_heads for spec in config.layers]
     if config.shared_mlp_width:
         fields["feed_forward_length"] = [spec.mlp_width for spec in config.layers]
-    if config.num_experts:
-        fields["expert_count"] = config.num_experts
-        fields["expert_used_count"] = config.experts_per_token
-        fields["expert_feed_forward_length"] = config.expert_width
-    return fields
+    sizes = SIZES | EXPERT_SIZES if config.num_experts else SIZES
+    return fields | {key: getattr(config, name) for name, key in sizes.items()}
 
 
 def rope_divisors(config: ModelConfig) -> np.ndarray:

@@ -69,11 +69,8 @@ _KEYS = SIZES | {
     "window": "attention.sliding_window",
     "attention_cap": "attn_logit_softcapping",
     "logit_cap": "final_logit_softcapping",
-    "shared_layers": "attention.shared_kv_layers",
-    "layer_input_width": "embedding_length_per_layer_input",
-    "num_experts": "expert_count",
-    "experts_per_token": "expert_used_count",
-    "expert_width": "expert_feed_forward_length",
+    **gemma4.SIZES,
+    **gemma4.EXPERT_SIZES,
     "RoPE's factor": "rope.scaling.factor",
 }
 _REQUIRED = ("num_layers", "context_length", "width", "mlp_width", "num_heads")
