@@ -135,8 +135,8 @@ def test_a_tiny_update_survives_in_float32_and_bfloat16_is_refused(reference, tm
 def test_a_qlora_gemma1_saved_as_a_bfloat16_ckpt_converts_and_generates_as_peft_does(tmp_path):
     # 7B's proportions: as many key heads as query heads, which together are 4/3 of the width.
     shape = {"hidden_size": 192, "intermediate_size": 1536, "num_attention_heads": 16}
-    original = tiny.reference("gemma", num_key_value_heads=16, **shape)
-    original.model.layers[1].mlp.down_proj.weight.data[3, :4] = torch.tensor([2.5, -4, 7, 3])
+    original = tiny.reference("gemma", num_key_value_heads=16, num_hidden_layers=1, **shape)
+    original.model.layers[0].mlp.down_proj.weight.data[3, :4] = torch.tensor([2.5, -4, 7, 3])
     model = quantized(saved(original, tmp_path / "base"), double=True)
     nf4, lora = saved(model, tmp_path / "nf4"), tmp_path / "lora"
     in_training = adapted(model, lora)
@@ -154,7 +154,7 @@ def test_a_qlora_gemma1_saved_as_a_bfloat16_ckpt_converts_and_generates_as_peft_
 
     convert(tmp_path / "merged.ckpt", tmp_path / "out", config=nf4 / "config.json")
     ours = gj.load(tmp_path / "out", dtype="float32")
-    assert ours.params.layers[1].mlp.down.max() > 6
+    assert ours.params.layers[0].mlp.down.max() > 6
     options = {"max_new_tokens": 24, "ignore_eos": True}
     assert ours.generate(IDS, **options).tokens == tiny.reference_greedy(merged, IDS, 24)
     assert gj.load(nf4, adapter=lora).generate(IDS, **options).tokens == trained_tokens

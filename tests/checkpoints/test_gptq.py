@@ -83,14 +83,14 @@ def test_other_layouts_are_refused(packing, settings, named, tmp_path):
 
 @pytest.mark.parametrize("layout", ["plain", "asymmetric"])
 def test_int4_keeps_the_codes_at_load_and_through_our_format(layout, tmp_path):
-    model, (packing, settings) = tiny.reference(), LAYOUTS[layout]
+    model, (packing, settings) = tiny.reference(num_hidden_layers=1), LAYOUTS[layout]
     source = gptq_folder(model, tmp_path / "gptq", gptq_state(model, **packing), **settings)
     convert(source, tmp_path / "converted", quantize="int4")
     loaded = gj.load(source, quantize="int4", dtype="float32")
     loaded.save(tmp_path / "saved")
-    expected = model.model.layers[1].mlp.down_proj.weight.data
+    expected = model.model.layers[0].mlp.down_proj.weight.data
     for ours in (loaded, gj.load(tmp_path / "converted"), gj.load(tmp_path / "saved")):
-        down = ours.params.layers[1].mlp.down
+        down = ours.params.layers[0].mlp.down
         assert down.codes.nbytes == expected.numel() // 2
         np.testing.assert_array_equal(down.dense(), expected)
     model.model.embed_tokens.weight.data = torch.tensor(np.asarray(loaded.params.embedding.dense()))

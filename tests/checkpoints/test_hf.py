@@ -251,7 +251,7 @@ def test_a_damaged_folder_is_refused_by_name(damage, named, reference, tmp_path)
 
 
 def test_a_window_wider_than_any_position_is_no_window(tmp_path):
-    model = tiny.reference(sliding_window=10**12)
+    model = tiny.reference(sliding_window=10**12, num_hidden_layers=1)  # That layer is local.
     assert_matches(model, saved(model, tmp_path))
     prompt = tiny.random_ids(20)
     out = gj.load(tmp_path, dtype="float32").generate(prompt, max_new_tokens=4, ignore_eos=True)

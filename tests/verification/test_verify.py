@@ -74,7 +74,8 @@ def test_token_0_for_ever_is_a_problem(altered):
 
 @pytest.mark.parametrize("rows", [500, 1000])
 def test_a_tokenizer_that_does_not_fit_the_embedding_is_a_problem(rows, tmp_path):
-    producers.add_demo_tokenizer(producers.saved(tiny.reference(vocab_size=rows), tmp_path))
+    model = tiny.reference(vocab_size=rows, num_hidden_layers=1)
+    producers.add_demo_tokenizer(producers.saved(model, tmp_path))
     found = problems(gj.verify(tmp_path))
     assert "512 pieces" in found and f"{rows:,} rows" in found
 
