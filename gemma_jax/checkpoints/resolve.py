@@ -17,8 +17,7 @@ from gemma_jax.checkpoints.hf.config import config_from_json
 from gemma_jax.checkpoints.hf.read import read_state_dict, read_tensors
 from gemma_jax.checkpoints.hf.sentence_transformers import read_settings
 from gemma_jax.checkpoints.orbax.arrays import METADATA, find_orbax, is_orbax
-from gemma_jax.checkpoints.orbax.google import read_google
-from gemma_jax.checkpoints.orbax.google_lora import read_google_lora
+from gemma_jax.checkpoints.orbax.google import read_google, read_google_lora
 from gemma_jax.checkpoints.orbax.native import MANIFEST, read_manifest, read_native
 from gemma_jax.checkpoints.peft.config import SETTINGS, WEIGHT_FILES, Precision, check_quantize
 from gemma_jax.checkpoints.peft.merge import adapted, open_adapter

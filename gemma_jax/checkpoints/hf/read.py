@@ -3,20 +3,13 @@
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from gemma_jax.checkpoints.checkpoint import Checkpoint, Origin, TowerSource, assemble, first_few
 from gemma_jax.checkpoints.files import file_kind, first_bytes, optional_json, parsing, read_json
-from gemma_jax.checkpoints.hf.compressed_tensors import decode_compressed_tensors
 from gemma_jax.checkpoints.hf.config import config_from_json, hf_sampling, hf_stop_ids
-from gemma_jax.checkpoints.hf.quantized import (
-    decode_bitsandbytes,
-    decode_gptq,
-    read_quantization,
-    scaled_int8,
-)
-from gemma_jax.checkpoints.hf.safetensors_file import read_safetensors
-from gemma_jax.checkpoints.hf.torch_file import read_torch
+from gemma_jax.checkpoints.hf.containers import read_safetensors, read_torch
+from gemma_jax.checkpoints.hf.quantized import dequantize, read_quantization, scaled_int8
 from gemma_jax.checkpoints.shapes import Shapes, config_for
 from gemma_jax.checkpoints.sources import shard_names
 from gemma_jax.checkpoints.tensor import Tensor, same_values
@@ -83,7 +76,7 @@ def read_tensors(path: Path, part: Literal["all", "text", "towers"] = "text") ->
         for key, tensor in reader(file).items():
             _add(tensors, key, tensor)
     refuse_known(path, "tensor", tensors)
-    if empty := [key for key, tensor in tensors.items() if _is_hollow(key, tensor)]:
+    if empty := [key for key, tensor in tensors.items() if _is_ungathered(key, tensor)]:
         raise GemmaJaxError(
             f"{path} has empty or flattened tensors ({first_few(empty)}): it was saved under "
             "DeepSpeed ZeRO-3 or FSDP without gathering the shards. Recover them with the run's "
@@ -93,7 +86,7 @@ def read_tensors(path: Path, part: Literal["all", "text", "towers"] = "text") ->
     return tensors
 
 
-def _is_hollow(key: str, tensor: Tensor) -> bool:
+def _is_ungathered(key: str, tensor: Tensor) -> bool:
     if not key.endswith(".weight") or not is_text(key):
         return False
     return 0 in tensor.shape or (len(tensor.shape) == 1 and bool(_MATRIX.search(key)))
@@ -105,13 +98,6 @@ def stored_keys(path: Path) -> list[str]:
         return list(read_tensors(path))
     with parsing(path):
         return list(read_json(path)["weight_map"])
-
-
-def dequantize(found: dict[str, Tensor], quantization: dict[str, Any]) -> None:
-    """Replace each quantised weight's codes and scales by the one tensor that they stand for."""
-    decode_bitsandbytes(found)
-    decode_gptq(found, quantization)
-    decode_compressed_tensors(found, quantization)
 
 
 def _origin(path: Path, keys: list[str], multimodal: bool) -> Origin:

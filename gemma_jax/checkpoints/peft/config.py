@@ -5,21 +5,25 @@ PEFT warns of an unknown key in its config, where it would also outlive the tens
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import UnionType
 from typing import Any
 
 from gemma_jax.checkpoints.files import (
+    BOOLEAN,
+    INTEGER,
+    LIST,
     MAX_JSON_BYTES,
+    NUMBER,
+    OBJECT,
+    TEXT,
     check_settings,
     file_kind,
     first_bytes,
     parsing,
     read_json,
 )
-from gemma_jax.checkpoints.peft.experts import PARAMETERS
 from gemma_jax.checkpoints.tensor_names import unwrapped
 from gemma_jax.checkpoints.unsupported import refuse_known
 from gemma_jax.errors import GemmaJaxError, Option
@@ -61,30 +65,31 @@ _PEFT_WRAPPERS = re.compile(r"\b(base_layer|original_module|modules_to_save(\.de
 # Parameters that are no module's weight. `modules_to_save` copies them with their module.
 _BARE = re.compile(r".+\.(router\.(per_expert_)?scale|experts\.(gate_up|down)_proj)")
 
-TRAINING_RECORD = "training.json"  # Where 0.1.0 and 0.2.0 have it.
+TRAINING_RECORD = "training.json"  # Where 0.1.0 and 0.2.0 recorded the base's precision.
 
-NARROWING = ("exclude_modules", "layers_to_transform", "layers_pattern")  # Of `target_modules`.
+# The settings that leave out some of the modules that `target_modules` names.
+NARROWING = ("exclude_modules", "layers_to_transform", "layers_pattern")
 
 _METADATA_PREFIX = "gemma_jax_base_"
 
-_READ: dict[str, type | UnionType] = {
-    "peft_type": str,
-    "base_model_name_or_path": str,
-    "revision": str,
-    "r": int,
-    "lora_alpha": int | float,
-    "use_rslora": bool,
-    "use_dora": bool,
-    "rank_pattern": dict,
-    "alpha_pattern": dict,
-    "init_lora_weights": bool | str,
-    "target_modules": list | str,
-    "target_parameters": list,
-    "exclude_modules": list | str,
-    "layers_to_transform": list | int,
-    "modules_to_save": list,
-    "trainable_token_indices": list | dict,
-    "token_indices": list,
+_READ = {
+    "peft_type": TEXT,
+    "base_model_name_or_path": TEXT,
+    "revision": TEXT,
+    "r": INTEGER,
+    "lora_alpha": NUMBER,
+    "use_rslora": BOOLEAN,
+    "use_dora": BOOLEAN,
+    "rank_pattern": OBJECT,
+    "alpha_pattern": OBJECT,
+    "init_lora_weights": BOOLEAN.or_else(TEXT),
+    "target_modules": LIST.or_else(TEXT),
+    "target_parameters": LIST,
+    "exclude_modules": LIST.or_else(TEXT),
+    "layers_to_transform": LIST.or_else(INTEGER),
+    "modules_to_save": LIST,
+    "trainable_token_indices": LIST.or_else(OBJECT),
+    "token_indices": LIST,
 }
 _HARMLESS = {
     "for training or loading": """
@@ -113,6 +118,12 @@ _INITS_THAT_KEEP_THE_BASE = (
 )
 _INITS_THAT_CHANGE_IT = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 _HINT = "Merge it with PEFT's merge_and_unload(), and load the result."
+
+# PEFT reaches Gemma 4's experts with `target_parameters`. Their matrices are parameters of one
+# module, which it wraps once for each, in this order. The keys show only how deep a wrapper lies:
+# "experts" is the outer one, and "experts.base_layer" the inner.
+_EXPERTS = ("gate_up_proj", "down_proj")
+_EXPERTS_WRAPPER = re.compile(r"(.*\.experts)((?:\.base_layer)*)")
 
 
 def split_key(key: str) -> tuple[str, str | None]:
@@ -161,7 +172,7 @@ class Precision:
 
 
 def read_precision(weights: Path) -> Precision | None:
-    """From an adapter's file of weights. None if another program trained it."""
+    """Read it from an adapter's file of weights. It is None if another program trained that."""
     import safetensors
 
     if file_kind(weights) != "safetensors":
@@ -213,10 +224,10 @@ def read_settings(folder: Path) -> dict[str, Any]:
     harmless = " ".join(_HARMLESS.values()).split()
     check_settings(folder / SETTINGS, settings, _READ, harmless, _HINT)
     for target in settings.get("target_parameters") or []:
-        if not str(target).endswith(PARAMETERS):
+        if not str(target).endswith(_EXPERTS):
             raise GemmaJaxError(
                 f"The adapter {folder} sets target_parameters to {target!r:.100}. Of those, only "
-                f"the experts' {' and '.join(PARAMETERS)} can be merged here. {_HINT}"
+                f"the experts' {' and '.join(_EXPERTS)} can be merged here. {_HINT}"
             )
     init = str(settings.get("init_lora_weights")).lower()
     if init.startswith(_INITS_THAT_CHANGE_IT):
@@ -245,33 +256,43 @@ def token_ids(settings: dict[str, Any], path: str) -> list[Any]:
 
 def is_copied(settings: dict[str, Any], path: str) -> bool:
     """Whether PEFT trains a copy of the module, leaving a matrix that it shares as it was."""
-    return _matches(settings.get("modules_to_save") or [], path)
+    return matches(settings.get("modules_to_save") or [], path)
 
 
 def is_targeted(settings: dict[str, Any], path: str) -> bool:
-    """Whether PEFT gives a layer's projection LoRA factors. Only Gemma's and Llama's paths."""
+    """Whether PEFT gives a projection LoRA factors. It knows only Gemma's and Llama's paths."""
     targets = settings["target_modules"]
-    if _matches(settings.get("exclude_modules") or [], path):
+    if matches(settings.get("exclude_modules") or [], path):
         return False
     if isinstance(targets, str):
-        return targets.lower() == "all-linear" or _matches(targets, path)
+        return targets.lower() == "all-linear" or matches(targets, path)
     layers = settings.get("layers_to_transform")
     if layers in (None, []) or path in targets:
-        return _matches(targets, path)
+        return matches(targets, path)
     layers = layers if isinstance(layers, list) else [layers]
-    return _matches(targets, path) and any(f"layers.{index}." in path for index in layers)
+    return matches(targets, path) and any(f"layers.{index}." in path for index in layers)
 
 
-def narrows_targets(settings: dict[str, Any]) -> bool:
-    """Whether some of the modules that `target_modules` names are left out."""
-    return any(settings.get(name) not in (None, [], "") for name in NARROWING)
-
-
-def is_targeted_parameter(settings: dict[str, Any], path: str) -> bool:
-    return _matches(settings.get("target_parameters") or [], path)
-
-
-def _matches(names: str | list[str], path: str) -> bool:
+def matches(names: str | list[str], path: str) -> bool:
+    """As PEFT selects modules: by a regular expression, or by a list of endings."""
     if isinstance(names, str):
         return bool(re.fullmatch(names, path))
     return any(f".{path}".endswith(f".{name}") for name in names)
+
+
+def parameter_path(path: str, targets: list[str]) -> str:
+    """The experts' parameter that the wrapper at `path` adapts. Any other path stays as it is."""
+    if not (match := _EXPERTS_WRAPPER.fullmatch(path)):
+        return path
+    endings = tuple(f".{target}" for target in targets)
+    paths = [f"{match[1]}.{name}" for name in reversed(_EXPERTS)]
+    outer_first = [each for each in paths if f".{each}".endswith(endings)]
+    depth = match[2].count(".")
+    return outer_first[depth] if depth < len(outer_first) else path
+
+
+def wrapper_path(path: str, adapted: Container[str]) -> str:
+    """The reverse of `parameter_path`, given the paths of all that is adapted."""
+    module, _, name = path.rpartition(".")
+    is_inner = name == _EXPERTS[0] and f"{module}.{_EXPERTS[1]}" in adapted
+    return f"{module}.base_layer" if is_inner else module
