@@ -16,8 +16,8 @@ from gemma_jax.api.loaded import LoadedModel
 from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few, metadata_of
 from gemma_jax.checkpoints.load import load_weight
 from gemma_jax.checkpoints.peft.config import Precision, check_quantize
-from gemma_jax.checkpoints.peft.factors import AdapterState, Update, low_rank_factors, other_updates
 from gemma_jax.checkpoints.peft.merge import apply_adapter, open_adapter
+from gemma_jax.checkpoints.peft.read import AdapterState, Update, low_rank_factors, other_updates
 from gemma_jax.checkpoints.peft.write import write_adapter
 from gemma_jax.checkpoints.save import as_checkpoint
 from gemma_jax.checkpoints.stream import lost_updates, update_sizes

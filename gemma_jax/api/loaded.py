@@ -14,7 +14,7 @@ import numpy as np
 
 from gemma_jax.checkpoints.checkpoint import Origin
 from gemma_jax.checkpoints.hf.sentence_transformers import EmbeddingSettings
-from gemma_jax.checkpoints.peft.factors import AdapterState
+from gemma_jax.checkpoints.peft.read import AdapterState
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.placement import spare_memory
 from gemma_jax.engine.edits import FrozenEdits, check_edits

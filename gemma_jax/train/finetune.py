@@ -16,7 +16,7 @@ from gemma_jax.api.legacy_int4 import with_legacy_int4
 from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints.checkpoint import first_few
-from gemma_jax.checkpoints.peft.factors import AdapterState
+from gemma_jax.checkpoints.peft.read import AdapterState
 from gemma_jax.data.readers import Data
 from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.option_table import shows_options

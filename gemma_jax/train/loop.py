@@ -20,7 +20,7 @@ from gemma_jax.api.adapters import check_adapter_base
 from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints.checkpoint import as_learned
-from gemma_jax.checkpoints.peft.factors import AdapterState
+from gemma_jax.checkpoints.peft.read import AdapterState
 from gemma_jax.devices.placement import spare_memory
 from gemma_jax.devices.plan import device_bytes, gib
 from gemma_jax.errors import GemmaJaxError, NonFiniteError, Option, counted
