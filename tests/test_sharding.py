@@ -67,7 +67,8 @@ def test_every_family_gives_the_reference_tokens_on_8_devices(family, mesh, over
     ids=str,
 )
 def test_quantised_samples_and_beams_are_the_same_as_on_one_device(loading, options):
-    one, many = (load("gemma2", mesh, **loading)[1] for mesh in (None, "data=4,model=2"))
+    one_layer = {"num_hidden_layers": 1}  # A local one, whose cache wraps.
+    one, many = (load("gemma2", mesh, one_layer, **loading)[1] for mesh in (None, "data=4,model=2"))
     assert tokens(many, **options) == tokens(one, **options)
 
 

@@ -1,6 +1,7 @@
 """`sample`, `token_logprobs` and packing, against transformers and under JAX's transformations."""
 
 import contextlib
+import dataclasses
 import functools
 
 import jax
@@ -48,7 +49,7 @@ def reference_logprobs(theirs, ids, temperature=1.0):
 @pytest.mark.parametrize("family", ["gemma2", "gemma4"])
 def test_greedy_samples_equal_transformers_past_the_window(family):
     theirs, ours = tiny.pair(family)
-    out = greedy(ours)
+    out = greedy(ours, stop_ids=[tiny.VOCAB])  # Never drawn. The next test shares this program.
     assert out.tokens.tolist() == reference_tokens(family)
     assert out.mask.all()
     for prompt, new, logprobs in zip(PROMPTS, out.tokens.tolist(), out.logprobs, strict=True):
@@ -187,39 +188,46 @@ def test_forward_keeps_segments_apart_and_can_recompute():
         )
 
 
+def demo(**options):
+    """The config and weights of its first two layers, which are one of each kind."""
+    model = gj.load("demo", **options)
+    config = dataclasses.replace(model.config, layer_kinds=model.config.layer_kinds[:2])
+    return config, dataclasses.replace(model.params, layers=model.params.layers[:2])
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def everything(config, params, tokens, mask, cache):
+    def no_repeat(logits, last_token, count):
+        return logits - 100 * jax.nn.one_hot(last_token, config.vocab_size), count + 1
+
+    def loss(params):
+        return (gj.token_logprobs(config, params, tokens, mask) * mask).sum()
+
+    def step(cache, _):
+        logits, cache = gj.forward(config, params, tokens, mask=mask, cache=cache)
+        return cache, logits[:, -1] * mask[:, -1:]
+
+    out = gj.sample(config, params, tokens, KEY, 3, mask, 0, process_logits=no_repeat, state=0)
+    logits = jax.lax.scan(step, cache, length=2)[1]
+    return out.tokens * out.mask, out.state, logits, jax.grad(loss)(params).final_norm
+
+
 @pytest.mark.parametrize("weights", ["load", "param_shardings"])
 @pytest.mark.parametrize("is_set", [True, False])
 def test_all_of_them_work_on_a_mesh_with_explicit_axes(weights, is_set):
     mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
-    plain = gj.load("demo")
-    config = plain.config
+    config, plain = demo()
     if weights == "load":
-        params = gj.load("demo", mesh=mesh).params
+        _, params = demo(mesh=mesh)
     else:
-        params = jax.device_put(plain.params, gj.param_shardings(config, plain.params, mesh))
+        params = jax.device_put(plain, gj.param_shardings(config, plain, mesh))
     assert params.layers[0].mlp.up.addressable_shards[0].data.shape == (96, 64)
-    tokens, mask = padded([plain.encode("one two"), plain.encode("three")])
+    tokens, mask = padded([gj.load("demo").encode(text) for text in ("one two", "three")])
 
-    def no_repeat(logits, last_token, count):
-        return logits - 100 * jax.nn.one_hot(last_token, config.vocab_size), count + 1
-
-    @jax.jit
-    def everything(params, tokens, mask, cache):
-        def loss(params):
-            return (gj.token_logprobs(config, params, tokens, mask) * mask).sum()
-
-        def step(cache, _):
-            logits, cache = gj.forward(config, params, tokens, mask=mask, cache=cache)
-            return cache, logits[:, -1] * mask[:, -1:]
-
-        out = gj.sample(config, params, tokens, KEY, 3, mask, 0, process_logits=no_repeat, state=0)
-        logits = jax.lax.scan(step, cache, length=2)[1]
-        return out.tokens * out.mask, out.state, logits, jax.grad(loss)(params).final_norm
-
-    expected = everything(plain.params, tokens, mask, gj.init_cache(config, 2, 8))
+    expected = everything(config, plain, tokens, mask, gj.init_cache(config, 2, 8))
     split = jax.device_put((tokens, mask), NamedSharding(mesh, PartitionSpec("data")))
     with jax.set_mesh(mesh) if is_set else contextlib.nullcontext():
-        found = everything(params, *split, gj.init_cache(config, 2, 8, mesh=mesh))
+        found = everything(config, params, *split, gj.init_cache(config, 2, 8, mesh=mesh))
         cache = gj.init_cache(config, 2, 8)
         logits, _ = gj.forward(config, params, tokens, mask=mask, cache=cache, last_only=True)
     for ours, theirs in zip(found, expected, strict=True):

@@ -18,6 +18,7 @@ from tests import tiny
 from tests.ops.kernels import interpreted, needs_triton
 
 HEADS, KV_HEADS, TIME, SLOTS = 4, 2, 130, 600
+STOP_IDS = tuple(range(40, 60))
 DECODE_KERNELS = [("tpu", "tpu.decode"), ("gpu", "gpu.decode")]
 BOTH_KERNELS = [("tpu", ("tpu.splash", "tpu.decode")), ("gpu", ("gpu.flash", "gpu.decode"))]
 
@@ -161,7 +162,9 @@ def test_generating_through_the_kernels_gives_the_reference_tokens(monkeypatch, 
 def test_layers_that_share_keys_use_the_kernels_at_both_head_sizes(monkeypatch, platform, kernels):
     spies = [interpreted(monkeypatch, kernel) for kernel in kernels]
     sizes = {"head_dim": 256, "global_head_dim": 512, "num_attention_heads": 2}
-    theirs, ours = tiny.pair("gemma4", sliding_window=112, **sizes)  # A cache of 128 slots.
+    # Experts and per-layer embeddings don't touch attention, and are slow to compile.
+    plain = {"enable_moe_block": False, "hidden_size_per_layer_input": 0}
+    theirs, ours = tiny.pair("gemma4", sliding_window=112, **sizes, **plain)  # 128 slots.
     ours = dataclasses.replace(ours, target=Target(platform, None, "fused", kernels_required=True))
     prompt = tiny.random_ids(200)
     out = ours.generate(prompt, max_new_tokens=8, ignore_eos=True)
@@ -184,7 +187,7 @@ def test_a_kernel_that_will_not_compile_gives_way_to_xla_with_one_warning_unless
 
 def test_a_loop_with_no_branch_draws_the_same_samples_and_ends_rows_on_their_own():
     _, ours = tiny.pair("gemma2")
-    ours = dataclasses.replace(ours, stop_ids=tuple(range(40, 60)))
+    ours = dataclasses.replace(ours, stop_ids=STOP_IDS)
     unbranched = dataclasses.replace(ours, target=Target("gpu"))
     prompts = [tiny.random_ids(length, length) for length in (3, 40)]
     options = {"max_new_tokens": 21, "temperature": 3.0, "top_k": 30, "top_p": 0.9, "seed": 0}
@@ -199,10 +202,12 @@ def test_a_loop_with_no_branch_draws_the_same_samples_and_ends_rows_on_their_own
 )
 def test_beams_and_draft_tokens_give_the_same_tokens_with_no_branch(monkeypatch, options):
     monkeypatch.setattr(PromptLookup, "propose", lambda self, request, count: [7] * count)
-    _, ours = tiny.pair("gemma2")
-    ours = dataclasses.replace(ours, stop_ids=tuple(range(40, 60)))
-    unbranched = dataclasses.replace(ours, target=Target("gpu"))
+    theirs, ours = tiny.pair("gemma2")
+    unbranched = dataclasses.replace(ours, stop_ids=STOP_IDS, target=Target("gpu"))
     prompt = tiny.random_ids(40)
-    expected = ours.generate(prompt, max_new_tokens=11, **options).tokens
+    settings = {"num_beams": options.get("num_beams", 1), "eos_token_id": list(STOP_IDS)}
+    expected = theirs.generate(torch.tensor([prompt]), max_new_tokens=11, **settings)[
+        0, 40:
+    ].tolist()
     monkeypatch.setattr(jax.lax, "cond", None)  # So that tracing a branch fails.
     assert unbranched.generate(prompt, max_new_tokens=11, **options).tokens == expected

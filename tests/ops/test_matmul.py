@@ -15,8 +15,6 @@ from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import Int4, Int8, LowRank
 from tests.ops.kernels import interpreted
 
-pytestmark = pytest.mark.optimized
-
 OUT, IN = 75, 64
 F32, BF16 = np.dtype(np.float32), np.dtype(jnp.bfloat16)
 
@@ -71,6 +69,7 @@ def assert_products_equal_numpy(kind, compilers):
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8", "int4", "lora"])
+@pytest.mark.optimized
 def test_a_cpus_products_equal_numpy(kind, monkeypatch, either_cpu):
     monkeypatch.setattr(cpu, "_BLOCK", 4 * IN)  # Three blocks, the last of them overlapping.
     assert_products_equal_numpy(kind, [functools.partial(Program, target=Target("cpu")), jax.jit])
@@ -87,12 +86,14 @@ def test_an_accelerators_products_and_lookups_equal_numpy(kind):
     assert_close(rows, matrix[None, [74, 0]])
 
 
+@pytest.mark.optimized
 def test_a_batch_times_a_large_float32_matrix_equals_numpy(either_cpu):
     x, weight = np.split(np.random.default_rng(0).standard_normal((16 + 256, 256), F32), [16])
     assert_close(Program(matmul, Target("cpu"))(x, weight), x.astype(np.float64) @ weight.T)
 
 
 @pytest.mark.parametrize("kind", ["float32", "bfloat16", "int8"])
+@pytest.mark.optimized
 def test_a_cpu_loses_nothing_by_narrowing_a_long_row(kind, monkeypatch):
     monkeypatch.setattr(cpu, "_LONG_ROW", IN - 1)
     weight, matrix = weight_and_matrix(kind)
@@ -101,6 +102,7 @@ def test_a_cpu_loses_nothing_by_narrowing_a_long_row(kind, monkeypatch):
     assert_close(ours, x.astype(weight.dtype).astype(np.float64) @ matrix.T)
 
 
+@pytest.mark.optimized
 def test_a_cpu_rounds_to_bfloat16_as_numpy_does():
     bits = np.random.default_rng(0).integers(1 << 23, 255 << 23, 4096, np.uint32)
     ties = bits & 0xFFFF0000 | 0x8000
@@ -112,6 +114,7 @@ def test_a_cpu_rounds_to_bfloat16_as_numpy_does():
 
 
 @pytest.mark.parametrize("mode", [None, "int8", "int4"])
+@pytest.mark.optimized
 def test_a_cpu_expands_narrow_weights_one_at_a_time(mode, either_cpu):
     def layers(x, weights):
         return functools.reduce(matmul, weights, x)
@@ -127,6 +130,7 @@ def test_a_cpu_expands_narrow_weights_one_at_a_time(mode, either_cpu):
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "int4"])
+@pytest.mark.optimized
 def test_the_gradient_through_a_narrow_weight_equals_numpy(kind, monkeypatch):
     monkeypatch.setattr(cpu, "_BLOCK", 32 * IN)
     weight, matrix = weight_and_matrix(kind)
@@ -192,6 +196,7 @@ def test_a_quantised_model_is_small_and_still_counts(mode):
     assert small.generate("one, two,", max_new_tokens=6).text == " three, four, five,"
 
 
+@pytest.mark.optimized
 def test_a_jax_that_refuses_our_options_warns_and_is_still_right(monkeypatch):
     monkeypatch.setattr(target, "_unsupported", {})  # Or later tests would run untuned.
     monkeypatch.setattr(target, "_CPU_OPTIONS", {"xla_cpu_renamed_option": True})
