@@ -51,7 +51,7 @@ def compiled_by(module, cases, *flags):
     output = subprocess.check_output(
         [*offline, *script, *cases.values()],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"},
+        env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""},
     )
     return dict(zip(cases, json.loads(output), strict=True))
 
