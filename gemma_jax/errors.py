@@ -4,7 +4,7 @@ import inspect
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 _INTERNAL = ("gemma_jax.", "contextlib", "functools")
@@ -50,6 +50,14 @@ class GemmaJaxError(Exception):
             return spell(part) if isinstance(part, Option) else str(part)
 
         return "".join(map(text, self.args))
+
+    def option_names(self) -> Iterator[str]:
+        """The name of each option that the message mentions, in order."""
+        for part in self.args:
+            if isinstance(part, GemmaJaxError):
+                yield from part.option_names()
+            elif isinstance(part, Option):
+                yield part.name
 
 
 class ContextLengthError(GemmaJaxError):

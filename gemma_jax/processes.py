@@ -37,7 +37,10 @@ def from_leader(value: Any) -> Any:
 
 def on_leader(action: Callable[[], object], purpose: str) -> None:
     """The leader acts while the others wait. If it fails, they all do."""
-    wait_for_all("before")
+    if several():
+        from jax.experimental.multihost_utils import sync_global_devices
+
+        sync_global_devices("before")
     failed = True
     try:
         if is_leader():
@@ -54,10 +57,3 @@ def gather(array: jax.Array) -> np.ndarray:
     from jax.experimental.multihost_utils import process_allgather
 
     return process_allgather(array, tiled=True)
-
-
-def wait_for_all(name: str) -> None:
-    if several():
-        from jax.experimental.multihost_utils import sync_global_devices
-
-        sync_global_devices(name)

@@ -50,6 +50,11 @@ def printable(text: str) -> str:
     return _CONTROLS.sub(lambda match: f"\\u{ord(match[0]):04x}", text.replace("\r\n", "\n"))
 
 
+def note(message: str) -> None:
+    """Tell the user something that isn't the command's result."""
+    print(printable(message), file=sys.stderr, flush=True)
+
+
 class Notice:
     """Prints a line on standard error, once the work in its `with` blocks has taken two seconds.
 

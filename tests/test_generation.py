@@ -29,7 +29,9 @@ def babbler(demo):
     """The demo's tokenizer on random weights: any wrong key changes its text."""
     rng = np.random.default_rng(0)
     noise = jax.tree.map(lambda leaf: rng.normal(0, 0.3, leaf.shape).astype("f"), demo.params)
-    return demo.replace(params=dataclasses.replace(noise, final_norm=noise.final_norm * 20))
+    noise = dataclasses.replace(noise, final_norm=noise.final_norm * 20)
+    # Placed as the demo's are, these weights run on the demo's compiled programs.
+    return demo.replace(params=jax.device_put(noise, demo.params.final_norm.sharding))
 
 
 def test_text_is_continued_as_transformers_does_with_one_bos(demo):

@@ -7,8 +7,7 @@ from lm_eval.api.registry import get_model
 from lm_eval.tasks import TaskManager
 
 import gemma_jax as gj
-from gemma_jax.harness import HarnessModel
-from gemma_jax.harness.model import load_arguments
+from gemma_jax.harness import HarnessModel, load_arguments
 
 DEMO = f"{gj.__path__[0]}/demo"
 MAX_LENGTH = 48  # Past the window, and short enough that the last question is cut.

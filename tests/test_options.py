@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import gemma_jax as gj
+from gemma_jax.api.fingerprint import recorded
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.batch.prompts import Prompter
 from gemma_jax.config import Rope
-from gemma_jax.run_settings import recorded
 from gemma_jax.train.options import TrainingOptions
 
 NUMBERS = [

@@ -136,7 +136,7 @@ def test_only_slow_loading_is_announced_in_python_and_by_the_command(
     clock, monkeypatch, capsys, seconds, said
 ):
     place = load.place
-    monkeypatch.setattr(load, "place", lambda *args: clock.sleep(seconds) or place(*args))
+    monkeypatch.setattr(load, "place", lambda *a, **k: clock.sleep(seconds) or place(*a, **k))
     gj.load("demo")
     assert capsys.readouterr() == ("", said)
     assert main(["generate", "one two", "--model", "demo", "--max-new-tokens", "1"]) == 0

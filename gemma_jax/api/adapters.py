@@ -1,9 +1,11 @@
-"""An adapter on a loaded model: putting it there, and writing it out again."""
+"""An adapter on a loaded model: putting it on the base that it was trained on, and saving it."""
 
 import dataclasses
+import functools
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,7 +13,6 @@ import jax
 import numpy as np
 
 from gemma_jax import processes, sharding
-from gemma_jax.api.legacy_int4 import with_legacy_int4
 from gemma_jax.api.loaded import LoadedModel
 from gemma_jax.checkpoints.checkpoint import Checkpoint, first_few, metadata_of
 from gemma_jax.checkpoints.load import load_weight
@@ -19,8 +20,14 @@ from gemma_jax.checkpoints.peft.config import Precision, check_quantize
 from gemma_jax.checkpoints.peft.factors import AdapterState, Update, low_rank_factors, other_updates
 from gemma_jax.checkpoints.peft.merge import apply_adapter, open_adapter
 from gemma_jax.checkpoints.peft.write import write_adapter
+from gemma_jax.checkpoints.resolve import open_checkpoint
 from gemma_jax.checkpoints.save import as_checkpoint
-from gemma_jax.checkpoints.stream import lost_updates, update_sizes
+from gemma_jax.checkpoints.stream import (
+    differs_from_legacy_int4,
+    legacy_int4,
+    lost_updates,
+    update_sizes,
+)
 from gemma_jax.checkpoints.tensor import FLOAT32
 from gemma_jax.devices.plan import gib
 from gemma_jax.errors import GemmaJaxError, Option, warn
@@ -69,7 +76,7 @@ class Unmerged:
         base_weight: Callable[[TensorSpec], Weight],
         merged_weight: Callable[[TensorSpec, np.dtype], Weight],
     ) -> Params:
-        """The functions give a tensor of `base`: as usual, or unquantised in that dtype."""
+        """`base_weight` loads a tensor of `base`; `merged_weight` loads one unquantised."""
         weights: dict[str, Any] = {
             name: merged_weight(spec, self._dtype(name))
             if name in self._merged
@@ -206,3 +213,57 @@ def save_adapter(
         lambda: write_adapter(path, model.config, origin, *contents, overwrite),
         f"write {path}",
     )
+
+
+def with_legacy_int4(model: AnyModel) -> AnyModel:
+    """`model` with the int4 base that 0.1.0 and 0.2.0 made, for their adapters and stopped runs.
+
+    It differs from today's only where the source is Q4_0, or lies on a 4-bit grid. Those matrices
+    are read again.
+    """
+    origin, weights = model.origin, named_tensors(model.params)
+    # A matrix that an adapter or `requantize_base` has changed is no longer the source's.
+    requantized = any(
+        "requantize_base" in record for record in model.history[len(origin.history) :]
+    )
+    names = [
+        name
+        for name, weight in weights.items()
+        if stored_mode(weight) == "int4" and name not in origin.update_sizes
+    ]
+    if not names or not origin.name or origin.legacy_int4 or requantized:
+        return model
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Loading the model has given them already.
+            source = open_checkpoint(
+                origin.name,
+                revision=origin.revision,
+                config=model.config,
+                tokenizer=model.tokenizer,
+            )
+    except GemmaJaxError as error:
+        warn(
+            "An earlier release rounded Q4_0 and QAT weights to int4 differently, and "
+            f"{origin.name} can't be read again to see whether this model is affected: {error}"
+        )
+        return model
+    changed = {
+        name: legacy_int4(source.tensors[name])
+        for name in names
+        if differs_from_legacy_int4(source.tensors[name])
+    }
+    if not changed:
+        return model
+    source = dataclasses.replace(source, tensors=source.tensors | changed)
+    shardings = functools.partial(sharding.weight_sharding, model.config, model.target.mesh)
+
+    def make(spec: TensorSpec) -> Weight:
+        weight = weights[spec.name]
+        if spec.name not in changed:
+            return weight
+        base = load_weight(source, spec, weight.dtype, "int4", lambda _, x: shardings(spec.axes, x))
+        return dataclasses.replace(weight, base=base) if isinstance(weight, LowRank) else base
+
+    params = build_params(model.config, make)
+    origin = dataclasses.replace(origin, legacy_int4=True)
+    return dataclasses.replace(model, params=params, origin=origin)

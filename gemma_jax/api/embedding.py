@@ -26,10 +26,8 @@ class EmbeddingOptions(OptionTable):
 class Embedder:
     """An embedding model with one set of options, which have been checked against it."""
 
-    def __init__(
-        self, model: LoadedModel, settings: EmbeddingSettings, options: EmbeddingOptions
-    ) -> None:
-        config = model.config
+    def __init__(self, model: LoadedModel, options: EmbeddingOptions) -> None:
+        config, settings = model.config, model.embedding_settings
         if config.embedding_size is None:
             raise GemmaJaxError(
                 f"{model.name} generates text, and gives no embeddings. Use an embedding model, "
@@ -44,7 +42,7 @@ class Embedder:
             Option("dimensions"), options.dimensions or default, 1, config.embedding_size
         )
         self.max_tokens = min(settings.max_tokens or config.context_length, config.context_length)
-        self.cut = 0  # How many texts `truncate` has shortened.
+        self.truncated_texts = 0  # How many texts `truncate` has shortened.
 
     def encode(self, text: object, subject: str = "The text") -> list[int]:
         """A text's ids, with its prefix, BOS and EOS. Ids are taken as they are."""
@@ -58,7 +56,7 @@ class Embedder:
                 Option("truncate", True),
                 " to embed only its start.",
             )
-        self.cut += 1
+        self.truncated_texts += 1
         tokenizer = self._model.tokenizer
         end = ids[-1:] if tokenizer and ids[-1] == tokenizer.eos_id else []
         return ids[: self.max_tokens - len(end)] + end
@@ -79,11 +77,11 @@ class Embedder:
         model = self._model
         embeddings = np.empty((len(texts), self.dimensions), np.float32)
         for indices, rows in vectors(model.config, model.params, model.target, texts):
-            embeddings[indices] = self.finished(rows)
+            embeddings[indices] = self.normalized(rows)
             advance(len(indices))
         return embeddings
 
-    def finished(self, rows: np.ndarray) -> np.ndarray:
+    def normalized(self, rows: np.ndarray) -> np.ndarray:
         """The model's vectors, truncated to `dimensions` and normalised."""
         rows = rows[:, : self.dimensions]
         norms = np.linalg.norm(rows, axis=1, keepdims=True)

@@ -79,11 +79,11 @@ class Engine:
             cache_prompts=True,
             reserved_tokens=_reserved_tokens or 0,
         )
-        self._changed = threading.Condition()  # Guards the next three.
+        self._changed = threading.Condition()  # Guards `_arrivals`, `_stats` and `stopped_by`.
         self._arrivals: collections.deque[Request] = collections.deque()
         self._stats = self._core.stats()
         self.stopped_by: EngineError | None = None  # Why it takes no more requests.
-        self._active: list[Request] = []  # Those in the core. Only the thread touches either.
+        self._active: list[Request] = []  # In the core. Only the engine's thread changes these.
         self._thread = threading.Thread(target=self._serve, name="gemma-jax engine", daemon=True)
         self._thread.start()
         atexit.register(self.close)  # Python would crash if it ended in the middle of a call.
@@ -187,7 +187,7 @@ class Engine:
 
     def _serve(self) -> None:
         try:
-            while self._take_in():
+            while self._admit():
                 self._core.step()
                 self._core.scheduler.collect()
                 self._publish()
@@ -203,7 +203,7 @@ class Engine:
             self._stats |= {"running": 0, "waiting": 0}
         self._core.close()
 
-    def _take_in(self) -> bool:
+    def _admit(self) -> bool:
         """Apply the leader's arrivals and cancellations. False once it has closed."""
         if self._is_server:
             mmap_limit.keep_at_most(MAX_PROGRAMS)

@@ -130,7 +130,7 @@ def score_pairs(
 
 
 def paired(model: LoadedModel, prompt: object, continuation: object) -> tuple[list[Pair], bool]:
-    """Pair by pair, or a single one against each of the others; and whether either was a list."""
+    """The encoded pairs, and whether either argument was a list. A single one pairs with each."""
     prompts, many_prompts = split_prompts(prompt)
     continuations, many_continuations = split_prompts(continuation)
     if not many_prompts and not continuations:  # Beside one prompt, [] is a continuation of no ids.

@@ -72,13 +72,12 @@ def load(
         >>> small.generate("one two three", max_new_tokens=2).text
         ' four five'
     """
+    placement = PlacementOptions(
+        dtype=dtype, quantize=quantize, mesh=mesh, cache_dtype=cache_dtype, attention=attention
+    )
     return load_in_steps(
         source,
-        dtype=dtype,
-        quantize=quantize,
-        cache_dtype=cache_dtype,
-        mesh=mesh,
-        attention=attention,
+        placement,
         adapter=adapter,
         tokenizer=tokenizer,
         config=config,
@@ -89,13 +88,8 @@ def load(
 
 def load_in_steps(
     source: PathLike,
+    placement: PlacementOptions,
     before_reading: Callable[[Model], object] | None = None,
-    *,
-    dtype: DTypeLike,
-    quantize: str | None,
-    cache_dtype: str | None,
-    mesh: jax.sharding.Mesh | str | None,
-    attention: str,
     unmerged: bool = False,
     **opening: Any,
 ) -> Model:
@@ -104,16 +98,12 @@ def load_in_steps(
     `before_reading` is called with the abstract model, before any weight is read. `unmerged` keeps
     an adapter unmerged even where merging would lose nothing.
     """
-    # These come first, so that a typo doesn't wait for a download.
-    PlacementOptions(quantize=quantize, cache_dtype=cache_dtype, attention=attention)
-    dtype = "auto" if isinstance(dtype, str) and dtype == "auto" else float_dtype(dtype).name
     warn_if_unseen()
     compile_cache.enable()
     announce_compiling()
     with Notice(f"Loading {source}..."):
-        checkpoint = open_checkpoint(source, quantize=quantize, **opening)
-        dtype, quantize = checkpoint.base_precision.or_given(dtype, quantize)
-        plan, target = place(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
+        checkpoint = open_checkpoint(source, quantize=placement.quantize, **opening)
+        plan, target = place(checkpoint, **placement.keywords())
         must_merge = opening.get("requantize_base") == AS_STORED
         checkpoint, parts = _choose_merging(checkpoint, plan, unmerged, must_merge)
         if before_reading:
@@ -125,16 +115,10 @@ def load_in_steps(
 
 
 def from_checkpoint(
-    checkpoint: Checkpoint,
-    dtype: str = "auto",
-    quantize: str | None = None,
-    cache_dtype: str | None = None,
-    mesh: jax.sharding.Mesh | str | None = None,
-    attention: str = "auto",
+    checkpoint: Checkpoint, dtype: str = "auto", quantize: str | None = None, **placement: Any
 ) -> Model:
-    """`load`, for a checkpoint that is open already."""
-    dtype, quantize = checkpoint.base_precision.or_given(dtype, quantize)
-    plan, target = place(checkpoint, dtype, quantize, cache_dtype, mesh, attention)
+    """`load`, for a checkpoint that is open already. `placement` go to `place`."""
+    plan, target = place(checkpoint, dtype, quantize, **placement)
     checkpoint, parts = _choose_merging(checkpoint, plan)
     return placed_model(checkpoint, plan, target, parts=parts)
 

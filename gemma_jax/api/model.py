@@ -14,7 +14,6 @@ import numpy as np
 from gemma_jax.api import adapters, generation
 from gemma_jax.api.chat import Chat, History
 from gemma_jax.api.embedding import Embedder, EmbeddingOptions
-from gemma_jax.api.generation import core_for, default_batch_size, make_requests, run_all
 from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.loaded import (
     LoadedModel,
@@ -22,16 +21,23 @@ from gemma_jax.api.loaded import (
     Prompts,
     check_not_traced,
     prompt_ids,
+    refuse_edits,
     split_prompts,
     tokenizer_of,
 )
-from gemma_jax.api.options import NOT_STREAMED, GenerationKeywords, GenerationOptions, ListOptions
+from gemma_jax.api.options import (
+    NOT_STREAMED,
+    GenerationKeywords,
+    GenerationOptions,
+    ListKeywords,
+    ListOptions,
+)
 from gemma_jax.api.outputs import Completion, ReplyStream, Score
 from gemma_jax.api.request import check_streamable
-from gemma_jax.api.save import save_model
+from gemma_jax.checkpoints.save import write_from_devices
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.edits import with_more
-from gemma_jax.errors import GemmaJaxError, counted
+from gemma_jax.errors import GemmaJaxError, Option, counted
 from gemma_jax.model.hooks import Edit
 from gemma_jax.model.params import Params, check_params, parameter_count
 from gemma_jax.ops.weights import stored_mode
@@ -64,46 +70,22 @@ class Model(LoadedModel):
     # To a type checker a string is also a sequence of strings, so the first match must win.
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self,
-        prompt: Prompt,
-        *,
-        num_return: None = None,
-        batch_size: int | None = None,
-        progress: bool = False,
-        **options: Unpack[GenerationKeywords],
+        self, prompt: Prompt, *, num_return: None = None, **options: Unpack[ListKeywords]
     ) -> Completion: ...
 
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self,
-        prompt: Prompt,
-        *,
-        num_return: int,
-        batch_size: int | None = None,
-        progress: bool = False,
-        **options: Unpack[GenerationKeywords],
+        self, prompt: Prompt, *, num_return: int, **options: Unpack[ListKeywords]
     ) -> list[Completion]: ...
 
     @overload
     def generate(
-        self,
-        prompt: Sequence[Prompt],
-        *,
-        num_return: None = None,
-        batch_size: int | None = None,
-        progress: bool = False,
-        **options: Unpack[GenerationKeywords],
+        self, prompt: Sequence[Prompt], *, num_return: None = None, **options: Unpack[ListKeywords]
     ) -> list[Completion]: ...
 
     @overload
     def generate(
-        self,
-        prompt: Sequence[Prompt],
-        *,
-        num_return: int,
-        batch_size: int | None = None,
-        progress: bool = False,
-        **options: Unpack[GenerationKeywords],
+        self, prompt: Sequence[Prompt], *, num_return: int, **options: Unpack[ListKeywords]
     ) -> list[list[Completion]]: ...
 
     @overload  # An array's type doesn't say whether it is one prompt or several.
@@ -111,9 +93,8 @@ class Model(LoadedModel):
         self,
         prompt: np.ndarray | jax.Array,
         *,
-        batch_size: int | None = None,
-        progress: bool = False,
-        **options: object,
+        num_return: int | None = None,
+        **options: Unpack[ListKeywords],
     ) -> Completion | list[Completion] | list[list[Completion]]: ...
 
     @shows_options(GenerationOptions)
@@ -150,10 +131,11 @@ class Model(LoadedModel):
             'thirteen.'
         """
         checked = options_for(self, options)
-        running = ListOptions(batch_size=default_batch_size(checked, batch_size), progress=progress)
+        batch_size = generation.default_batch_size(checked, batch_size)
+        running = ListOptions(batch_size=batch_size, progress=progress)
         prompts, many = split_prompts(prompt)
-        requests = make_requests(self, prompts, checked)
-        run_all(self, requests, running)
+        requests = generation.make_requests(self, prompts, checked)
+        generation.run_all(self, requests, running)
         results = [request.completions() for request in requests]
         if checked.num_return is not None:
             return results if many else results[0]
@@ -174,8 +156,8 @@ class Model(LoadedModel):
         tokenizer_of(self, "Streaming")
         checked = options_for(self, options)
         check_streamable(checked)
-        (request,) = make_requests(self, [prompt], checked, streamed=True)
-        core = core_for(self, [request], batch_size=1)
+        (request,) = generation.make_requests(self, [prompt], checked, streamed=True)
+        core = generation.core_for(self, [request], batch_size=1)
         request.start(core)
         return request.stream(core.run_until)
 
@@ -292,8 +274,7 @@ class Model(LoadedModel):
         """
         options = EmbeddingOptions(task=task, dimensions=dimensions, truncate=truncate)
         check_not_traced(self)
-        embedder = Embedder(self, self.embedding_settings, options)
-        return embedder.embed(texts, ListOptions(progress=progress).progress)
+        return Embedder(self, options).embed(texts, ListOptions(progress=progress).progress)
 
     @shows_options(GenerationOptions, without=["num_return"])
     def check(
@@ -321,8 +302,8 @@ class Model(LoadedModel):
         """
         checked = options_for(self, {"num_return": num_return, **options})
         running = ListOptions(batch_size=batch_size, progress=progress)
-        requests = make_requests(self, split_prompts(prompt)[0], checked)
-        core_for(self, requests, running.batch_size)
+        requests = generation.make_requests(self, split_prompts(prompt)[0], checked)
+        generation.core_for(self, requests, running.batch_size)
 
     def pad(self, prompts: Prompts) -> tuple[np.ndarray, np.ndarray]:
         """Encode prompts as one batch, padded on the left, for `forward` and `sample`.
@@ -377,6 +358,8 @@ class Model(LoadedModel):
     ) -> None:
         """Write the model with any adapter merged, or write its adapter alone.
 
+        With several processes, each must call this, and the first one writes.
+
         Args:
             path: The folder to write, or the file for GGUF.
             format: "orbax", "hf" or "gguf" for the model, or "peft" for its adapter. The default is
@@ -392,14 +375,18 @@ class Model(LoadedModel):
             >>> gj.load("exported").config == model.config
             True
         """
-        save_model(
-            self,
-            path,
-            format,
-            overwrite=overwrite,
-            dtype=dtype,
-            quantize=quantize,
-            text_only=text_only,
+        refuse_edits(self, "saved")
+        if format == "peft":
+            if dtype not in ("auto", "float32") or quantize:
+                refused = Option("quantize" if quantize else "dtype")
+                raise GemmaJaxError("An adapter is written in float32. Leave out ", refused, ".")
+            adapters.save_adapter(self, path, overwrite, text_only)
+            return
+        check_params(self.config, self.params)
+        history = self.history + (self.adapter.history if self.adapter else ())
+        checkpoint = dataclasses.replace(adapters.model_checkpoint(self), history=history)
+        write_from_devices(
+            checkpoint, self.params, path, format, dtype, quantize, overwrite, text_only
         )
 
     def with_edits(self, edits: Mapping[str, Edit]) -> Self:

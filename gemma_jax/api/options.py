@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, TypedDict
 
+from jax.typing import DTypeLike
+
 from gemma_jax.checkpoints.fake_quant import ROUND_TRIPS
 from gemma_jax.errors import GemmaJaxError, Option, listed, real_number, whole_number
+from gemma_jax.model.params import float_dtype
 from gemma_jax.ops.quantize import MODES
 from gemma_jax.option_table import OptionTable, option
 from gemma_jax.text.schemas import check_size, from_json, schema_text
@@ -47,7 +50,7 @@ class SourceOptions(OptionTable):
 class PlacementOptions(OptionTable):
     """How a model is stored on the devices, for `load`."""
 
-    dtype: object = option(
+    dtype: DTypeLike = option(
         "auto", object, "the dtype of the weights", choices=("auto", "float32", "bfloat16")
     )
     quantize: str | None = option(None, str, "quantise the matrices to 8 or 4 bits", choices=MODES)
@@ -56,6 +59,11 @@ class PlacementOptions(OptionTable):
         None, str, "the dtype of the KV cache", choices=("float32", "bfloat16", "int8")
     )
     attention: str = option("auto", str, "the attention kernels", choices=("auto", "xla", "fused"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.dtype, str) and self.dtype == "auto"):
+            object.__setattr__(self, "dtype", float_dtype(self.dtype).name)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +103,13 @@ class GenerationKeywords(TypedDict, total=False):
     length_penalty: float
     top_logprobs: int
     draft: object
+
+
+class ListKeywords(GenerationKeywords, total=False):
+    """The same with `ListOptions`."""
+
+    batch_size: int | None
+    progress: bool
 
 
 @dataclass(frozen=True, kw_only=True)

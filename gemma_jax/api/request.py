@@ -78,7 +78,7 @@ class Request(Generic[Result]):
             _check_options(model, options)
         check_thinking(model, ids, options)
         _check_length(model, ids, options, subject, remedy)
-        # With these, another process makes the same request.
+        # Another process can make the same request from these.
         self.given_ids = ids
         self.keywords = {
             "streamed": streamed,
@@ -215,7 +215,7 @@ class Request(Generic[Result]):
         self._notify()
 
     def completions(self) -> list[Completion]:
-        """Once it is done."""
+        """The result of each sample or beam. Call this once the request is done."""
         if self.error:
             raise self.error
         return list(map(self._completion, self.sequences[: self.options.num_return or 1]))

@@ -12,7 +12,6 @@ from gemma_jax.api.load import from_checkpoint
 from gemma_jax.api.model import Model, summary
 from gemma_jax.api.options import PlacementOptions, SourceOptions
 from gemma_jax.cli import flags
-from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.config import ModelConfig, preset_names
 from gemma_jax.devices import bench
 from gemma_jax.devices.diagnostics import warn_if_unseen
@@ -33,7 +32,7 @@ class _Sizes(OptionTable):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser)
+    flags.add_model_flags(parser)
     add = parser.add_argument
     add("--preset", choices=preset_names(), metavar="P", help="random weights of a released shape")
     flags.add_flags(parser, _Sizes)
@@ -46,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     sizes = _Sizes.of(flags.given(args, _Sizes)).keywords()
     saved = _read_saved(args.compare) if args.compare else None
-    model = _random_model(args) if args.preset else load_model(args)
+    model = _random_model(args) if args.preset else flags.load_model(args)
     setup = {"model": model.name, **summary(model), **sizes, "cache": model.cache_dtype}
     setup["device"] = sharding.default_device().device_kind
     del setup["repeats"]

@@ -12,23 +12,12 @@ from collections.abc import Iterator
 from gemma_jax import processes
 from gemma_jax.api.chat import Chat
 from gemma_jax.api.generation_config import options_for
-from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
-from gemma_jax.api.precompile import FirstCall
 from gemma_jax.batch.prompts import Prompter
-from gemma_jax.cli import flags
-from gemma_jax.cli.console import note
-from gemma_jax.cli.loading import add_model_flags, load_model, with_draft
-from gemma_jax.cli.prompting import (
-    FILE_HELPS,
-    add_escapes_flag,
-    apply_escapes,
-    given_options,
-    print_completions,
-    print_stream,
-)
+from gemma_jax.cli import flags, prompting
 from gemma_jax.data.readers import open_text
 from gemma_jax.errors import GemmaJaxError, counted
+from gemma_jax.progress import note
 from gemma_jax.text.messages import Json
 
 _HELP = """\
@@ -39,29 +28,22 @@ _HELP = """\
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
-    add_escapes_flag(parser)
-    add_model_flags(parser)
+    prompting.add_escapes_flag(parser)
+    flags.add_model_flags(parser)
     group = parser.add_argument_group("generation")
-    flags.add_flags(
-        group, GenerationOptions, without=("num_return", "top_logprobs"), helps=FILE_HELPS
-    )
+    without = ("num_return", "top_logprobs")
+    flags.add_flags(group, GenerationOptions, without=without, helps=prompting.FILE_HELPS)
 
 
 def run(args: argparse.Namespace) -> None:
     if processes.several():
         raise GemmaJaxError("A chat has one keyboard, so one process. Use `generate --chat`.")
-    escapes = apply_escapes(args)
-    given = given_options(args)
-    GenerationOptions.of(given)  # A mistake is refused before a model is loaded.
-
-    def first_call(model: Model) -> FirstCall:
-        """The message isn't known yet, but any short one needs the same programs."""
-        options = options_for(model, given)
-        prompt = Prompter(chat=True, system=args.system).encode(model, "Hello", options)
-        return FirstCall(prompt, options, streamed=True)
-
-    model = load_model(args, first_call)
-    given = with_draft(given, args)
+    escapes = prompting.apply_escapes(args)
+    given = prompting.given_options(args)
+    prompter = Prompter(chat=True, system=args.system)
+    # The message isn't known yet, but any short one needs the same programs.
+    model = prompting.load_and_compile(args, given, prompter, "Hello", streamed=True)
+    given = prompting.with_draft(given, args)
     options = options_for(model, given)
     chat = model.chat(system=args.system)
     system_messages = len(chat.messages)
@@ -104,9 +86,9 @@ def _reply(chat: Chat, text: str, given: Json, options: GenerationOptions) -> No
     if len(waiting) > 1:
         chat.messages.append(message)
     elif options.num_beams > 1:
-        print_completions([chat.send(message, **given)], options)
+        prompting.print_completions([chat.send(message, **given)], options)
     else:
-        print_stream(chat.stream(message, **given), options)
+        prompting.print_stream(chat.stream(message, **given), options)
     if waiting := _waiting_calls(chat):
         note(f"The next message is the result of {waiting[0]['function']['name']}.")
 

@@ -1,19 +1,26 @@
-"""Reads a command line, runs its verb, and turns a user's error into one message."""
+"""Reads a command line, runs its verb, and turns a user's error into one message.
+
+Nothing that a verb prints from a model or a file may control a terminal.
+"""
 
 import argparse
+import contextlib
 import importlib
+import io
 import os
 import sys
-from typing import NoReturn
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn, TextIO
 
 import jax
 
 from gemma_jax import __version__
-from gemma_jax.cli import console, flags
-from gemma_jax.cli.loading import join_cluster
+from gemma_jax.cli import flags
 from gemma_jax.devices import compile_cache
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.progress import announce_compiling
+from gemma_jax.progress import announce_compiling, note, printable
 
 VERBS = (
     "generate",
@@ -35,7 +42,7 @@ _PIPE_CLOSED = 141  # What a shell reports for SIGPIPE.
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        console.note(f"{self.prog}: error: {message}. See `{self.prog} --help`.")
+        note(f"{self.prog}: error: {message}. See `{self.prog} --help`.")
         raise SystemExit(2)
 
 
@@ -70,8 +77,8 @@ def run(args: argparse.Namespace) -> int:
     """Run the verb and return its exit status."""
     try:
         announce_compiling()
-        prints = join_cluster(args)
-        with console.guarded(silent=not prints), compile_cache.for_command():
+        prints = flags.join_cluster(args)
+        with _guarded(silent=not prints), compile_cache.for_command():
             status = args.run(args)
             sys.stdout.flush()
         return status or 0
@@ -90,10 +97,56 @@ def run(args: argparse.Namespace) -> int:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
         message = f"Out of memory. `gemma-jax plan` shows what would fit. {error!s:.300}"
-    console.note(f"gemma-jax: error: {message}")
+    note(f"gemma-jax: error: {message}")
     return 1
 
 
 def _discard_output() -> None:
     """Python flushes standard output as it exits, and would report the failure again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Terminal:
+    """A stream that passes on only printable text."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(printable(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextlib.contextmanager
+def _private_stdout() -> Iterator[TextIO]:
+    """Standard output for us alone. What native code writes there goes to standard error."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding="utf-8", errors="backslashreplace") as ours:
+        os.dup2(2, 1)
+        try:
+            yield ours
+        finally:
+            os.dup2(ours.fileno(), 1)
+
+
+@contextlib.contextmanager
+def _guarded(silent: bool) -> Iterator[None]:
+    """While a verb runs: a terminal gets printable text, and a pipe the exact text in UTF-8."""
+    out: Any = sys.stdout
+    if isinstance(out, io.TextIOWrapper):
+        out.reconfigure(encoding=None if out.isatty() else "utf-8", errors="backslashreplace")
+    with contextlib.ExitStack() as stack:
+        if jax.distributed.is_initialized():  # Gloo, which joins CPUs, announces each connection.
+            out = stack.enter_context(_private_stdout())
+        if silent:
+            out = stack.enter_context(Path(os.devnull).open("w", encoding="utf-8"))
+            stack.enter_context(contextlib.redirect_stderr(out))
+        if out.isatty():
+            out = _Terminal(out)
+        stack.enter_context(contextlib.redirect_stdout(out))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
+        yield

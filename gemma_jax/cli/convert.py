@@ -10,38 +10,25 @@ import shlex
 from gemma_jax.api.options import PlacementOptions, SourceOptions
 from gemma_jax.checkpoints.save import FORMATS
 from gemma_jax.cli import flags
-from gemma_jax.cli.console import note
 from gemma_jax.conversion import convert
+from gemma_jax.progress import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source",
-        metavar="SOURCE",
-        help="a folder, a file, a hub name, or a gs:// or kaggle:// name",
-    )
-    parser.add_argument("output", metavar="OUT", help="the folder or the .gguf file to write")
-    parser.add_argument(
-        "--format", choices=FORMATS, help="to write (default: gguf for a .gguf name, else orbax)"
-    )
-    parser.add_argument("--overwrite", action="store_true", help="replace a checkpoint in OUT")
-    parser.add_argument(
-        "--text-only",
-        action="store_true",
-        help="leave out the vision and audio towers, which the hf format otherwise keeps",
-    )
+    add = parser.add_argument
+    about = "a folder, a file, a hub name, or a gs:// or kaggle:// name"
+    add("source", metavar="SOURCE", help=about)
+    add("output", metavar="OUT", help="the folder or the .gguf file to write")
+    add("--format", choices=FORMATS, help="to write (default: gguf for a .gguf name, else orbax)")
+    add("--overwrite", action="store_true", help="replace a checkpoint in OUT")
+    about = "leave out the vision and audio towers, which the hf format otherwise keeps"
+    add("--text-only", action="store_true", help=about)
     flags.add_flags(parser, SourceOptions)
-    parser.add_argument(
-        "--dtype",
-        choices=("auto", "float32", "bfloat16", "float16"),
-        help="to write (auto: the narrowest that loses nothing); float16 is for GGUF",
-    )
-    parser.add_argument(
-        "--quantize", metavar="KIND", help="int8 or int4; in GGUF these are q8_0 and q4_0"
-    )
-    parser.add_argument(
-        "--calibrate", metavar="FILE", help="texts on which to calibrate int4 or q4_0, for accuracy"
-    )
+    about = "to write (auto: the narrowest that loses nothing); float16 is for GGUF"
+    add("--dtype", choices=("auto", "float32", "bfloat16", "float16"), help=about)
+    add("--quantize", metavar="KIND", help="int8 or int4; in GGUF these are q8_0 and q4_0")
+    about = "texts on which to calibrate int4 or q4_0, for accuracy"
+    add("--calibrate", metavar="FILE", help=about)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -7,7 +7,6 @@ examples:
 """
 
 import argparse
-import contextlib
 import itertools
 import sys
 from collections.abc import Iterator
@@ -19,12 +18,10 @@ from gemma_jax.api.options import ListOptions
 from gemma_jax.batch import embeddings
 from gemma_jax.batch.results import Tally
 from gemma_jax.cli import flags
-from gemma_jax.cli.console import note
-from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.data.readers import read_records
 from gemma_jax.data.record import Record, key
 from gemma_jax.errors import GemmaJaxError, counted
-from gemma_jax.progress import progress_bar
+from gemma_jax.progress import note, progress_bar
 
 _ROWS_TO_FIND_THE_FIELD = 100
 
@@ -38,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace the output if it exists")
     flags.add_flags(parser, EmbeddingOptions)
     flags.add_flags(parser, ListOptions, only=["progress"])
-    add_model_flags(parser, "an embedding model: a folder, a file or a hub name")
+    flags.add_model_flags(parser, "an embedding model: a folder, a file or a hub name")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,17 +43,15 @@ def run(args: argparse.Namespace) -> int:
     if args.model is None:
         raise GemmaJaxError("There is no model. Pass --model google/embeddinggemma-2, or another.")
     output, records = _output(args), _records(args)
-    model = load_model(args)
-    embedder = Embedder(model, model.embedding_settings, options)
+    model = flags.load_model(args)
+    embedder = Embedder(model, options)
     tally, spell = Tally(), flags.spelling(args)
-    leads = processes.is_leader()  # The others' standard output goes nowhere.
-    with contextlib.ExitStack() as stack:
-        writer = embeddings.writer(
-            output if leads else None, args.overwrite, embedder.dimensions, spell
-        )
-        write = stack.enter_context(writer)
-        shown = output is not None and args.progress is not False
-        bar = stack.enter_context(progress_bar(total=None, shown=shown, unit="text"))
+    own_output = output if processes.is_leader() else None  # The others print to no one.
+    shown = output is not None and args.progress is not False
+    with (
+        embeddings.writer(own_output, args.overwrite, embedder.dimensions, spell) as write,
+        progress_bar(total=None, shown=shown, unit="text") as bar,
+    ):
         for row in embeddings.embedded(embedder, records, args.field, bar.update):
             write(row)
             error = {"error": row.error.spelled(spell)} if row.error else {}
@@ -64,7 +59,8 @@ def run(args: argparse.Namespace) -> int:
     for message in tally.first_errors:
         note(f"{_name(args)}, {message}")
     where = f" in {output}" if output else ""
-    cut = f", {embedder.cut:,} cut to {embedder.max_tokens:,} tokens" if embedder.cut else ""
+    truncated = embedder.truncated_texts
+    cut = f", {truncated:,} cut to {embedder.max_tokens:,} tokens" if truncated else ""
     note(f"{counted(tally.rows, 'row')}{where}, {tally.errors:,} with an error{cut}.")
     return 1 if tally.errors else 0
 

@@ -13,16 +13,15 @@ from jax.sharding import Mesh
 
 from gemma_jax.api.load import load
 from gemma_jax.cli import flags
-from gemma_jax.cli.console import note
-from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.ops.quantize import MODES
+from gemma_jax.progress import note
 from gemma_jax.train.options import TrainingOptions
 from gemma_jax.train.rewards import RewardFunction
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_flags(parser)
+    flags.add_model_flags(parser)
     group = parser.add_argument_group("training")
     add = group.add_argument
     add_files = functools.partial(add, action="append", metavar="FILE")
@@ -47,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         raise GemmaJaxError("--teacher-quantize needs --teacher.")
     rewards = _reward_functions(args.rewards) if args.rewards else None
     # Merged, an adapter would leave a base that the new one couldn't name. So it is trained on.
-    model = load_model(args, unmerged=checked.output_format == "peft")
+    model = flags.load_model(args, unmerged=checked.output_format == "peft")
     teacher = None
     if args.teacher:
         mesh = cast(Mesh | None, model.target.mesh)  # A loaded model's is never abstract.

@@ -14,27 +14,14 @@ import sys
 from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, ListOptions
-from gemma_jax.api.precompile import FirstCall
 from gemma_jax.batch.prompts import Prompter
-from gemma_jax.batch.results import as_json, json_line
 from gemma_jax.batch.rows import BatchRow
 from gemma_jax.batch.runner import open_batch, run_batch
-from gemma_jax.cli import flags
-from gemma_jax.cli.console import note
-from gemma_jax.cli.loading import add_model_flags, load_model, with_draft
-from gemma_jax.cli.prompting import (
-    FILE_HELPS,
-    Escapes,
-    add_escapes_flag,
-    apply_escapes,
-    given_options,
-    print_completions,
-    print_stream,
-    report_cut,
-)
+from gemma_jax.cli import flags, prompting
 from gemma_jax.data.readers import open_text
 from gemma_jax.data.record import MAX_CHARACTERS
 from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.progress import note
 from gemma_jax.text.messages import Json
 
 
@@ -49,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--template", metavar="TEXT", help="put the prompt in this text, at {prompt}")
     add("--chat", action="store_true", help="send the prompt as a user's turn in a chat")
     add("--system", metavar="TEXT", help="a system prompt; implies --chat")
-    add_escapes_flag(group)
+    prompting.add_escapes_flag(group)
     add("--show-tokens", action="store_true", help="list the tokens that the model gets")
 
     add = parser.add_argument_group("output").add_argument
@@ -60,14 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "let a table's columns, or fields beside --template, set options such as temperature"
     group.add_argument("--row-options", action="store_true", help=about)
     flags.add_flags(group, ListOptions)
-    add_model_flags(parser)
-    flags.add_flags(parser.add_argument_group("generation"), GenerationOptions, helps=FILE_HELPS)
+    flags.add_model_flags(parser)
+    group = parser.add_argument_group("generation")
+    flags.add_flags(group, GenerationOptions, helps=prompting.FILE_HELPS)
 
 
 def run(args: argparse.Namespace) -> int:
-    escapes = apply_escapes(args)
-    given = given_options(args)
-    options = GenerationOptions.of(given)  # A mistake is refused before a model is loaded.
+    escapes = prompting.apply_escapes(args)
+    given = prompting.given_options(args)
     prompter = Prompter(
         template=args.template, chat=args.chat, system=args.system, escapes=args.escapes
     )
@@ -81,47 +68,40 @@ def run(args: argparse.Namespace) -> int:
         raise GemmaJaxError("--row-options goes with --prompts. Leave it out for one prompt.")
     for name in flags.given(args, ListOptions):
         raise GemmaJaxError(Option(name), " goes with --prompts. Leave it out for one prompt.")
-    if options.top_logprobs and not args.json:
+    if args.top_logprobs and not args.json:
         raise GemmaJaxError("--top-logprobs has no place in plain text. Add --json.")
     _run_prompt(args, given, prompter, escapes)
     return 0
 
 
 def _run_prompt(
-    args: argparse.Namespace, given: Json, prompter: Prompter, escapes: Escapes
+    args: argparse.Namespace, given: Json, prompter: Prompter, escapes: prompting.Escapes
 ) -> None:
     text = _read_prompt(args)
     escapes.hint(text)
     prompt = prompter.prompt_of_text(text)
     streamed = not args.json and args.num_return is None and args.num_beams in (None, 1)
-
-    def first_call(model: Model) -> FirstCall:
-        options = options_for(model, given)
-        return FirstCall(prompter.encode(model, prompt, options), options, streamed)
-
-    model = load_model(args, first_call)
-    given = with_draft(given, args)
+    model = prompting.load_and_compile(args, given, prompter, prompt, streamed)
+    given = prompting.with_draft(given, args)
     options = options_for(model, given)
     ids = prompter.encode(model, prompt, options)
     if args.show_tokens:
         _show_tokens(model, ids)
     if streamed:
-        print_stream(model.stream(ids, **given), options)
+        prompting.print_stream(model.stream(ids, **given), options)
         return
     result = model.generate(ids, **given)
     completions = result if isinstance(result, list) else [result]
-    if args.json:
-        sys.stdout.write(json_line(as_json(completions, options)))
-        report_cut(options, completions)
-    else:
-        print_completions(completions, options)
+    prompting.print_completions(completions, options, args.json)
 
 
-def _run_file(args: argparse.Namespace, given: Json, prompter: Prompter, escapes: Escapes) -> int:
+def _run_file(
+    args: argparse.Namespace, given: Json, prompter: Prompter, escapes: prompting.Escapes
+) -> int:
     running = ListOptions.of(flags.given(args, ListOptions))
     columns = prompter.layout.slots if prompter.layout else set()
     files = open_batch(args.prompts, args.output, columns, args.overwrite)
-    model = load_model(args)
+    model = flags.load_model(args)
     tokens_to_show = args.show_tokens
 
     def on_resume(rows: int) -> None:
@@ -140,7 +120,7 @@ def _run_file(args: argparse.Namespace, given: Json, prompter: Prompter, escapes
     tally = run_batch(
         model,
         files,
-        with_draft(given, args),
+        prompting.with_draft(given, args),
         prompter,
         row_options=args.row_options,
         batch_size=running.batch_size,

@@ -13,13 +13,12 @@ from gemma_jax import __version__
 from gemma_jax.api.options import SourceOptions
 from gemma_jax.checkpoints.resolve import open_checkpoint, read_config
 from gemma_jax.cli import flags
-from gemma_jax.cli.console import note
-from gemma_jax.cli.loading import DEMO_NOTICE
 from gemma_jax.config import ModelConfig, preset_names
 from gemma_jax.devices import compile_cache
 from gemma_jax.devices.diagnostics import unseen_accelerator
 from gemma_jax.devices.placement import kernels_in_use
 from gemma_jax.model.params import parameter_count
+from gemma_jax.progress import note
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     source = args.source or args.model
     if source is None:
-        note(DEMO_NOTICE)
+        note(flags.DEMO_NOTICE)
     config, stored = _read_model(source or "demo", config=args.config, revision=args.revision)
     model = {"model": source or "demo", "parameters": parameter_count(config), **stored}
     machine = installation() | {"presets": list(preset_names())}
@@ -50,26 +49,19 @@ def installation() -> dict[str, object]:
         "gemma_jax": __version__,
         "jax": jax.__version__,
         "python": platform.python_version(),
-        "devices": _devices(),
-        "kernels": _kernels(),
+        **_devices(),
         **({"warning": unseen} if unseen else {}),
         "compiled_programs": compile_cache.folder() or "not kept",
     }
 
 
-def _devices() -> str:
+def _devices() -> dict[str, str]:
     try:
         kinds = collections.Counter(device.device_kind for device in jax.devices())
-    except RuntimeError as error:
-        return f"none: {error}"
-    return ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-
-
-def _kernels() -> str:
-    try:
-        return kernels_in_use(jax.local_devices()[0])
-    except RuntimeError:  # JAX can't start, which the line on devices tells.
-        return "none"
+        devices = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+        return {"devices": devices, "kernels": kernels_in_use(jax.local_devices()[0])}
+    except RuntimeError as error:  # JAX can't start.
+        return {"devices": f"none: {error}", "kernels": "none"}
 
 
 def _read_model(source: str, **options: Any) -> tuple[ModelConfig, dict[str, object]]:

@@ -8,10 +8,9 @@ from gemma_jax import sharding
 from gemma_jax.api.options import PlacementOptions
 from gemma_jax.checkpoints.resolve import read_base_precision, read_config
 from gemma_jax.cli import flags
-from gemma_jax.devices.catalog import CHIPS, parse_devices
 from gemma_jax.devices.diagnostics import missing_triton
 from gemma_jax.devices.placement import USUAL_CONTEXT, settle
-from gemma_jax.devices.plan import Plan, gib
+from gemma_jax.devices.plan import CHIPS, Plan, gib, parse_devices
 from gemma_jax.errors import GemmaJaxError, counted, whole_number
 
 _MAX_ROWS = 2**31 - 1  # Rows are indexed by an int32.

@@ -1,18 +1,24 @@
-"""What `generate` and `chat` share: reading their options and escapes, and printing a reply."""
+"""What `generate` and `chat` share: their options and escapes, loading, and printing a reply."""
 
 import argparse
+import contextlib
 import sys
 from collections.abc import Iterable, Sequence
 
-from gemma_jax.api.options import GenerationOptions
+from gemma_jax import processes
+from gemma_jax.api.generation_config import options_for
+from gemma_jax.api.load import load
+from gemma_jax.api.model import Model
+from gemma_jax.api.options import GenerationOptions, PlacementOptions
 from gemma_jax.api.outputs import Completion, Delta, ReplyStream
-from gemma_jax.batch.prompts import unescaped
-from gemma_jax.batch.results import cut_error, json_line
+from gemma_jax.api.precompile import FirstCall, precompiling
+from gemma_jax.batch.prompts import Prompter, unescaped
+from gemma_jax.batch.results import as_json, cut_error, json_line
 from gemma_jax.cli import flags
-from gemma_jax.cli.console import note
 from gemma_jax.data.readers import open_text
+from gemma_jax.data.rows import Row
 from gemma_jax.errors import GemmaJaxError, Option, counted
-from gemma_jax.progress import printable
+from gemma_jax.progress import note, printable
 from gemma_jax.text.messages import Json
 from gemma_jax.text.schemas import MAX_GRAMMAR_CHARACTERS
 
@@ -65,6 +71,7 @@ def given_options(args: argparse.Namespace) -> Json:
     for name in FILE_HELPS:
         if name in given and not given[name].lstrip().startswith(("{", "[")):
             given[name] = _json_file(name, given[name])
+    GenerationOptions.of(given)  # A mistake is refused before a model is loaded.
     return given
 
 
@@ -81,25 +88,49 @@ def _json_file(name: str, path: str) -> str:
     return text
 
 
+def load_and_compile(
+    args: argparse.Namespace, given: Json, prompter: Prompter, prompt: Row | str, streamed: bool
+) -> Model:
+    """Load the model, and compile its call for `prompt` while the weights are read."""
+
+    def compile_ahead(abstract: Model) -> None:
+        abstract.config.check_generates("This command")
+        if not processes.several():
+            options = options_for(abstract, given)
+            call = FirstCall(prompter.encode(abstract, prompt, options), options, streamed)
+            compiling.enter_context(precompiling(abstract, call))
+
+    with contextlib.ExitStack() as compiling:
+        return flags.load_model(args, compile_ahead)
+
+
+def with_draft(options: Json, args: argparse.Namespace) -> Json:
+    """`options` with a model in place of a draft's name. It is placed as the main model is."""
+    if args.draft in (None, "prompt"):
+        return options
+    return options | {"draft": load(args.draft, **flags.given(args, PlacementOptions))}
+
+
 def print_stream(stream: ReplyStream, options: GenerationOptions) -> None:
     text = _print_reply(stream.deltas())
-    _report_cut_texts(options, [text] if stream.finish_reason == "length" else [])
+    _report_cut(options, [text] if stream.finish_reason == "length" else [])
 
 
-def print_completions(completions: Sequence[Completion], options: GenerationOptions) -> None:
-    for number, reply in enumerate(completions, 1):
-        if options.num_return is not None:
-            note(f"--- {number} of {options.num_return} ---")
-        _print_reply([Delta(None, reply.text or "", tuple(reply.tool_calls), reply.thought or "")])
-    report_cut(options, completions)
+def print_completions(
+    completions: list[Completion], options: GenerationOptions, in_json: bool = False
+) -> None:
+    if in_json:
+        sys.stdout.write(json_line(as_json(completions, options)))
+    else:
+        for number, reply in enumerate(completions, 1):
+            if options.num_return is not None:
+                note(f"--- {number} of {options.num_return} ---")
+            whole = Delta(None, reply.text or "", tuple(reply.tool_calls), reply.thought or "")
+            _print_reply([whole])
+    _report_cut(options, [each.text for each in completions if each.finish_reason == "length"])
 
 
-def report_cut(options: GenerationOptions, completions: Sequence[Completion]) -> None:
-    cut = [each.text for each in completions if each.finish_reason == "length"]
-    _report_cut_texts(options, cut)
-
-
-def _report_cut_texts(options: GenerationOptions, texts: Sequence[str | None]) -> None:
+def _report_cut(options: GenerationOptions, texts: Sequence[str | None]) -> None:
     """Say that the token limit ended the replies `texts`. Under a constraint, that is an error."""
     if error := cut_error(options, texts):
         raise error

@@ -8,13 +8,11 @@ examples:
 """
 
 import argparse
-import contextlib
 import dataclasses
 import importlib.util
 import os
 import re
 import secrets
-from typing import TYPE_CHECKING
 
 from gemma_jax import processes
 from gemma_jax.api.engine import Engine
@@ -22,13 +20,9 @@ from gemma_jax.api.loaded import tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import ListOptions
 from gemma_jax.cli import flags
-from gemma_jax.cli.console import note
-from gemma_jax.cli.loading import add_model_flags, load_model
 from gemma_jax.errors import GemmaJaxError, Option
+from gemma_jax.progress import note
 from gemma_jax.server.options import KEY_VARIABLE, ServerOptions
-
-if TYPE_CHECKING:
-    from gemma_jax.server.lifecycle import Listener
 
 _EXTRA = ("starlette", "uvicorn", "prometheus_client")
 
@@ -37,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("server")
     flags.add_flags(group, ServerOptions)
     flags.add_flags(group, ListOptions, only=["batch_size"])
-    add_model_flags(parser)
+    flags.add_model_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -51,8 +45,8 @@ def run(args: argparse.Namespace) -> int:
     batch_size = ListOptions.of(flags.given(args, ListOptions)).batch_size
     name = options.name or args.model or "demo"
     adapters = _adapters(options, name)
-    with _listener(options, args) or contextlib.nullcontext() as listener:
-        model = load_model(args, loras=list(adapters.values()))
+    with lifecycle.listening(options, flags.spelling(args)) as listener:
+        model = flags.load_model(args, loras=list(adapters.values()))
         tokenizer_of(model, "The server")
         if listener and not listener.is_local:
             options = _with_key(options, listener.url)
@@ -114,18 +108,3 @@ def _adapters(options: ServerOptions, base: str) -> dict[str, str]:
             raise GemmaJaxError(f"Two models are named {name!r}. Give each --lora its own name.")
         adapters[name] = path
     return adapters
-
-
-def _listener(options: ServerOptions, args: argparse.Namespace) -> "Listener | None":
-    """Only process 0 has one. If it can't, the others must hear of it or they would wait."""
-    from gemma_jax.server.lifecycle import Listener
-
-    listener, problem = None, None
-    if processes.is_leader():
-        try:
-            listener = Listener(options.host, options.port)
-        except GemmaJaxError as error:
-            problem = error.spelled(flags.spelling(args))
-    if problem := processes.from_leader(problem):
-        raise GemmaJaxError(problem)
-    return listener

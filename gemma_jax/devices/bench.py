@@ -13,7 +13,7 @@ import numpy as np
 from gemma_jax.checkpoints.checkpoint import Checkpoint
 from gemma_jax.checkpoints.tensor import BFLOAT16, Tensor
 from gemma_jax.config import ModelConfig
-from gemma_jax.devices.catalog import find_chip
+from gemma_jax.devices.plan import find_chip
 from gemma_jax.model.params import TensorSpec, tensor_specs
 from gemma_jax.sharding import default_device
 

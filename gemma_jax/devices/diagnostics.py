@@ -19,7 +19,8 @@ _WITH_TRITON = ">=0.11.2,<0.12.2"  # Versions of JAX. 0.11.0 and 0.11.1 know onl
 
 def unseen_accelerator() -> str | None:
     """What keeps JAX from an accelerator, with the command that fixes it. None if nothing does."""
-    if _cpu_was_chosen():
+    first_platform = (jax.config.values["jax_platforms"] or "").split(",")[0]
+    if first_platform == "cpu":  # The user chose it.
         return None
     # Versions come first: with a wrong one, JAX may raise as it looks for devices.
     return _old_libtpu() or _wrong_plugin() or _unused_tpu() or _unused_gpu()
@@ -52,11 +53,6 @@ def unknown_card() -> str | None:
         cause = f"The Triton back end of JAX {jax.__version__} doesn't know this card ({error})."
         return f"{cause} {_install(_cuda(), versions)}"
     return None
-
-
-def _cpu_was_chosen() -> bool:
-    first_platform = (jax.config.values["jax_platforms"] or "").split(",")[0]
-    return first_platform == "cpu"
 
 
 def _old_libtpu() -> str | None:

@@ -3,15 +3,13 @@
 import dataclasses
 import math
 import os
-from typing import Any
 
 import jax
 
 from gemma_jax import processes, sharding
 from gemma_jax.checkpoints.checkpoint import Checkpoint
-from gemma_jax.devices.catalog import find_chip, takes_whole_card
 from gemma_jax.devices.diagnostics import missing_triton, unknown_card
-from gemma_jax.devices.plan import Plan, device_bytes, gib
+from gemma_jax.devices.plan import Plan, device_bytes, find_chip, gib, takes_whole_card
 from gemma_jax.errors import GemmaJaxError, Option, warn
 from gemma_jax.model.params import Params
 from gemma_jax.ops.target import AnyMesh, Target
@@ -23,12 +21,13 @@ def place(
     checkpoint: Checkpoint,
     dtype: str,
     quantize: str | None,
-    cache_dtype: str | None,
-    mesh: jax.sharding.Mesh | str | None,
-    attention: str,
+    cache_dtype: str | None = None,
+    mesh: jax.sharding.Mesh | str | None = None,
+    attention: str = "auto",
 ) -> tuple[Plan, Target]:
     """Choose the dtypes and kernels for this machine, and refuse a model that can't fit."""
     config = checkpoint.config
+    dtype, quantize = checkpoint.base_precision.or_given(dtype, quantize)
     if cache_dtype is not None:
         config.check_generates(Option("cache_dtype"))
     if attention == "fused":
@@ -76,7 +75,9 @@ def settle(plan: Plan, available: float, native_bfloat16: bool, stored_dtype: st
     return wide if (exact or not native_bfloat16) and wide.total <= available else using("bfloat16")
 
 
-def target_for(plan: Plan, mesh: AnyMesh | None, attention: str, device: Any = None) -> Target:
+def target_for(
+    plan: Plan, mesh: AnyMesh | None, attention: str, device: jax.Device | None = None
+) -> Target:
     """Which kernels to use. With no `device` they are only to be compiled."""
     of_device = None if device is None else device_obstacle(device)
     obstacle = f"{plan.kernel_obstacle}." if plan.kernel_obstacle else of_device
@@ -95,14 +96,14 @@ def target_for(plan: Plan, mesh: AnyMesh | None, attention: str, device: Any = N
     )
 
 
-def missing_kernels(device: Any) -> str | None:
+def missing_kernels(device: jax.Device) -> str | None:
     """Why the device lacks kernels that another JAX would give it, with the pip command."""
     if device.platform != "gpu" or not has_bfloat16(device):
         return None
     return missing_triton() or unknown_card()
 
 
-def device_obstacle(device: Any) -> str | None:
+def device_obstacle(device: jax.Device) -> str | None:
     """Why no model gets the attention kernels on this device, nor on a GPU any other kernel."""
     if device.platform == "cpu":
         return "A CPU uses XLA alone."
@@ -113,7 +114,7 @@ def device_obstacle(device: Any) -> str | None:
     return missing_kernels(device)
 
 
-def kernels_in_use(device: Any) -> str:
+def kernels_in_use(device: jax.Device) -> str:
     """For `info` and `check`: the kernels that the device has, and why it lacks any."""
     obstacle = device_obstacle(device)
     if device.platform == "tpu":
@@ -121,7 +122,7 @@ def kernels_in_use(device: Any) -> str:
     return f"none. {obstacle}" if obstacle else "attention, int4, experts"
 
 
-def has_bfloat16(device: Any) -> bool:
+def has_bfloat16(device: jax.Device) -> bool:
     capability = str(getattr(device, "compute_capability", ""))
     return not (capability.replace(".", "").isdigit() and float(capability) < 8)
 

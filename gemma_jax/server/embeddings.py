@@ -4,7 +4,6 @@ import asyncio
 import base64
 import collections
 import contextlib
-import json
 import threading
 import time
 from concurrent.futures import Future, InvalidStateError
@@ -19,13 +18,13 @@ from gemma_jax.api.embedding import Embedder, EmbeddingOptions
 from gemma_jax.api.loaded import split_prompts
 from gemma_jax.api.model import Model
 from gemma_jax.engine.embedding import LENGTHS, ONE_ROW, vectors
-from gemma_jax.errors import ContextLengthError, EngineError, GemmaJaxError, Option, counted
+from gemma_jax.errors import ContextLengthError, EngineError, GemmaJaxError, counted
 from gemma_jax.server.protocol import (
-    TOO_LONG,
     APIError,
     bad_field,
     parse_fields,
     read_body,
+    rejected,
     to_json,
     unless_disconnected,
 )
@@ -54,10 +53,6 @@ class _EmbeddingParams:
 
 class EmbeddingService(BaseService):
     engine: "EmbeddingWorker"
-
-    def __init__(self, engine: "EmbeddingWorker", model: Model, name: str, max_queue: int) -> None:
-        super().__init__({name: model}, max_queue)
-        self.engine = engine
 
     async def answer(self, request: Request) -> Response:
         body = await read_body(request)
@@ -89,14 +84,16 @@ class EmbeddingService(BaseService):
         options = {key: fields[key] for key in EmbeddingOptions.specs() if key in fields}
         texts, tokens = [], 0
         try:
-            embedder = Embedder(model, model.embedding_settings, EmbeddingOptions(**options))
+            embedder = Embedder(model, EmbeddingOptions(**options))
             for index, text in enumerate(given):
                 texts.append(embedder.encode(text, f"input[{index}]" if many else "input"))
                 tokens += len(texts[-1])
                 if tokens > MAX_TOKENS:
                     raise bad_field("input", f"has over {MAX_TOKENS:,} tokens. Split the request.")
+        except ContextLengthError as error:
+            raise rejected(error, "input") from None
         except GemmaJaxError as error:
-            raise _api_error(error) from None
+            raise rejected(error, next(error.option_names(), "input")) from None
         return _EmbeddingParams(name, embedder, texts, encoding == "base64")
 
 
@@ -224,17 +221,6 @@ class EmbeddingWorker:
         return found
 
 
-def _api_error(error: GemmaJaxError) -> APIError:
-    def spell(option: Option) -> str:
-        value = "" if option.value is None else f"={json.dumps(option.value):.80}"
-        return option.name + value
-
-    if isinstance(error, ContextLengthError):
-        return APIError(400, error.spelled(spell), "input", TOO_LONG)
-    field = next((part.name for part in error.args if isinstance(part, Option)), "input")
-    return APIError(400, error.spelled(spell), field)
-
-
 def _response(params: _EmbeddingParams, found: np.ndarray) -> Response:
     def entry(index: int, vector: np.ndarray) -> bytes:
         data = vector.astype("<f4").tobytes()
@@ -242,7 +228,7 @@ def _response(params: _EmbeddingParams, found: np.ndarray) -> Response:
         return to_json({"object": "embedding", "index": index, "embedding": value})
 
     # One at a time, since a single call for all of them would keep the GIL for a second.
-    entries = b",".join(entry(*pair) for pair in enumerate(params.embedder.finished(found)))
+    entries = b",".join(entry(*pair) for pair in enumerate(params.embedder.normalized(found)))
     tokens = sum(map(len, params.texts))
     usage = to_json({"prompt_tokens": tokens, "total_tokens": tokens})
     parts = (entries, to_json(params.name), usage)

@@ -1,6 +1,7 @@
 """Runs the server: takes the port, warms up, serves until a signal, and shuts down cleanly."""
 
 import asyncio
+import contextlib
 import errno
 import ipaddress
 import os
@@ -9,22 +10,22 @@ import socket
 import threading
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Self, cast
+from typing import cast
 
 import h11
 import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from gemma_jax import processes
 from gemma_jax.api.engine import Engine
 from gemma_jax.api.generation_config import check_settings, options_for
 from gemma_jax.api.model import Model
 from gemma_jax.errors import EngineError, GemmaJaxError, GemmaJaxWarning, Option
-from gemma_jax.server.app import make_app
+from gemma_jax.server.app import log_error, make_app
 from gemma_jax.server.embeddings import EmbeddingService, EmbeddingWorker
-from gemma_jax.server.middleware import log_error
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.service import BaseService, CompletionService, Worker
 from gemma_jax.server.warmup import warm_up
@@ -33,7 +34,7 @@ _BACKLOG = 2048
 _FLUSH_SECONDS = 1.5  # For clients to take their errors. One that doesn't read is dropped.
 _KEEP_ALIVE_SECONDS = 75  # Above clients' limits, so that none sends on a closing connection.
 _LEADER_SECONDS = 60  # That process 0 may take to finish its call and say that it has closed.
-_TICKS_PER_SECOND = 10  # Uvicorn's.
+_TICKS_PER_SECOND = 10  # How often uvicorn calls `on_tick`.
 MAX_STALLED_SECONDS = 30
 _MIN_PROGRESS_BYTES = 16 << 10  # Of a request, in that time. A trickle can't hold a connection.
 
@@ -55,15 +56,13 @@ def serve_completions(
 def serve_embeddings(model: Model, name: str, options: ServerOptions, listener: "Listener") -> int:
     with EmbeddingWorker(model) as worker:
         worker.warm_up(options.warm_up_seconds)
-        return _serve(EmbeddingService(worker, model, name, options.max_queue), options, listener)
+        return _serve(EmbeddingService(worker, {name: model}, options.max_queue), options, listener)
 
 
 def _serve(service: BaseService, options: ServerOptions, listener: "Listener") -> int:
-    def announce() -> None:
-        print(f"Serving {', '.join(service.models)} at {listener.url}/v1", flush=True)
-
+    ready_line = f"Serving {', '.join(service.models)} at {listener.url}/v1"
     app = make_app(service, options, listener.is_local)
-    server = Server(app, service.engine, options.grace, announce)
+    server = Server(app, service.engine, options.grace, ready_line)
     # A warning about a request may quote it, and nothing of a request may be logged. Those of the
     # engine's own thread, such as a kernel that fails to compile, point at `threading`.
     warnings.filterwarnings("ignore", category=GemmaJaxWarning, module="(?!threading$)")
@@ -86,6 +85,23 @@ def _follow(engine: Engine, grace: float) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, leave_later)
     engine.follow()
+
+
+@contextlib.contextmanager
+def listening(
+    options: ServerOptions, spell: Callable[[Option], str]
+) -> Iterator["Listener | None"]:
+    """Only process 0 listens. If it can't, the others must hear of it or they would wait."""
+    listener, problem = None, None
+    if processes.is_leader():
+        try:
+            listener = Listener(options.host, options.port)
+        except GemmaJaxError as error:
+            problem = error.spelled(spell)
+    if problem := processes.from_leader(problem):
+        raise GemmaJaxError(problem)
+    with listener.socket if listener else contextlib.nullcontext():
+        yield listener
 
 
 class Listener:
@@ -124,19 +140,11 @@ class Listener:
             host, port = self.socket.getsockname()[:2]
             raise _listen_error(host, port, error) from None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.socket.close()
-
 
 class Server(uvicorn.Server):
-    """Uvicorn's, with a grace period for the running requests and a watch on the engine."""
+    """Uvicorn's server, with a grace period for running requests and a watch on the engine."""
 
-    def __init__(
-        self, app: ASGIApp, engine: Worker, grace: float, on_ready: Callable[[], None]
-    ) -> None:
+    def __init__(self, app: ASGIApp, engine: Worker, grace: float, ready_line: str) -> None:
         config = uvicorn.Config(
             app,
             http=Connection,
@@ -150,13 +158,13 @@ class Server(uvicorn.Server):
             log_level="critical",
         )
         super().__init__(config)
-        self._engine, self._grace, self._on_ready = engine, grace, on_ready
+        self._engine, self._grace, self._ready_line = engine, grace, ready_line
         self._deadline = 0.0  # For the requests that are running, once there was a signal.
         self.interrupted = self.failed = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._on_ready()
+        print(self._ready_line, flush=True)
 
     async def on_tick(self, counter: int) -> bool:
         if self._engine.stopped_by and not self.failed:

@@ -3,14 +3,14 @@
 import asyncio
 import itertools
 import json
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import NoReturn, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive
 
-from gemma_jax.errors import GemmaJaxError
+from gemma_jax.errors import ContextLengthError, GemmaJaxError, Option
 from gemma_jax.server.options import MAX_BODY_BYTES, MAX_BODY_DEPTH, MAX_BODY_VALUES
 from gemma_jax.text.messages import Json
 from gemma_jax.text.sandbox import TEMPLATE_ADVICE
@@ -47,6 +47,19 @@ class APIError(Exception):
 
 def bad_field(name: str, complaint: str) -> APIError:
     return APIError(400, f"{name} {complaint}", name)
+
+
+def rejected(
+    error: GemmaJaxError, param: str | None, field_of: Callable[[str], str] = str
+) -> APIError:
+    """A client's error, in which each option is written as the field that sets it."""
+
+    def spell(option: Option) -> str:
+        value = "" if option.value is None else f"={json.dumps(option.value, default=str):.80}"
+        return field_of(option.name) + value
+
+    code = TOO_LONG if isinstance(error, ContextLengthError) else None
+    return APIError(400, error.spelled(spell), param, code)
 
 
 def unavailable(reason: GemmaJaxError) -> APIError:

@@ -4,7 +4,6 @@ An error names a field as the client spelled it.
 """
 
 import json
-from collections.abc import Iterator
 
 from gemma_jax.api.generation_config import default_options, options_for
 from gemma_jax.api.model import Model
@@ -17,7 +16,7 @@ from gemma_jax.server.options import (
     MAX_STOP_CHARACTERS,
     OPTION_LIMITS,
 )
-from gemma_jax.server.protocol import TOO_LONG, APIError, bad_field, boolean_field
+from gemma_jax.server.protocol import TOO_LONG, APIError, bad_field, boolean_field, rejected
 from gemma_jax.text.messages import Json
 from gemma_jax.text.schemas import response_schema
 
@@ -114,19 +113,15 @@ class CompletionParams:
 
     def api_error(self, error: GemmaJaxError, where: str | None = None) -> APIError:
         """`where` is the field at fault if the error names no option, such as "prompt[2]"."""
-        message = error.spelled(self._spell)
-        if at_fault := next(_options_in(error), None):
-            return APIError(400, message, self.field_of(at_fault.name))
+        settable = GenerationOptions.specs()
+        if at_fault := [name for name in error.option_names() if name in settable]:
+            return rejected(error, self.field_of(at_fault[0]), self.field_of)
         if where is None:
-            return APIError(400, message)
-        return APIError(400, f"In {where}: {message}", where.partition("[")[0])
+            return rejected(error, None, self.field_of)
+        return rejected(type(error)(f"In {where}: ", error), where.partition("[")[0], self.field_of)
 
     def field_of(self, option: str) -> str:
         return self._field_names.get(option) or _OPENAI_NAMES.get(option, option)
-
-    def _spell(self, option: Option) -> str:
-        field = self.field_of(option.name)
-        return field if option.value is None else f"{field}={json.dumps(option.value, default=str)}"
 
     def _read_options(self, fields: Json) -> Json:
         specs = GenerationOptions.specs()
@@ -299,12 +294,3 @@ def _normalize(given: Json) -> None:
         given.pop("parallel_tool_calls", None)
         if given.get("tool_choice") in ("auto", "none"):
             del given["tool_choice"]
-
-
-def _options_in(error: GemmaJaxError) -> Iterator[Option]:
-    """The options that `error` mentions, of those that a request can set."""
-    for part in error.args:
-        if isinstance(part, GemmaJaxError):
-            yield from _options_in(part)
-        elif isinstance(part, Option) and part.name in GenerationOptions.specs():
-            yield part

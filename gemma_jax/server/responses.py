@@ -149,7 +149,7 @@ class CompletionResponse(Response):
         return json_response(self._head | {"choices": choices, "usage": self._usage(tokens)})
 
     def _new_events(self, choice: "Choice") -> bytes:
-        """One for each new token, even if its text is held back: load generators time them."""
+        """An event for each new token, even if its text is held back: load tests time them."""
         events = []
         for part, tokens in choice.parts():
             self._streamed_tokens += tokens
@@ -221,7 +221,7 @@ class Choice(ABC):
         return parts
 
     def whole(self) -> Json:
-        """Once the request has ended without an error."""
+        """The entire choice. Call this once the request has ended without an error."""
         return self._part(self._reader.read(), last=True)
 
     def _part(self, deltas: abc.Sequence[Delta], last: bool) -> Json:

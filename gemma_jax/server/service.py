@@ -11,9 +11,9 @@ from gemma_jax.api.loaded import prompt_ids, tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.api.request import Request
 from gemma_jax.engine.buckets import SchedulerConfig
-from gemma_jax.errors import ContextLengthError, EngineError, GemmaJaxError, counted
+from gemma_jax.errors import EngineError, GemmaJaxError, counted
 from gemma_jax.server.options import MAX_LOGPROBS, MAX_SEQUENCES
-from gemma_jax.server.protocol import TOO_LONG, APIError, bad_field, parse_fields, unavailable
+from gemma_jax.server.protocol import APIError, bad_field, parse_fields, unavailable
 from gemma_jax.server.requests import CompletionParams, chat_messages, completion_prompts
 from gemma_jax.server.responses import ChatChoice, Choice, CompletionResponse, TextChoice
 from gemma_jax.text.messages import Json
@@ -38,11 +38,9 @@ class Worker(Protocol):
 class BaseService:
     """What serving any model needs: its names, a bounded queue, and threads to parse on."""
 
-    engine: Worker
-
-    def __init__(self, models: Mapping[str, Model], max_queue: int) -> None:
+    def __init__(self, engine: Worker, models: Mapping[str, Model], max_queue: int) -> None:
         """`models` has each name that a request's `model` may have, the base's first."""
-        self.models, self._max_queue = models, max_queue
+        self.engine, self.models, self._max_queue = engine, models, max_queue
         self._preparing = 0
         # Two pools, so that chats which wait for a slow template can't take every thread.
         self._threads = {templated: ThreadPoolExecutor(_THREADS) for templated in (False, True)}
@@ -63,7 +61,7 @@ class BaseService:
             raise unavailable(self.engine.stopped_by)
 
     def check_room(self) -> None:
-        """Before any work is spent on a request."""
+        """Refuse a request that couldn't be queued, before any work is spent on it."""
         self.check_running()
         if self.engine.stats()["waiting"] >= self._max_queue:
             raise self._queue_full()
@@ -91,8 +89,7 @@ class CompletionService(BaseService):
     def __init__(self, engine: Engine, name: str, max_queue: int) -> None:
         names = [lora or name for lora in engine.loras.names]
         models = dict(zip(names, engine.loras.models, strict=True))
-        super().__init__(models, max_queue)
-        self.engine = engine
+        super().__init__(engine, models, max_queue)
 
     async def start(self, body: bytearray, chat: bool) -> CompletionResponse:
         self.check_room()
@@ -145,10 +142,7 @@ class CompletionService(BaseService):
                 add_bos=params.adds_bos,  # lm-eval sends ids with none.
             )
         except GemmaJaxError as error:
-            rejected = params.api_error(error, where)
-            if isinstance(error, ContextLengthError):
-                rejected.code = TOO_LONG
-            raise rejected from None
+            raise params.api_error(error, where) from None
 
     def _queue(self, params: CompletionParams, requests: list[Request]) -> None:
         try:

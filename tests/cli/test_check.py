@@ -8,18 +8,17 @@ import pytest
 
 from gemma_jax import sharding
 from gemma_jax.cli import check
-from gemma_jax.devices import selfcheck
 from gemma_jax.ops.cpu import attention
 from gemma_jax.ops.target import Target
 from tests.ops.kernels import interpreted
 
-GPU = selfcheck.strict(Target("gpu", attention="fused"))
+GPU = Target("gpu", attention="fused", kernels_required=True)
 
 
 @pytest.fixture
 def only(monkeypatch):
     """Leaves the command the cases with these names."""
-    monkeypatch.setattr(selfcheck, "bandwidth_reached", lambda target: 1e9)  # It reads 24 GiB.
+    monkeypatch.setattr(check, "bandwidth_reached", lambda target: 1e9)  # It reads 24 GiB.
     every = check.cases
 
     def keep(*names):
@@ -30,7 +29,7 @@ def only(monkeypatch):
 
 def passes(name):
     [case] = [case for case in check.cases(GPU, "bfloat16") if case.name == name]
-    result = selfcheck.attempt(case)
+    result = check.attempt(case)
     assert result.exception is None
     return result.passed
 
@@ -60,8 +59,8 @@ def test_check_fails_and_names_the_form_that_is_wrong(cli, only, monkeypatch):
 
 
 def test_nan_and_an_exception_each_fail_and_the_other_cases_still_run(cli, only, monkeypatch):
-    monkeypatch.setattr(selfcheck, "product_error", lambda *args: 1 / 0)
-    monkeypatch.setattr(selfcheck, "expert_error", lambda *args: float("nan"))
+    monkeypatch.setattr(check, "product_error", lambda *args: 1 / 0)
+    monkeypatch.setattr(check, "expert_error", lambda *args: float("nan"))
     only("products in int8", "experts in int8")
     result = cli("check", "--json")
     raised, not_finite = json.loads(result.out, parse_constant=pytest.fail)["checks"][2:]
@@ -81,11 +80,13 @@ def test_there_is_a_report_even_if_jax_cannot_start(cli, monkeypatch):
 
 @pytest.mark.parametrize(("short_by", "sound"), [(0, True), (1, False)])
 def test_a_kernel_whose_window_is_one_short_is_caught(monkeypatch, short_by, sound):
-    interpreted(monkeypatch, "gpu.decode", window=selfcheck.WINDOW - short_by)
+    interpreted(monkeypatch, "gpu.decode", window=check.WINDOW - short_by)
     assert passes("decode attention past the window") == sound
 
 
 def test_a_kernel_that_is_wrong_inside_the_engine_on_a_mesh_is_caught(monkeypatch):
+    two_devices = sharding.resolve_mesh("model=2", check.CONFIG)  # Each interprets the kernels.
+    monkeypatch.setattr(sharding, "resolve_mesh", lambda mesh, config: mesh and two_devices)
     prefill = interpreted(monkeypatch, "gpu.flash")
     decode = interpreted(monkeypatch, "gpu.decode", window=96)
     assert not passes("the engine in bfloat16 on the mesh")

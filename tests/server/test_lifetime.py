@@ -28,8 +28,8 @@ from gemma_jax.cli.main import main
 from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.errors import warn
 from gemma_jax.server import lifecycle
+from gemma_jax.server.app import AuthMiddleware
 from gemma_jax.server.lifecycle import Listener
-from gemma_jax.server.middleware import AuthMiddleware
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.service import room_after
 from gemma_jax.text.tool_parser import ToolCallParser
@@ -247,7 +247,7 @@ def test_when_the_engine_dies_requests_fail_and_health_says_so(serving, monkeypa
 def test_two_hosts_serve_as_one_and_compile_nothing_after_the_warm_up():
     with socket.create_server(("127.0.0.1", 0)) as free:
         cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes=2"]
-    flags = [*cluster, "--mesh=model=2", "--batch-size=1"]
+    flags = [*cluster, "--mesh=model=2", "--batch-size=1", "--pool-tokens=256"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     command = [*COMMAND, "serve", *flags, "--process-id=1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as other:

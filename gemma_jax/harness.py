@@ -1,4 +1,9 @@
-"""The harness's three kinds of request, answered by `score` and `generate`."""
+"""A model for lm-evaluation-harness. Needs the `eval` extra.
+
+Importing this module registers the model "gemma-jax", and running it is the harness's own command:
+
+    python -m gemma_jax.harness --model gemma-jax --model_args pretrained=demo --tasks TASK
+"""
 
 import collections
 import inspect
@@ -286,3 +291,9 @@ def _generation_options(task: dict[str, Any]) -> dict[str, Any]:
         options.setdefault("temperature", 1.0)
     stop = [until] if isinstance(until, str) else [text for text in until if text]
     return options | {"stop": stop, "max_new_tokens": int(lengths[0]) if lengths else 256}
+
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()
