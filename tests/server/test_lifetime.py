@@ -247,7 +247,7 @@ def test_when_the_engine_dies_requests_fail_and_health_says_so(serving, monkeypa
 def test_two_hosts_serve_as_one_and_compile_nothing_after_the_warm_up():
     with socket.create_server(("127.0.0.1", 0)) as free:
         cluster = ["--coordinator", f"127.0.0.1:{free.getsockname()[1]}", "--num-processes=2"]
-    flags = [*cluster, "--mesh=model=2", "--batch-size=1", "--pool-tokens=256"]
+    flags = [*cluster, "--mesh=model=2", "--batch-size=1"]
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
     command = [*COMMAND, "serve", *flags, "--process-id=1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as other:
