@@ -12,10 +12,9 @@ from jax.sharding import Mesh
 from jax.stages import Lowered
 
 import gemma_jax as gj
-from gemma_jax.devices.catalog import GIB, parse_devices
-from gemma_jax.devices.lowering import lower_chunks, lower_decode, lower_step
+from benchmarks.lowering import lower_chunks, lower_decode, lower_step
 from gemma_jax.devices.placement import settle, target_for
-from gemma_jax.devices.plan import Plan, device_bytes
+from gemma_jax.devices.plan import GIB, Plan, device_bytes, parse_devices
 from gemma_jax.engine.runner import Weights
 from gemma_jax.model.params import named_tensors, tensor_specs
 from gemma_jax.ops.target import Target

@@ -129,7 +129,7 @@ def main() -> None:
 
     from benchmarks.compiled import compile_case, first_token_seconds, table
     from benchmarks.parts import PARTS
-    from gemma_jax.devices.catalog import CHIPS, parse_devices
+    from gemma_jax.devices.plan import CHIPS, parse_devices
     from gemma_jax.sharding import AXES
 
     rows = []

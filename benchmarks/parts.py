@@ -25,8 +25,7 @@ from benchmarks.compiled import (
     target_of,
 )
 from gemma_jax import ops, sharding
-from gemma_jax.devices.catalog import parse_devices
-from gemma_jax.devices.plan import Plan, device_bytes
+from gemma_jax.devices.plan import Plan, device_bytes, parse_devices
 from gemma_jax.engine.runner import stack_sampling
 from gemma_jax.model.sampler import SamplingFlags, choose
 from gemma_jax.ops.attention import KeyValues, Queries

@@ -31,8 +31,7 @@ import gemma_jax as gj
 from benchmarks.compiled import compile_case, peak_bytes, table
 from benchmarks.parts import PARTS
 from gemma_jax import sharding
-from gemma_jax.devices.catalog import GIB
-from gemma_jax.devices.plan import Plan
+from gemma_jax.devices.plan import GIB, Plan
 from gemma_jax.ops.target import Target
 from gemma_jax.train.batching import Padding
 from gemma_jax.train.objectives.sft import cross_entropy

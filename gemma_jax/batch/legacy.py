@@ -20,7 +20,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 
-from gemma_jax.api.legacy_int4 import with_legacy_int4
+from gemma_jax.api.adapters import with_legacy_int4
 from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions
 from gemma_jax.batch.prompts import Prompter

@@ -7,7 +7,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 
-from gemma_jax.api.fingerprint import weights_digest
+from gemma_jax.api.fingerprint import recorded, weights_digest
 from gemma_jax.api.generation import core_for, default_batch_size, run_in_order
 from gemma_jax.api.generation_config import options_for
 from gemma_jax.api.model import Model
@@ -19,7 +19,6 @@ from gemma_jax.batch.results import NumberedRecord, cut_error
 from gemma_jax.data.record import ANSWERS, Fields, Record, UnusedFields, fields_of, key
 from gemma_jax.data.rows import Conversation, Row
 from gemma_jax.errors import GemmaJaxError
-from gemma_jax.run_settings import recorded
 
 _LAST_ANSWER = "A conversation ends with an answer. That is left out, and the model writes its own."
 

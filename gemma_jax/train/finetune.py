@@ -11,8 +11,7 @@ from typing import Any
 import optax
 
 from gemma_jax import processes
-from gemma_jax.api.adapters import check_adapter_base, unmerged
-from gemma_jax.api.legacy_int4 import with_legacy_int4
+from gemma_jax.api.adapters import check_adapter_base, unmerged, with_legacy_int4
 from gemma_jax.api.loaded import refuse_edits
 from gemma_jax.api.model import Model
 from gemma_jax.checkpoints.checkpoint import first_few

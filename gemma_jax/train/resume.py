@@ -8,11 +8,10 @@ from typing import Any
 
 import jax
 
-from gemma_jax.api.fingerprint import weights_digest
+from gemma_jax.api.fingerprint import recorded, weights_digest
 from gemma_jax.checkpoints.sources import lasting_name
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.ops.weights import stored_mode
-from gemma_jax.run_settings import recorded
 from gemma_jax.train.objectives.base import Objective
 from gemma_jax.train.trainer import Trainer
 

@@ -5,8 +5,8 @@ import jaxlib.version
 import pytest
 
 from gemma_jax.cli.main import main
-from gemma_jax.devices.catalog import CHIPS, GIB, find_chip, parse_devices
 from gemma_jax.devices.placement import free_memory
+from gemma_jax.devices.plan import CHIPS, GIB, find_chip, parse_devices
 
 SHARE, OLD_SHARE = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
 ALLOCATOR, PREALLOCATE = "XLA_PYTHON_CLIENT_ALLOCATOR", "XLA_PYTHON_CLIENT_PREALLOCATE"

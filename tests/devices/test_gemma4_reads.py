@@ -9,7 +9,7 @@ from jax.sharding import AbstractMesh, Mesh
 
 import gemma_jax as gj
 from benchmarks import compiled
-from gemma_jax.devices.lowering import lower_chunks, lower_decode
+from benchmarks.lowering import lower_chunks, lower_decode
 from gemma_jax.devices.plan import Plan, device_bytes
 from gemma_jax.ops.target import Target
 from gemma_jax.sharding import AXES

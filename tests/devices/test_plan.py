@@ -11,8 +11,7 @@ from gemma_jax.api.load import from_checkpoint
 from gemma_jax.checkpoints.checkpoint import Checkpoint
 from gemma_jax.cli.main import main
 from gemma_jax.devices import placement
-from gemma_jax.devices.catalog import GIB
-from gemma_jax.devices.plan import Plan
+from gemma_jax.devices.plan import GIB, Plan
 from gemma_jax.engine.runner import Weights
 from gemma_jax.sharding import AXES
 

@@ -8,8 +8,8 @@ from jax.sharding import AbstractMesh, AxisType
 
 import gemma_jax as gj
 from benchmarks.compiled import CONTEXT, shortened
+from benchmarks.lowering import lower_chunks, lower_decode
 from gemma_jax import sharding
-from gemma_jax.devices.lowering import lower_chunks, lower_decode
 from gemma_jax.devices.placement import target_for
 from gemma_jax.devices.plan import Plan
 

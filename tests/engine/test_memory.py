@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import Mesh
 
 import gemma_jax as gj
-from gemma_jax.devices.lowering import lower_decode
+from benchmarks.lowering import lower_decode
 from gemma_jax.devices.plan import Plan, device_bytes
 from gemma_jax.ops.target import Target
 from tests import tiny

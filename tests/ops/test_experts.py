@@ -11,7 +11,7 @@ import torch
 from jax.sharding import Mesh
 
 from gemma_jax import ops
-from gemma_jax.devices import selfcheck
+from gemma_jax.cli import check
 from gemma_jax.ops.experts import Routed
 from gemma_jax.ops.target import Program, Target
 from tests.ops.kernels import interpreted
@@ -41,7 +41,7 @@ def mesh_of(shape):
 )
 def test_a_token_and_a_chunk_get_their_own_experts(kernel, platform, weights, shape, has_kernel):
     target = Target(platform, mesh_of(shape), product_kernels=has_kernel, kernels_required=True)
-    assert selfcheck.expert_error(target, weights) < selfcheck.TOLERANCES["bfloat16"]
+    assert check.expert_error(target, weights) < check.TOLERANCES["bfloat16"]
     assert kernel.called == has_kernel
 
 

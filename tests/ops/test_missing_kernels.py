@@ -75,7 +75,7 @@ def test_no_other_jax_is_advised_for_a_card_that_is_too_old(card, cause):
 def test_info_tells_the_cause_and_check_fails_for_it(card, cause, monkeypatch, capsys):
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     monkeypatch.setattr(check, "cases", lambda target, cache_dtype: [])
-    monkeypatch.setattr(check.selfcheck, "bandwidth_reached", lambda target: 1e9)
+    monkeypatch.setattr(check, "bandwidth_reached", lambda target: 1e9)
     card.client = SimpleNamespace(platform_version="cuda 12090")
     assert not main(["info", "gemma2-2b", "--json"])
     kernels = json.loads(capsys.readouterr().out)["kernels"]

@@ -12,7 +12,7 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.checkpoints.save import as_checkpoint
-from gemma_jax.cli.loading import add_model_flags, load_model
+from gemma_jax.cli.flags import add_model_flags, load_model
 from gemma_jax.cli.main import main
 from gemma_jax.ops.weights import Int4
 from tests import embedders, producers, tiny
