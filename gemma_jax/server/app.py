@@ -1,32 +1,23 @@
-"""The application: its routes, its middleware and its metrics. Read this file first."""
+"""The application: its routes and its middleware. Read this file first."""
 
-import hashlib
-import hmac
-import ipaddress
-import re
-import sys
 import time
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-import jax
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.registry import Collector
 from starlette.applications import Starlette
-from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gemma_jax.api.loaded import as_ids, tokenizer_of
 from gemma_jax.api.model import Model
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.server.embeddings import EmbeddingService
+from gemma_jax.server.metrics import Metrics
+from gemma_jax.server.middleware import AuthMiddleware, ErrorMiddleware
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.protocol import (
     APIError,
@@ -37,23 +28,9 @@ from gemma_jax.server.protocol import (
     read_body,
 )
 from gemma_jax.server.requests import chat_messages, thinking_field
-from gemma_jax.server.service import BaseService, CompletionService, Worker
+from gemma_jax.server.service import BaseService, CompletionService
 from gemma_jax.text.chat_template import render_chat, render_prompt
 from gemma_jax.text.messages import Json
-
-_OPEN_PATH = "/health"
-_AUTHORITY = re.compile(r"(?:\[(?P<v6>[^\]]+)\]|(?P<name>[^:]*))(?::\d*)?")
-_CLIENT_LEFT = 499  # As nginx has it.
-
-_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
-# The engine's counts of computed and of reused tokens are left out. How they change around a
-# request would tell its client how much of the prompt another has sent.
-_COUNTERS = {
-    "embedded_tokens": "Tokens that an embedding model has read.",
-    "new_tokens": "Tokens that were generated.",
-    "row_steps": "Decode steps times their rows, idle ones included.",
-}
-_GAUGES = {"running": "Sequences in the batch.", "waiting": "Sequences in the queue."}
 
 
 def make_app(service: BaseService, options: ServerOptions, local: bool) -> Starlette:
@@ -223,142 +200,3 @@ def _detokenized(model: Model, fields: Json) -> Json:
 def _messages(fields: Json, context: int) -> list[Json]:
     others = {name: value for name, value in fields.items() if name != "add_generation_prompt"}
     return chat_messages(others, context)
-
-
-class AuthMiddleware:
-    """Checks the Host and Origin headers, and the API key."""
-
-    def __init__(self, app: ASGIApp, options: ServerOptions, local: bool) -> None:
-        """`local` says whether the server listens on loopback only."""
-        self._app, self._local = app, local
-        self._key = options.api_key and _digest(options.api_key.encode())
-        self._hosts = {"localhost", *map(_host_name, (options.host, *options.allow_host))}
-        self._origins = set(options.allow_origin)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        rejection = self._check(Headers(scope=scope), scope["path"])
-        await (rejection.response() if rejection else self._app)(scope, receive, send)
-
-    def _check(self, headers: Headers, path: str) -> APIError | None:
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
-        if not self._is_own_host(_host_name(host)):
-            message = f"This server isn't {host!r:.80}. If it is, start it with --allow-host."
-            return APIError(403, message, code="host_not_allowed")
-        # Browsers send one with every request that a page could read or put a body in.
-        if origin not in (None, f"http://{host}") and not self._origins & {origin, "*"}:
-            message = f"A page at {origin!r:.80} may not call this server. See --allow-origin."
-            return APIError(403, message, code="origin_not_allowed")
-        if self._key and path != _OPEN_PATH:
-            scheme, _, key = headers.get("authorization", "").partition(" ")
-            given = _digest(key.strip().encode("latin-1"))
-            if not hmac.compare_digest(given, self._key) or scheme.lower() != "bearer":
-                message = 'The key is missing or wrong. Send "Authorization: Bearer KEY".'
-                return APIError(401, message, code="invalid_api_key")
-        return None
-
-    def _is_own_host(self, name: str) -> bool:
-        """A site can point its own name at this machine, and its pages then count as ours."""
-        if name in self._hosts or (self._key and not self._local):
-            return True
-        try:
-            return ipaddress.ip_address(name).is_loopback or not self._local
-        except ValueError:  # No site has a name without a dot, but containers do.
-            return not self._local and bool(name) and "." not in name
-
-
-def _host_name(authority: str) -> str:
-    parts = _AUTHORITY.fullmatch(authority.lower())
-    return (parts["v6"] or parts["name"]) if parts else authority.lower()
-
-
-def _digest(key: bytes) -> bytes:
-    """Digests have one length, so comparing them doesn't tell the key's."""
-    return hashlib.sha256(key).digest()
-
-
-class ErrorMiddleware:
-    """Answers 500 for an unexpected exception, and counts every request in the metrics."""
-
-    def __init__(self, app: ASGIApp, metrics: "Metrics") -> None:
-        self._app, self._metrics = app, metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, status = time.monotonic(), None
-
-        async def send_and_record(message: Message) -> None:
-            nonlocal status
-            status = message.get("status", status)
-            await send(message)
-
-        try:
-            await self._app(scope, receive, send_and_record)
-        except ClientDisconnect:
-            status = _CLIENT_LEFT
-        except Exception as error:
-            log_error("A request failed", error)
-            if status is None:
-                failure = APIError(500, "The server failed at this request. Its log says where.")
-                await failure.response()(scope, receive, send)
-            status = 500
-        route = getattr(scope.get("endpoint"), "__name__", "none")
-        self._metrics.requests.labels(route, status).inc()
-        self._metrics.seconds.labels(route).observe(time.monotonic() - began)
-
-
-def log_error(what: str, error: BaseException) -> None:
-    """Print its type and traceback, but not its message, which may quote a prompt."""
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    print(f"{what} with {type(error).__name__}:\n{frames}", end="", file=sys.stderr, flush=True)
-
-
-class Metrics(Collector):
-    """What /metrics shows. No label comes from a request."""
-
-    def __init__(self, engine: Worker) -> None:
-        self._engine, self._after_warm_up = engine, engine.stats()
-        self.registry = registry = prometheus.CollectorRegistry()
-        self.requests = prometheus.Counter(
-            "gemma_jax_requests",
-            "Requests that have ended. 499 is for a client that left.",
-            ("route", "status"),
-            registry=registry,
-        )
-        self.seconds = prometheus.Histogram(
-            "gemma_jax_request_seconds",
-            "From a request's arrival to its end.",
-            ("route",),
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self.first_token = prometheus.Histogram(
-            "gemma_jax_first_token_seconds",
-            "From a request's arrival to its first token.",
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self.prompt_tokens = prometheus.Counter(
-            "gemma_jax_prompt_tokens",
-            "Tokens in the prompts that were queued, cached or not.",
-            registry=registry,
-        )
-        self._compilations = prometheus.Counter(
-            "gemma_jax_compilations",
-            "Programs compiled, or read from disk, since the warm-up.",
-            registry=registry,
-        )
-        jax.monitoring.register_event_duration_secs_listener(self._on_jax_event)
-        prometheus.ProcessCollector(registry=registry)
-        registry.register(self)
-
-    def collect(self) -> Iterator[Metric]:
-        stats = self._engine.stats()
-        for name, about in _COUNTERS.items():
-            if name in stats:  # Each kind of model has only its own.
-                count = stats[name] - self._after_warm_up[name]
-                yield CounterMetricFamily(f"gemma_jax_{name}", about, count)
-        for name, about in _GAUGES.items():
-            yield GaugeMetricFamily(f"gemma_jax_{name}", about, stats[name])
-
-    def _on_jax_event(self, event: str, duration_secs: float, **details: str | int) -> None:
-        if event.endswith("backend_compile_duration"):
-            self._compilations.inc()

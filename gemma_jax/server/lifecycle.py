@@ -24,8 +24,9 @@ from gemma_jax.api.engine import Engine
 from gemma_jax.api.generation_config import check_settings, options_for
 from gemma_jax.api.model import Model
 from gemma_jax.errors import EngineError, GemmaJaxError, GemmaJaxWarning, Option
-from gemma_jax.server.app import log_error, make_app
+from gemma_jax.server.app import make_app
 from gemma_jax.server.embeddings import EmbeddingService, EmbeddingWorker
+from gemma_jax.server.middleware import log_error
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.service import BaseService, CompletionService, Worker
 from gemma_jax.server.warmup import warm_up

@@ -28,8 +28,8 @@ from gemma_jax.cli.main import main
 from gemma_jax.engine.scheduler import Scheduler
 from gemma_jax.errors import warn
 from gemma_jax.server import lifecycle
-from gemma_jax.server.app import AuthMiddleware
 from gemma_jax.server.lifecycle import Listener
+from gemma_jax.server.middleware import AuthMiddleware
 from gemma_jax.server.options import ServerOptions
 from gemma_jax.server.service import room_after
 from gemma_jax.text.tool_parser import ToolCallParser
