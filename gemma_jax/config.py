@@ -80,8 +80,8 @@ class LayerSpec:
     num_kv_heads: int
     head_dim: int
     mlp_width: int
-    shares_keys: bool = False  # It attends to those of the last layer of its kind that has any.
-    keys_as_values: bool = False  # One projection gives both.
+    shares_keys: bool = False  # It uses the keys of the last layer of its kind that has any.
+    keys_as_values: bool = False  # One projection gives both keys and values.
 
 
 @dataclass(frozen=True, kw_only=True)

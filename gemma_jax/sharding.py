@@ -20,7 +20,7 @@ from gemma_jax import processes
 from gemma_jax.config import ModelConfig
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.ops import target
-from gemma_jax.ops.target import AnyMesh
+from gemma_jax.ops.target import AnyMesh, axis_dividing
 from gemma_jax.ops.weights import Int4, LowRank
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -77,7 +77,7 @@ def weight_sharding(
         return dataclasses.replace(whole, base=weight_sharding(config, mesh, axes, weight.base))
     size = mesh.shape["model"]
     if axes[0] in ("expert_gates", "expert_outputs"):
-        by_experts = "model" if config.num_experts % size == 0 else None
+        by_experts = axis_dividing(mesh, "model", config.num_experts)
         return jax.tree.map(lambda leaf: _fitting(mesh, leaf, by_experts), weight)
     split = {"heads", "mlp", "vocab"}
     if "kv_heads" in axes and _divides_kv_heads(config, size, weight.shape[0]):
@@ -93,12 +93,12 @@ def weight_sharding(
 
 
 def placed(value: np.ndarray, where: jax.sharding.Sharding) -> jax.Array:
-    """From a value that every process has. `device_put` would have them compare their copies."""
+    """Place a value that every process has. `device_put` would make them compare copies."""
     return jax.make_array_from_callback(value.shape, where, value.__getitem__)
 
 
 def cache_sharding(cache: Any, mesh: AnyMesh) -> Any:
-    """By rows, and keys and values by heads too."""
+    """Every leaf is split by rows, and the keys and values by heads too."""
     return jax.tree.map(
         lambda leaf: _fitting(mesh, leaf, "data", "model" if leaf.ndim == 4 else None), cache
     )
@@ -117,7 +117,7 @@ def constrain(tree: Any, mesh: AnyMesh | None, *axes: str | None) -> Any:
 
 
 def by_rows(x: jax.Array) -> jax.Array:
-    """An activation that is whole on each device of a row: this is where the all-reduces go."""
+    """Split an activation by rows alone. This is where the compiler puts its all-reduces."""
     return constrain(x, target.current().mesh, "data")
 
 
@@ -152,23 +152,19 @@ def with_auto_axes(function: Function) -> Function:
             results = function(config, *args, **keywords)
         rows = jax.typeof(tokens).sharding.spec[0]
 
-        def by_rows_again(result: jax.Array) -> jax.Array:
+        def made_explicit(result: Any) -> Any:
+            if _is_cache(result):  # It is left to `placed_like`.
+                return result
             spec = PartitionSpec(rows) if result.shape[:1] == tokens.shape[:1] else PartitionSpec()
             return _resharded(result, NamedSharding(explicit, spec))
 
-        def made_explicit(result: Any) -> Any:
-            return result if hasattr(result, "max_length") else by_rows_again(result)
-
-        # A cache is left to `placed_like`.
-        return jax.tree.map(
-            made_explicit, results, is_leaf=lambda node: hasattr(node, "max_length")
-        )
+        return jax.tree.map(made_explicit, results, is_leaf=_is_cache)
 
     return cast(Function, wrapped)
 
 
 def placed_like(new: Tree, old: Tree) -> Tree:
-    """What the caller laid over a mesh in their own way, such as a cache, comes back that way."""
+    """Give `new` the shardings of `old`, so that a caller's cache comes back as it was sharded."""
 
     def place(new: jax.Array, old: object) -> jax.Array:
         if not isinstance(old, jax.Array):
@@ -183,8 +179,12 @@ def placed_like(new: Tree, old: Tree) -> Tree:
     return jax.tree.map(place, new, old)
 
 
+def _is_cache(node: object) -> bool:
+    return hasattr(node, "max_length")  # `Cache` is in a package that imports this module.
+
+
 def _meshes(trees: object) -> Iterator[AbstractMesh]:
-    """Those of the arrays, and then the one that the caller has set."""
+    """The meshes of the arrays, and then the one that the caller has set."""
     arrays = (leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array))
     meshes = [jax.typeof(array).sharding.mesh for array in arrays]
     return (mesh for mesh in [*meshes, jax.sharding.get_abstract_mesh()] if not mesh.empty)
@@ -202,14 +202,14 @@ def _resharded(array: jax.Array, where: NamedSharding) -> jax.Array:
 
 
 def _divides_kv_heads(config: ModelConfig, size: int, rows: int) -> bool:
-    """Their count differs by a layer's kind, which the rows of its projection tell."""
+    """The number of heads differs by a layer's kind, which the projection's `rows` identify."""
     layers = [spec for spec in config.layers if spec.num_kv_heads * spec.head_dim == rows]
     return all(spec.num_kv_heads % size == 0 for spec in layers)
 
 
 def _fitting(mesh: AnyMesh, leaf: Any, *axes: str | None) -> NamedSharding:
     pairs = zip(axes, leaf.shape, strict=False)
-    spec = [axis if axis and size % mesh.shape[axis] == 0 else None for axis, size in pairs]
+    spec = [axis and axis_dividing(mesh, axis, size) for axis, size in pairs]
     while spec and spec[-1] is None:  # The spelling that `jit` gives its results.
         spec.pop()
     return NamedSharding(mesh, PartitionSpec(*spec))

@@ -69,8 +69,8 @@ class Beams(NamedTuple):
 class Search(NamedTuple):
     running: Beams  # Scored by the sum of their log-probabilities.
     finished: Beams  # Scored by that sum / length ** length_penalty.
-    token: Int[Array, "rows"]
-    appeared: Bool[Array, "rows vocab"]
+    token: Int[Array, "rows"]  # The last of each running beam.
+    appeared: Bool[Array, "rows vocab"]  # For the repetition penalty.
     open: Bool[Array, "prompts"]  # Whether a running beam could still beat a finished one.
     failed_at: Int[Array, "prompts"]  # The first token whose logits weren't finite, or 0.
     drawn: Int[Array, ""]  # New tokens in each running beam.
@@ -218,11 +218,10 @@ def _first_search(rows: list[Sequence | None], width: int, limit: int, vocab_siz
     absent = np.full(shape, -np.inf, np.float32)
     only_the_first = np.where(np.arange(width) == 0, np.float32(0), absent)
     empty = np.zeros(shape, np.int32), np.zeros(room, np.int32), np.zeros(room, np.float32)
+    running, finished = Beams._make((only_the_first, *empty)), Beams._make((absent, *empty))
     is_open = np.array([sequence is not None for sequence in rows[::width]])
-    fields = token, appeared, is_open, np.zeros(shape[0], np.int32), np.int32(0)
-    return Search._make(
-        (Beams._make((only_the_first, *empty)), Beams._make((absent, *empty)), *fields)
-    )
+    failed_at, drawn = np.zeros(shape[0], np.int32), np.int32(0)
+    return Search._make((running, finished, token, appeared, is_open, failed_at, drawn))
 
 
 def _record(search: Search, number: int, sequences: list[Sequence]) -> None:
@@ -233,9 +232,8 @@ def _record(search: Search, number: int, sequences: list[Sequence]) -> None:
         score, length, tokens, logprobs = (leaf[number, beam] for leaf in search.finished)
         sequence.tokens, sequence.logprobs = tokens[:length].tolist(), logprobs[:length].tolist()
         sequence.score = float(score)
-        sequence.finish_reason = (
-            "stop" if sequence.last_token in sequence.sampling.stop_ids else "length"
-        )
+        stopped = sequence.last_token in sequence.sampling.stop_ids
+        sequence.finish_reason = "stop" if stopped else "length"
 
 
 def _take(beams: Beams, index: Int[Array, "prompts beams"]) -> Beams:

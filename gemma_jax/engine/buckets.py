@@ -10,15 +10,15 @@ from typing import NamedTuple
 BLOCK = 256  # Slots are copied in and out of the KV cache this many at a time.
 MIN_CACHE_LENGTH = 2 * BLOCK
 
-_CACHE_SHARE, _SNAPSHOT_SHARE = 0.6, 0.15  # Of the memory, at most. Resizing needs some too.
+_CACHE_SHARE, _SNAPSHOT_SHARE = 0.6, 0.15  # Of free memory, at most. Resizing needs some too.
 _MAX_SNAPSHOT_BYTES = 4 << 30
 # A single sequence's new tokens before its steps become one `lax.scan`, which compiles every layer.
 SCAN_AFTER = 256
-_RESERVED_ROWS = 8  # Where a step runs the idle rows too.
+_RESERVED_ROWS = 8  # A server's rows, on a device where a step computes idle rows too.
 
 
 class Shape(NamedTuple):
-    """Of the KV cache, or of a chunk of tokens."""
+    """The shape of the KV cache, or of a chunk of tokens."""
 
     rows: int
     length: int
@@ -33,17 +33,19 @@ NO_CACHE = Shape(0, 0)
 
 @dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
+    """What the scheduler knows of the model and the device, and the shapes that follow from it."""
+
     max_rows: int
     context_length: int
-    window: int | None  # Of the local layers, if there are any.
+    window: int | None  # The local layers' sliding window, if there are any.
     spare_slots: int  # A sliding-window layer has this many more than its window.
-    memory: float  # Bytes on each device, beside the weights.
-    row_bytes: Callable[[int], int]  # On each device, for a row of some length.
+    memory: float  # The bytes that the weights leave free on each device.
+    row_bytes: Callable[[int], int]  # What a row of some length takes on each device.
     temporary_bytes: Callable[[Shape], int] = lambda cache_shape: 0  # Of the largest call.
     row_shards: int = 1  # The rows are split among this many devices.
     in_place: bool  # Whether a call costs only the rows and slots that it uses.
-    single_chunks: tuple[Shape, ...]
-    packed_prefill: Shape
+    single_chunks: tuple[Shape, ...]  # The short and the long chunk of one sequence.
+    packed_prefill: Shape  # The chunk that several sequences share.
     packed_scoring: Shape
     call_tokens: int  # What a chunk costs before its first token, as a count of tokens.
     step_rows: int  # The same for a decode step, as a count of rows.
@@ -96,7 +98,7 @@ class SchedulerConfig:
         return self.memory - self.cache_bytes(cache_shape) - self.temporary_bytes(cache_shape)
 
     def snapshot_bytes_beside(self, cache_shape: Shape) -> float:
-        """Less than `snapshot_bytes` only where a single row takes most of the memory."""
+        """This is under `snapshot_bytes` only if a single row takes most of the memory."""
         return max(0, min(self.snapshot_bytes, self.spare_bytes(cache_shape)))
 
     def cache_bytes(self, cache_shape: Shape) -> int:
@@ -112,16 +114,14 @@ class SchedulerConfig:
         return [*(rows for rows in useful if rows < cache_shape.rows), cache_shape.rows]
 
     def best_width(self, cache_shape: Shape, ready: int) -> int:
-        """The one that gives most tokens for its cost, even if some rows must then take turns."""
+        """The width that gives most tokens for its cost, even if some rows must then take turns."""
         return max(
             self.widths(cache_shape), key=lambda width: min(ready, width) / (width + self.step_rows)
         )
 
     def steps_before_scan(self, width: int) -> float:
         """A sequence's new tokens that are computed stage by stage, in a step of `width` rows."""
-        if (
-            not self.in_place
-        ):  # An accelerator would wait for the host between the steps of a batch.
+        if not self.in_place:  # An accelerator would wait for the host between a batch's steps.
             return SCAN_AFTER if width == 1 else 0
         # A CPU's batch gains nothing from the scan, and a server's clients would wait for it.
         return SCAN_AFTER if width == 1 and self.reserved_shape == NO_CACHE else math.inf
@@ -145,12 +145,12 @@ class SchedulerConfig:
         return self.window is not None and tokens > self.window + self.spare_slots
 
     def can_resume(self, length: int, furthest: int) -> bool:
-        """Whether a row that once held `furthest` tokens has all that follows `length` needs."""
+        """Whether a row that once held `furthest` tokens can still be continued from `length`."""
         return not self.wraps(furthest) or furthest - length <= self.spare_slots + 1
 
 
 def cache_length(tokens: int, context_length: int, rows: int = 1) -> int:
-    """It doubles, so that at most half is unused. Many rows get a step in between."""
+    """A power of two, so that at most half is unused. Many rows may take three quarters of one."""
     length = max(MIN_CACHE_LENGTH, power_of_two(tokens))
     between = length * 3 // 4
     if rows >= 8 and between > MIN_CACHE_LENGTH and tokens <= between:
@@ -159,7 +159,7 @@ def cache_length(tokens: int, context_length: int, rows: int = 1) -> int:
 
 
 def power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
+    """The smallest power of two that is at least `count`."""
     return 1 << (count - 1).bit_length()
 
 
@@ -167,7 +167,7 @@ class Segment(NamedTuple):
     """Tokens that continue a row of the KV cache."""
 
     row: int
-    start: int  # The position of the first.
+    start: int  # The position of the first token.
     tokens: list[int]
     adapter: int = 0
     targets: Sequence[int] = ()  # In scoring: the token that follows each.
@@ -181,7 +181,7 @@ class Segment(NamedTuple):
 class Chunk(NamedTuple):
     shape: Shape
     segments: list[Segment]  # One for each row of the shape, or fewer.
-    shared: int = 0  # So many first tokens are the same in all their rows.
+    shared: int = 0  # The length of the prefix that all their rows share.
 
     @property
     def tokens(self) -> int:

@@ -79,7 +79,7 @@ class EngineCore:
             self._waiting_groups.append(group)
 
     def step(self) -> None:
-        """One call for the scheduler, and one for any beam search."""
+        """Start one call for the scheduler's sequences, and run one for any beam search."""
         self.scheduler.step()
         if not self._running_groups and self._waiting_groups:
             self._start_search()
@@ -89,7 +89,7 @@ class EngineCore:
             self._running_groups = []
 
     def run_until(self, condition: Callable[[], bool]) -> None:
-        """The one way to drive it on the caller's thread."""
+        """Step on the caller's thread until `condition` holds."""
         while not condition():
             self.step()
 

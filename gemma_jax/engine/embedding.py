@@ -6,32 +6,43 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float, Int
 
 from gemma_jax import ops, sharding
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine.runner import launching
+from gemma_jax.model.decoder import Inputs, decoder
+from gemma_jax.model.layers import rms_norm
 from gemma_jax.model.params import Params
-from gemma_jax.model.pooling import Packed, pooled
 from gemma_jax.ops.target import Program, Target
 
 # Each length is a program to compile.
 LENGTHS = (32, 64, 128, 256, 512, 1024, 2048, 3072, 4096, 6144, 8192)
 ONE_ROW = 2048  # A job of so many tokens or fewer takes the shortest row that holds it all.
-_USUAL = 1024
-_FULL_ENOUGH = 0.85
+_USUAL = 1024  # The shortest row of a larger job.
+_FULL_ENOUGH = 0.85  # A longer row is preferred only to one that is less full than this.
 
 _READS_A_CALL = 32  # A call has so many times the tokens that reading the weights costs.
 
 
+class Packed(NamedTuple):
+    """Texts one after another. Padding comes last in its row."""
+
+    tokens: Int[Array, "rows time"]
+    positions: Int[Array, "rows time"]  # From 0 in each text.
+    texts: Int[Array, "rows time"]  # Which of its row's texts a token is in; -1 for padding.
+
+
 class PackedRow(NamedTuple):
     length: int
-    texts: list[int]  # Indices.
+    texts: list[int]  # Their indices in the job.
 
 
 def max_texts(length: int) -> int:
-    """In a row. BOS, a word and EOS are three tokens."""
+    """The most texts that a row can hold. The shortest is three tokens: BOS, a word and EOS."""
     return min(length, LENGTHS[-1]) // 3
 
 
@@ -63,7 +74,7 @@ class _Waiting:
         self.lengths = sorted(self._texts)
 
     def filling(self, length: int) -> list[int]:
-        """The counts of the texts for a row: again and again, the longest that still fits."""
+        """The lengths of the texts for a row, chosen greedily: always the longest that fits."""
         chosen: list[int] = []
         room, end = length, len(self.lengths)
         while end := bisect.bisect(self.lengths, room, hi=end):
@@ -110,17 +121,27 @@ def vectors(
 
 @functools.lru_cache(maxsize=16)
 def compiled(config: ModelConfig, target: Target) -> Program:
-    def embed(params: Params, packed: Packed) -> Array:
-        found = pooled(config, params, packed, max_texts(packed.tokens.shape[1]))
+    def embed(params: Params, packed: Packed) -> Float[Array, "rows texts embedding"]:
+        """The mean of each text's tokens, projected. It isn't normalised."""
+        real = packed.texts >= 0
+        inputs = Inputs(packed.tokens, real, packed.positions, segment_ids=packed.texts)
+        x, _ = decoder(config, params, inputs)
+        count = max_texts(packed.tokens.shape[1])
+        sum_by_text = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=count))
+        sums = sum_by_text(rms_norm(config, x, params.final_norm), packed.texts)
+        counts = sum_by_text(real.astype(jnp.float32), packed.texts)
+        assert params.head is not None
+        # The projection is linear, so it may follow the mean.
+        found = ops.current().matmul(sums / jnp.maximum(counts, 1)[..., None], params.head)
         return sharding.constrain(found, target.mesh)
 
     return Program(embed, target)
 
 
 def _calls(target: Target, rows: list[PackedRow]) -> list[list[PackedRow]]:
-    """Rows of one length together: as many as pay, or else one for each device."""
+    """Group rows of one length: enough to outweigh reading the weights, or one for each device."""
     length = rows[0].length
-    min_rows = target.mesh.shape["data"] if target.mesh else 1
+    min_rows = target.shards("data")
     tokens = _READS_A_CALL * ops.backend_for(target).sizes.call_tokens
     max_rows = min_rows * max(1, tokens // length)
     size = max_rows if len(rows) >= max_rows else min_rows

@@ -118,15 +118,13 @@ class Temporaries:
         return (2 if narrow else 4) * at_once
 
     def _attention(self, spec: LayerSpec, cache_shape: Shape, packed: Shape) -> int:
-        """Scores and weights unless a kernel hides them, and the rows that are copied."""
+        """Attention's scores and weights, unless a kernel avoids them, and any copied rows."""
         target = self.backend.target
         if self.backend.reads_in_place:
             return 0
-        scored = (
-            min(cache_shape.length, gpu.MAX_SCORED_SLOTS)
-            if target.platform == "gpu"
-            else cache_shape.length
-        )
+        scored = cache_shape.length
+        if target.platform == "gpu":
+            scored = min(scored, gpu.MAX_SCORED_SLOTS)
         for_a_token = 8 * spec.num_heads // self.model_shards * scored
         long = 0 if target.attention == "fused" else self.backend.sizes.long_chunk * for_a_token
         value_bytes = 4 if self.cache_dtype == "float32" else 2

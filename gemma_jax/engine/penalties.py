@@ -1,7 +1,7 @@
 """The engine's logits processors: biases, penalties and bans, for each row."""
 
 from collections import abc
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from gemma_jax.engine.buckets import power_of_two
 from gemma_jax.engine.sequence import NO_TOKEN, SamplingParams, Sequence
 from gemma_jax.model.sampler import BANNED
 
-MIN_BIASES = 512  # Room for biased tokens. More compile the model again.
+MIN_BIASES = 512  # The room for biased tokens. A request with more compiles a new program.
 
 
 class Penalties(NamedTuple):
@@ -84,26 +84,24 @@ class BannedSequences:
 def stack_penalties(
     sequences: abc.Sequence[Sequence | None], length: int, vocab_size: int
 ) -> Penalties:
-    """On the host."""
+    """Each sequence's penalties as a row of NumPy arrays. A row with no sequence has none."""
     rows = [sequence.sampling if sequence else SamplingParams() for sequence in sequences]
     biases = max(MIN_BIASES, power_of_two(max(len(row.logit_bias) for row in rows)))
-    stacked = Penalties._make(
-        (
-            np.array([row.repetition_penalty for row in rows], np.float32),
-            np.array([row.presence_penalty for row in rows], np.float32),
-            np.array([row.frequency_penalty for row in rows], np.float32),
-            np.full((len(rows), biases), NO_TOKEN, np.int32),
-            np.zeros((len(rows), biases), np.float32),
-            np.array([row.min_new_tokens for row in rows], np.int32),
-            np.zeros((len(rows), -(-vocab_size // 32)), np.uint32),
-            np.full((len(rows), length), NO_TOKEN, np.int32),
-            np.full((len(rows), length), NO_TOKEN, np.int32),
-        )
-    )
+    columns: dict[str, Any] = {
+        "repetition": np.array([row.repetition_penalty for row in rows], np.float32),
+        "presence": np.array([row.presence_penalty for row in rows], np.float32),
+        "frequency": np.array([row.frequency_penalty for row in rows], np.float32),
+        "biased_ids": np.full((len(rows), biases), NO_TOKEN, np.int32),
+        "biases": np.zeros((len(rows), biases), np.float32),
+        "min_new_tokens": np.array([row.min_new_tokens for row in rows], np.int32),
+        "banned": np.zeros((len(rows), -(-vocab_size // 32)), np.uint32),
+        "prompt": np.full((len(rows), length), NO_TOKEN, np.int32),
+        "new_tokens": np.full((len(rows), length), NO_TOKEN, np.int32),
+    }
     for row, sequence in enumerate(sequences):
         if sequence and sequence.is_penalized:
-            _fill(stacked, row, sequence)
-    return stacked
+            _fill(columns, row, sequence)
+    return Penalties(**columns)
 
 
 def seen_so_far(penalties: Penalties, vocab_size: int) -> Seen:
@@ -142,19 +140,20 @@ def penalize(
     return jnp.where(appeared, lowered, scores)
 
 
-def _fill(stacked: Penalties, row: int, sequence: Sequence) -> None:
-    def put(column: Array, values: abc.Sequence[float] | np.ndarray) -> None:
-        cast(np.ndarray, column)[row, : len(values)] = values
+def _fill(columns: dict[str, np.ndarray], row: int, sequence: Sequence) -> None:
+    def put(name: str, values: abc.Sequence[float]) -> None:
+        columns[name][row, : len(values)] = values
 
-    put(stacked.biased_ids, [token for token, _ in sequence.sampling.logit_bias])
-    put(stacked.biases, [bias for _, bias in sequence.sampling.logit_bias])
-    put(stacked.prompt, sequence.prompt)
-    put(stacked.new_tokens, sequence.tokens)
+    put("biased_ids", [token for token, _ in sequence.sampling.logit_bias])
+    put("biases", [bias for _, bias in sequence.sampling.logit_bias])
+    put("prompt", sequence.prompt)
+    put("new_tokens", sequence.tokens)
+    banned = columns["banned"][row]
     if sequence.constraint:
-        put(stacked.banned, ~sequence.constraint.allowed[: stacked.banned.shape[1]])
-    banned = cast(np.ndarray, stacked.banned)[row]
+        allowed = sequence.constraint.allowed[: len(banned)]
+        banned[: len(allowed)] = ~allowed
     for word, bit in (divmod(token, 32) for token in sequence.sampling.suppressed_ids):
-        if word < len(banned):  # A draft model may have fewer rows.
+        if word < len(banned):  # A draft model may have a smaller vocabulary.
             banned[word] |= 1 << bit
 
 

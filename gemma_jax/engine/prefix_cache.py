@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from gemma_jax.engine.buckets import BLOCK, SchedulerConfig, Shape
+from gemma_jax.engine.buckets import BLOCK, NO_CACHE, SchedulerConfig, Shape
 from gemma_jax.engine.sequence import Sequence
 
 MIN_SHARED_PREFIX = 8  # Fewer tokens than this are quicker to prefill than to copy.
@@ -74,7 +74,7 @@ class PrefixCache:
         return True
 
     def use(self, snapshot: Snapshot) -> None:
-        """Keep it as the most recent."""
+        """Add a snapshot, or mark it as the most recently used."""
         self._kept = [*(other for other in self._kept if other is not snapshot), snapshot]
 
 
@@ -115,13 +115,13 @@ class KVCacheManager:
 
     def __init__(self, storage: Storage, limits: SchedulerConfig) -> None:
         self._storage, self._limits = storage, limits
-        self.shape = Shape(0, 0)
+        self.shape = NO_CACHE
         self.running: list[CacheRow] = []
         self.free: list[CacheRow] = []  # The least recently used comes first.
         self.snapshots = PrefixCache(limits.snapshot_bytes)
 
     def holders(self, sequence: Sequence) -> list[CachedPrefix]:
-        """Those that it may take tokens from, in rising order of what that costs."""
+        """The rows and snapshots that `sequence` may take a prefix from, the cheapest first."""
         everyone = [*reversed(self.free), *self.snapshots, *self.running]
         return [holder for holder in everyone if may_share(holder, sequence)]
 
@@ -159,7 +159,7 @@ class KVCacheManager:
         self.free.append(row)
 
     def move_to_back(self, rows: list[CacheRow]) -> None:
-        """They have had their turn."""
+        """Put rows that have had their turn behind the other running rows."""
         self.running = [row for row in self.running if row not in rows] + rows
 
     def take_snapshot(self, row: CacheRow) -> None:
@@ -170,7 +170,7 @@ class KVCacheManager:
             self.snapshots.use(kept)
 
     def resize(self, shape: Shape) -> None:
-        """Running rows move over, and so does the last that was freed, which a chat wants back."""
+        """Reallocate, keeping the running rows and the last one freed, which a chat will reuse."""
         self.snapshots.max_bytes = self._limits.snapshot_bytes_beside(shape)
         self.snapshots.make_room(0)
         last_freed = [row for row in self.free[-1:] if len(row.ids) <= shape.length]
@@ -188,7 +188,7 @@ class KVCacheManager:
         self.shape, self.free = shape, empty + kept[len(self.running) :]
 
     def wanted_shape(self, active: abc.Sequence[Sequence], queued: abc.Sequence[Sequence]) -> Shape:
-        """For the sequences that run or are about to, with an eye to those that will follow."""
+        """The shape for the `active` sequences, with room for the `queued` ones if it is cheap."""
         limits = self._limits
         longest = max(sequence.final_length for sequence in active)
         rows = limits.cache_rows(len(active) + len(queued), longest)

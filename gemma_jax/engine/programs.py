@@ -20,7 +20,6 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from gemma_jax import ops, sharding
 from gemma_jax.config import LayerSpec, ModelConfig
 from gemma_jax.engine.buckets import BLOCK
-from gemma_jax.engine.lora import for_rows
 from gemma_jax.engine.penalties import Penalties, Seen, penalized, seen_so_far
 from gemma_jax.engine.sequence import MAX_STEPS, NO_TOKEN
 from gemma_jax.model.attention import LayerKV
@@ -36,6 +35,7 @@ from gemma_jax.model.decoder import (
     run_layers,
     unembed,
 )
+from gemma_jax.model.edits import StagedEdits
 from gemma_jax.model.hooks import HEAD_SITES, Hooks, LayerHooks
 from gemma_jax.model.params import Params
 from gemma_jax.model.sampler import (
@@ -51,14 +51,14 @@ from gemma_jax.model.sampler import (
     log_softmax,
     when,
 )
-from gemma_jax.model.staging import StagedEdits
 from gemma_jax.ops.attention import MASK_VALUE, CacheRows, KeyValues, slot_axis
+from gemma_jax.ops.weights import select_adapters
 
 KVCache: TypeAlias = tuple[KeyValues, ...]  # An entry for each layer that has keys of its own.
 Logits: TypeAlias = Float[Array, "tokens vocab"]
 Launch: TypeAlias = Callable[..., Any]  # Runs `stage(config, *arrays, **static)`, given the rest.
 State = TypeVar("State")
-Found = TypeVar("Found")
+Output = TypeVar("Output")
 Stage = TypeVar("Stage", bound=Callable[..., object])
 
 DONATING: set[Callable[..., object]] = set()
@@ -83,7 +83,7 @@ class ModelInput(NamedTuple):
     rows: CacheRows | None  # None: every row of the cache, in order.
     adapters: Int[Array, "rows"] | None  # Where the weights have several.
     edits: StagedEdits  # For this shape of `tokens`.
-    cache_length: CacheLength  # Only edits need it. With none it is 0, so it compiles nothing.
+    cache_length: CacheLength  # Only edits need it. Otherwise it is 0, to share programs.
 
 
 class HeadInput(NamedTuple):
@@ -150,9 +150,8 @@ def run_model(
 
     x, kv_cache = run_layers(config, layers, embedded, kv_cache, run_block)
     head_edits = {site: edits[site] for site in edits if site in HEAD_SITES}
-    return kv_cache, HeadInput(
-        dataclasses.replace(outer, layer_inputs=None), x, positions, head_edits
-    )
+    head_params = dataclasses.replace(outer, layer_inputs=None)
+    return kv_cache, HeadInput(head_params, x, positions, head_edits)
 
 
 def embed(config: ModelConfig, params: Params, inputs: ModelInput) -> tuple[Embedded, Array]:
@@ -160,7 +159,7 @@ def embed(config: ModelConfig, params: Params, inputs: ModelInput) -> tuple[Embe
     lengths = Cache((), inputs.start, jnp.zeros_like(inputs.start), int(inputs.cache_length))
     tokens = Inputs(jnp.maximum(inputs.tokens, 0), inputs.tokens != NO_TOKEN, rows=inputs.rows)
     positions = positions_of(tokens, lengths)
-    params = for_rows(params, inputs.adapters)
+    params = select_adapters(params, inputs.adapters)
     embedded, _ = embed_inputs(config, params, tokens, lengths, Hooks(positions, inputs.edits))
     return embedded._replace(x=sharding.by_rows(embedded.x)), positions
 
@@ -177,8 +176,11 @@ def run_layer(
     spec: LayerSpec,
     lends_keys: bool,
 ) -> tuple[KeyValues | None, Hidden, KeyValues | None]:
-    """The layer's entry and output, and what it attended to if that is more and others need it."""
-    arrays = arrays._replace(layer=for_rows(arrays.layer, adapters))
+    """One block. Returns its cache entry, its output, and any keys that it lends.
+
+    It lends what it attended to, if that is more than its entry holds and later layers share it.
+    """
+    arrays = arrays._replace(layer=select_adapters(arrays.layer, adapters))
     if entry is not None:
         arrays = arrays._replace(kv=LayerKV(entry))
     x, kv = block(config, spec, *arrays, LayerHooks(Hooks(positions, edits), sites=edits))
@@ -213,15 +215,14 @@ def apply_filters(config: ModelConfig, scores: Logits, sampling: SamplingTensors
     """Ban what top-k and top-p leave out."""
     branches = ops.current().fixed_steps is None
     flags = SamplingFlags.of(sampling) if branches else SamplingFlags(True, True, True)
-    return sharding.by_rows(
-        jnp.where(filtered_weights(scores, sampling, flags) > 0, scores, BANNED)
-    )
+    kept = filtered_weights(scores, sampling, flags) > 0
+    return sharding.by_rows(jnp.where(kept, scores, BANNED))
 
 
 def make_noise(
     config: ModelConfig, key: UInt32[Array, "rows 2"], drawn: Int[Array, "rows"]
 ) -> Noise:
-    """It is slow to compile, so steps of many widths share it. `pick` ignores its extra rows."""
+    """Noise is slow to compile, so steps of many widths share it. `pick` ignores extra rows."""
     return for_host(gumbel_noise(key, drawn, config.vocab_size))
 
 
@@ -262,7 +263,10 @@ def decode(
     top: int,
     fixed: FixedLoop | None,
 ) -> tuple[KVCache, SamplerOutput]:
-    """Up to `steps` tokens for each row while more than `min_live` are live, or else as `fixed`."""
+    """Sample up to `steps` tokens for each row, while more than `min_live` rows are live.
+
+    With `fixed`, the loop has no branches, and always takes `fixed.steps`.
+    """
     flags = fixed.flags if fixed else SamplingFlags.of(sampler.sampling)
     penalizes = fixed.penalizes if fixed else sampler.is_penalized.any()
 
@@ -315,14 +319,14 @@ _traced_once = jax.jit(run_layer, static_argnames=("config", "spec", "lends_keys
 
 
 def scan_steps(
-    step: Callable[[State, Array], tuple[State, Found]],
+    step: Callable[[State, Array], tuple[State, Output]],
     goes_on: Callable[[State, Array], Array],
     state: State,
-    nothing: Found,
-) -> tuple[State, Found]:
-    """Scan `MAX_STEPS` steps. One that `goes_on` refuses is skipped, and finds `nothing`."""
+    nothing: Output,
+) -> tuple[State, Output]:
+    """Scan `MAX_STEPS` steps. Where `goes_on` is false a step is skipped, and gives `nothing`."""
 
-    def body(state: State, index: Array) -> tuple[State, Found]:
+    def body(state: State, index: Array) -> tuple[State, Output]:
         return lax.cond(goes_on(state, index), step, lambda same, _: (same, nothing), state, index)
 
     return lax.scan(body, state, jnp.arange(MAX_STEPS, dtype=jnp.int32))
@@ -337,7 +341,7 @@ def allocate(
 def read_block(
     config: ModelConfig, entry: KeyValues, row: Int[Array, ""], start: Int[Array, ""]
 ) -> KeyValues:
-    """A block that would pass the entry's end is moved back, here and in `write_block` alike."""
+    """Copy slots out of a row. A block past the entry's end is moved back, as in `write_block`."""
 
     def cut(leaf: Array) -> Array:
         shape = [1, *leaf.shape[1:]]
@@ -362,11 +366,12 @@ def write_block(
 
 
 def kept_in_place(kv_cache: State) -> State:
+    """Keep the cache's sharding, so that a donated cache is updated in place."""
     return sharding.keep_cache(kv_cache, ops.current().target.mesh)
 
 
-def for_host(result: Found) -> Found:
-    """Whole on every device, so that any process can read it."""
+def for_host(result: Output) -> Output:
+    """Replicate a result on every device, so that any process can read it."""
     return sharding.constrain(result, ops.current().target.mesh)
 
 

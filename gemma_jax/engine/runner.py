@@ -21,7 +21,6 @@ from gemma_jax import ops, sharding
 from gemma_jax.config import ModelConfig
 from gemma_jax.engine import programs
 from gemma_jax.engine.buckets import BLOCK, Chunk, SchedulerConfig, Segment, Shape, power_of_two
-from gemma_jax.engine.edits import FrozenEdits, for_call
 from gemma_jax.engine.memory import Temporaries, row_bytes
 from gemma_jax.engine.penalties import stack_penalties
 from gemma_jax.engine.programs import (
@@ -36,13 +35,14 @@ from gemma_jax.engine.programs import (
 from gemma_jax.engine.scheduler import Decode, Result
 from gemma_jax.engine.sequence import NO_TOKEN, SampledToken, SamplingParams, Sequence
 from gemma_jax.model.cache import SPARE_SLOTS, ring_slots
+from gemma_jax.model.edits import FrozenEdits, edits_for_call
 from gemma_jax.model.params import Params
 from gemma_jax.model.sampler import Noise, SamplingFlags, SamplingTensors
 from gemma_jax.ops.attention import CacheRows, KeyValues
 from gemma_jax.ops.target import Program, Target
 from gemma_jax.ops.weights import stored_mode
 
-_MIN_TOP = 32  # Likeliest tokens that a program records, if it records any.
+_MIN_TOP = 32  # The fewest top logprobs that a program records, if it records any.
 _MIN_STOPS = 8  # Room for stop ids.
 _NOISE_ROWS = 32  # Noise is made for a multiple of so many rows.
 _mesh_lock = threading.Lock()  # Devices that were given two calls in different orders would hang.
@@ -57,29 +57,28 @@ class Weights:
     target: Target
     cache_dtype: str
     memory: float  # Bytes that are free on each device.
-    stacked: bool = False  # Whether it has several adapters, as `lora.stacked` joins them.
+    stacked: bool = False  # Whether it has several adapters, as `stack_adapters` joins them.
     edits: FrozenEdits = field(default_factory=dict)
 
     def limits(
         self, max_rows: int | None = None, fixed_shapes: bool = False, scores_top: bool = False
     ) -> SchedulerConfig:
         config, backend = self.config, ops.backend_for(self.target)
-        mesh = self.target.mesh.shape if self.target.mesh else {"data": 1, "model": 1}
+        data, model = map(self.target.shards, sharding.AXES)
         sizes, window = backend.sizes, config.window if "local" in config.layer_kinds else None
         matrix = self.params.layers[0].mlp.gate
         dtypes = matrix.dtype.name, stored_mode(matrix), self.cache_dtype
-        temporaries = Temporaries(config, backend, *dtypes, mesh["data"], mesh["model"], scores_top)
+        temporaries = Temporaries(config, backend, *dtypes, data, model, scores_top)
+        bytes_of_row = functools.partial(row_bytes, config, self.cache_dtype, model)
         return SchedulerConfig(
-            max_rows=max_rows or sizes.max_rows * mesh["data"],
+            max_rows=max_rows or sizes.max_rows * data,
             context_length=config.context_length,
             window=window,
             spare_slots=ring_slots(window) - window if window else SPARE_SLOTS,
             memory=self.memory,
-            row_bytes=functools.cache(
-                functools.partial(row_bytes, config, self.cache_dtype, mesh["model"])
-            ),
+            row_bytes=functools.cache(bytes_of_row),
             temporary_bytes=functools.cache(temporaries.largest),
-            row_shards=mesh["data"],
+            row_shards=data,
             in_place=backend.reads_in_place,
             single_chunks=(Shape(1, sizes.short_chunk), Shape(1, sizes.long_chunk)),
             packed_prefill=Shape(*sizes.packed_prefill),
@@ -105,7 +104,7 @@ def compiled(
 
 @contextlib.contextmanager
 def launching(mesh: sharding.AnyMesh | None) -> Iterator[None]:
-    """For starting a program on our mesh, even if the caller has set another."""
+    """A context for starting a program on our mesh, even if the caller has set another."""
     if not isinstance(mesh, Mesh):  # An abstract mesh has no devices to start anything on.
         with jax.set_mesh(sharding.NO_MESH):
             yield
@@ -141,11 +140,10 @@ class Runner:
         """The blocks that hold a row's first `length` tokens. A short entry's last one repeats."""
         blocks: dict[int, KeyValues] = {}
         for start in range(0, length, BLOCK):
+            place = _ints(row), _ints(start)
             for index, entry in enumerate(self.kv_cache):
                 if start < entry.slots:
-                    blocks[index] = self.launch(
-                        programs.read_block, entry, _ints(row), _ints(start)
-                    )
+                    blocks[index] = self.launch(programs.read_block, entry, *place)
             yield tuple(blocks.values())
 
     def write(self, row: int, blocks: Iterable[object]) -> None:
@@ -168,9 +166,8 @@ class Runner:
     def score(self, chunk: Chunk, top_logprobs: int) -> Result:
         targets = _padded([segment.targets for segment in chunk.segments], chunk.shape, NO_TOKEN)
         head_input = self._run_model(self.model_input(chunk))
-        found = self.launch(
-            programs.score, head_input, targets.ravel(), top=self._top(top_logprobs)
-        )
+        top = self._top(top_logprobs)
+        found = self.launch(programs.score, head_input, targets.ravel(), top=top)
 
         def wait() -> list[list[SampledToken]]:
             output, is_greedy = _on_host(found, *chunk.shape)
@@ -190,7 +187,7 @@ class Runner:
     def verify_draft(
         self, row: int, sequence: Sequence, draft_tokens: list[int]
     ) -> list[SampledToken]:
-        """What the sequence draws after each number of `draft_tokens`, from none to all."""
+        """The token that the sequence samples after each prefix of `draft_tokens`, in one pass."""
         assert sequence.proposer
         size = sequence.proposer.max_tokens + 1
         futures: list[Sequence | None] = [
@@ -204,9 +201,9 @@ class Runner:
 
     def model_input(self, chunk: Chunk) -> ModelInput:
         weights, replicated = self.weights, self.weights.params.final_norm.sharding
-        padding = chunk.shape.rows - len(chunk.segments)
+        length, padding = self.shape.length, chunk.shape.rows - len(chunk.segments)
         rows = [segment.row for segment in chunk.segments]
-        # Where naming rows means copying them, a call for all of them names none.
+        # An accelerator copies the rows that are named, so a call for all of them names none.
         whole_cache = self.shape.rows == 1 or chunk.shape.length == 1
         index = _ints(rows + rows[:1] * padding)
         adapters = _ints([segment.adapter for segment in chunk.segments] + [0] * padding)
@@ -215,20 +212,19 @@ class Runner:
             _ints([segment.start for segment in chunk.segments] + [0] * padding),
             None if whole_cache and not self._in_place else CacheRows(index, _ints(chunk.shared)),
             adapters if weights.stacked else None,
-            for_call(weights.config, weights.edits, *chunk.shape, self.shape.length, replicated),
-            CacheLength(self.shape.length if weights.edits else 0),
+            edits_for_call(weights.config, weights.edits, *chunk.shape, length, replicated),
+            CacheLength(length if weights.edits else 0),
         )
 
     def _call(self, stage: Callable[..., Any], *arrays: object, **static: object) -> Any:
         return self._program(stage, static)(*arrays)
 
     def _program(self, stage: Callable[..., Any], static: dict[str, object]) -> Program:
-        """Hashing the config for each layer would add a tenth to the host's time for a step."""
+        """`compiled`, without hashing the config, which would add a tenth to a step's host time."""
         key = stage, *static.values()
         if key not in self._programs:
-            self._programs[key] = compiled(
-                stage, self.weights.config, self.weights.target, **static
-            )
+            config, target = self.weights.config, self.weights.target
+            self._programs[key] = compiled(stage, config, target, **static)
         return self._programs[key]
 
     def _run_model(self, inputs: ModelInput, only_cache: bool = False) -> HeadInput:
@@ -332,18 +328,18 @@ class Runner:
         )
 
     def _committed(self, kv_cache: KVCache) -> KVCache:
-        """Tied to no device, a new cache would compile every layer twice."""
+        """Commit a new cache to its device. Uncommitted, it would compile every layer twice."""
         if self.weights.target.mesh is not None:
             return kv_cache
         return jax.device_put(kv_cache, self.weights.params.final_norm.sharding)
 
     def _top(self, count: int) -> int:
-        """Few values, since each compiles again."""
+        """Round a count of top logprobs up to one of a few values, since each is a program."""
         return count and min(max(_MIN_TOP, power_of_two(count)), self.weights.config.vocab_size)
 
 
 class DryRunner(Runner):
-    """Lowers each stage from shapes alone, and runs none. JAX keeps what it `compiles`."""
+    """Lowers each stage from shapes alone, and runs none. JAX keeps any that it compiles."""
 
     def __init__(self, weights: Weights, compiles: bool = True) -> None:
         super().__init__(weights)
@@ -367,7 +363,7 @@ class DryRunner(Runner):
 
 
 def stack_sampling(sequences: abc.Sequence[Sequence | None]) -> SamplingTensors:
-    """On the host. A row with no sequence is greedy."""
+    """Each sequence's options as a row of NumPy arrays. A row with no sequence is greedy."""
     idle = SamplingParams()
     rows = [sequence.sampling if sequence else idle for sequence in sequences]
     columns = (
@@ -400,7 +396,7 @@ def _on_host(arrays: Any, rows: int, length: int) -> Any:
 
 
 def _tokens_of(output: SamplerOutput, row: int) -> list[SampledToken]:
-    """From NumPy arrays of [rows, steps]."""
+    """One row's tokens, up to the first NO_TOKEN, from NumPy arrays of [rows, steps]."""
     tokens, logprobs = output.token[row].tolist(), output.logprob[row].tolist()
     found = []
     for step, token in enumerate(tokens):

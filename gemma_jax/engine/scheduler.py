@@ -5,7 +5,6 @@ needs no logits, and the first token is drawn by the same code as the rest.
 """
 
 import collections
-import itertools
 from collections import abc
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,9 +22,12 @@ from gemma_jax.engine.prefix_cache import (
 from gemma_jax.engine.sequence import MAX_STEPS, SampledToken, Sequence
 
 LOOKAHEAD = 256  # Waiting sequences that are considered, for shared prefixes and the cache's size.
-_PREFILL_PER_STEP = 128  # Tokens of prefill for each step that running sequences will go unseen.
+_PREFILL_PER_STEP = 128  # Prefill yields to decoding after this many tokens x `stream_interval`.
 _TURN_STEPS = 4  # Where more rows are ready than a step takes, they take turns of this many.
-_MIN_SAVED_ROW_STEPS = 256  # For a narrower step at the end of the work, which must be compiled.
+_MIN_SAVED_ROW_STEPS = 256  # What a narrower step must save to be worth compiling.
+# The KV cache shrinks once it has been so many times too large for so many steps. Where unused rows
+# and slots cost only memory, a new shape is rarely worth compiling.
+_SHRINK_AFTER, _SHRINK_IN_PLACE_AFTER = (2, 32), (4, 256)
 
 
 class Decode(NamedTuple):
@@ -35,14 +37,13 @@ class Decode(NamedTuple):
     width: int
     steps: int
     min_live: int  # It ends early once no more rows than this are live.
-    shared: int  # So many first tokens are the same in all the rows.
+    shared: int  # The length of the prefix that all the rows share.
     top_logprobs: int
     in_scan: bool = False  # Whether the steps are one program, or each runs stage by stage.
 
 
-Result = Callable[
-    [], list[list[SampledToken]]
-]  # Waits for a call. The picks of each row or segment.
+# Waits for a call that has started, and returns the tokens of each of its rows or segments.
+Result = Callable[[], list[list[SampledToken]]]
 
 
 class Device(Storage, Protocol):
@@ -76,11 +77,11 @@ class Scheduler:
         self.cache = KVCacheManager(device, limits)
         self.waiting: collections.deque[Sequence] = collections.deque()
         self.counters = Counters()
-        self._record: Callable[[], None] | None = None  # Takes in the call that is in flight.
-        self._prefilled = 0  # Tokens, since the last decode.
+        self._record: Callable[[], None] | None = None  # Records the results of the call in flight.
+        self._prefilled = 0  # Tokens prefilled since the last decode call.
         self._oversized_steps = 0
         self._top_logprobs = 0
-        self._width = 0  # Of the last decode call.
+        self._width = 0  # The rows in the last decode call.
 
     @property
     def busy(self) -> bool:
@@ -91,7 +92,7 @@ class Scheduler:
             self.waiting.append(sequence)
 
     def step(self) -> None:
-        """Take in the last call, and start the next. The caller's own work then overlaps it."""
+        """Record the last call's results and start the next, which overlaps the caller's work."""
         self.collect()
         self._admit()
         if self.cache.running:
@@ -109,6 +110,7 @@ class Scheduler:
                 self.cache.release(row)
 
     def _admit(self) -> None:
+        """Start as many waiting sequences as fit."""
         ahead = [self.waiting.popleft() for _ in range(min(LOOKAHEAD, len(self.waiting)))]
         queue = [sequence for sequence in ahead if sequence.finish_reason is None]
         active = [_sequence(row) for row in self.cache.running]
@@ -124,7 +126,7 @@ class Scheduler:
         if active or next_up:
             self._fit_cache(active + next_up, [each for each in queue if each not in next_up])
         # It never falls while there is work, since each value compiles the model again.
-        self._top_logprobs = max([self._top_logprobs, *(r.sampling.top_logprobs for r in queue)])
+        self._top_logprobs = max([self._top_logprobs, *(s.sampling.top_logprobs for s in queue)])
         for sequence in next_up:
             if self._start(sequence, queue):
                 queue.remove(sequence)
@@ -134,16 +136,12 @@ class Scheduler:
         shape, wanted = self.cache.shape, self.cache.wanted_shape(active, queued)
         needed = max(sequence.length - 1 + _next_tokens(sequence) for sequence in active)
         too_small = len(active) > shape.rows or needed > shape.length
-        # Where unused rows and slots cost only memory, a new shape is rarely worth compiling.
-        excess, patience = (4, 256) if self.limits.in_place else (2, 32)
+        excess, patience = _SHRINK_IN_PLACE_AFTER if self.limits.in_place else _SHRINK_AFTER
         if self.limits.fixed_shapes or wanted.size * excess > shape.size:
             self._oversized_steps = 0
         idle_and_long = not self.cache.running and wanted.length * excess <= shape.length
-        if (
-            too_small
-            or self._oversized_steps >= patience
-            or (idle_and_long and not self.limits.fixed_shapes)
-        ):
+        shrinks_now = idle_and_long and not self.limits.fixed_shapes
+        if too_small or shrinks_now or self._oversized_steps >= patience:
             self.cache.resize(wanted)
             self._oversized_steps = 0
 
@@ -151,10 +149,11 @@ class Scheduler:
         """Give it a row, unless another row is about to compute much of its prompt."""
         ids = sequence.ids[:-1]
         source, reused = self.cache.best_source(ids, sequence)
+        worthwhile = reused + MIN_SHARED_PREFIX
         for row in filter(_needs_prefill, self.cache.running):
             if not may_share(row, sequence):
                 continue
-            at_least = max(reused + MIN_SHARED_PREFIX, len(row.ids) + 1)
+            at_least = max(worthwhile, len(row.ids) + 1)
             if branch_point := shared_length(_sequence(row).prompt, ids, at_least):
                 row.branch_points.add(min(branch_point, _sequence(row).length - 1))
                 return False
@@ -162,32 +161,30 @@ class Scheduler:
         alike = [other for other in queue if may_share(other, sequence)]
         others = [other.prompt for other in alike if other is not sequence]
         others += [holder.ids for holder in self.cache.holders(sequence)]
-        branch_points = {
-            shared_length(ids, other, reused + MIN_SHARED_PREFIX) for other in others
-        } - {0}
-        if self._cache_prompts and self.limits.wraps(sequence.final_length):
-            branch_points |= {len(ids)} if len(ids) >= reused + MIN_SHARED_PREFIX else set()
+        branch_points = {shared_length(ids, other, worthwhile) for other in others} - {0}
+        would_be_lost = self._cache_prompts and self.limits.wraps(sequence.final_length)
+        if would_be_lost and len(ids) >= worthwhile:
+            branch_points.add(len(ids))
         self.cache.occupy(sequence, source, reused).branch_points = branch_points
         sequence.cached_tokens = reused
         self.counters.reused_tokens += reused
         return True
 
     def _dispatch(self) -> None:
-        filling = [row for row in self.cache.running if _needs_prefill(row)]
+        """Start one call. Prefill goes first, unless decoding rows have waited long enough."""
+        prefilling = [row for row in self.cache.running if _needs_prefill(row)]
         ready = [row for row in self.cache.running if not _needs_prefill(row)]
         scoring = [row for row in ready if _sequence(row).forced is not None]
-        writing = [row for row in ready if _sequence(row).forced is None]
-        stream_interval = min(
-            (_sequence(row).stream_interval for row in writing), default=MAX_STEPS
-        )
-        if writing and self._prefilled >= stream_interval * _PREFILL_PER_STEP:
-            self._decode(writing)
-        elif filling:
-            self._prefill(filling)
+        decoding = [row for row in ready if _sequence(row).forced is None]
+        interval = min((_sequence(row).stream_interval for row in decoding), default=MAX_STEPS)
+        if decoding and self._prefilled >= interval * _PREFILL_PER_STEP:
+            self._decode(decoding)
+        elif prefilling:
+            self._prefill(prefilling)
         elif scoring:
             self._score(scoring)
         else:
-            self._decode(writing)
+            self._decode(decoding)
 
     def _prefill(self, rows: list[CacheRow]) -> None:
         def wanted(row: CacheRow) -> Segment:
@@ -202,7 +199,7 @@ class Scheduler:
                     row.branch_points.remove(len(row.ids))
                     self.cache.take_snapshot(row)
 
-        chunk = self._feed(rows, list(map(wanted, rows)), scoring=False)
+        chunk = self._next_chunk(rows, list(map(wanted, rows)), scoring=False)
         result, self._record = self._device.prefill(chunk), record
 
     def _score(self, rows: list[CacheRow]) -> None:
@@ -214,13 +211,14 @@ class Scheduler:
 
         def record() -> None:
             sequences = {row.index: _sequence(row) for row in rows}
-            for segment, picks in zip(chunk.segments, result(), strict=True):
-                _add(sequences[segment.row], picks)
+            for segment, scored in zip(chunk.segments, result(), strict=True):
+                sequences[segment.row].extend(scored)
 
-        chunk = self._feed(rows, list(map(wanted, rows)), scoring=True)
+        chunk = self._next_chunk(rows, list(map(wanted, rows)), scoring=True)
         result, self._record = self._device.score(chunk, self._top_logprobs), record
 
-    def _feed(self, rows: list[CacheRow], wanted: list[Segment], scoring: bool) -> Chunk:
+    def _next_chunk(self, rows: list[CacheRow], wanted: list[Segment], scoring: bool) -> Chunk:
+        """Pack part of `wanted` into a call, and note its tokens in their rows."""
         shapes = self.limits.chunk_shapes(self.cache.shape, scoring, len(self.cache.running))
         chunk = next_chunk(wanted, shapes, self.limits)
         by_index = {row.index: row for row in rows}
@@ -241,7 +239,7 @@ class Scheduler:
         rows, left_out = rows[:width], rows[width:]
         self.cache.move_to_back(rows)
         sequences = {row.index: _sequence(row) for row in rows}
-        steps = min(map(_steps_unseen, sequences.values()))
+        steps = min(map(_max_steps, sequences.values()))
         if left_out:
             steps = min(steps, _TURN_STEPS)
         if self.waiting or left_out:  # Refill a few rows at once, so that they share a prefill.
@@ -249,25 +247,19 @@ class Scheduler:
         else:
             min_live = self._min_live_for(width, len(rows))
         longest = max(len(sequence.tokens) for sequence in sequences.values())
-        by_stages = self.limits.steps_before_scan(width) - longest
-        if by_stages > 0:  # The two round differently, so the change comes at a fixed token.
-            steps = int(min(steps, by_stages))
-        call = Decode(
-            sequences,
-            width,
-            steps,
-            min_live,
-            _shared_prefix(rows),
-            self._top_logprobs,
-            by_stages <= 0,
-        )
+        until_scan = self.limits.steps_before_scan(width) - longest
+        in_scan = until_scan <= 0
+        if not in_scan:  # The two forms round differently, so the change comes at a fixed token.
+            steps = int(min(steps, until_scan))
+        shared = _shared_prefix(rows)
+        call = Decode(sequences, width, steps, min_live, shared, self._top_logprobs, in_scan)
 
         def record() -> None:
             found = result()
-            for row, picks in zip(rows, found, strict=True):
+            for row, sampled in zip(rows, found, strict=True):
                 sequence = _sequence(row)
-                row.extend([sequence.last_token, *(pick.token for pick in picks[:-1])])
-                self.counters.new_tokens += _add(sequence, picks)
+                row.extend([sequence.last_token, *(each.token for each in sampled[:-1])])
+                self.counters.new_tokens += sequence.extend(sampled)
             taken = max(map(len, found))
             self.counters.row_steps += taken * width
             self._oversized_steps += taken
@@ -289,19 +281,18 @@ class Scheduler:
         return next((n for n in counts if self.limits.best_width(self.cache.shape, n) < width), 0)
 
     def _speculate(self, row: CacheRow) -> bool:
-        """Verify the row's draft tokens, if any. They stand as far as they equal what is drawn."""
+        """Verify the row's draft tokens, if any. Those that equal the sampled ones are accepted."""
         sequence = _sequence(row)
         if sequence.proposer is None or not sequence.tokens or sequence.remaining == 1:
             return False
-        draft_tokens = sequence.proposer.propose(
-            sequence, min(sequence.proposer.max_tokens, sequence.remaining - 1)
-        )
+        count = min(sequence.proposer.max_tokens, sequence.remaining - 1)
+        draft_tokens = sequence.proposer.propose(sequence, count)
         if not draft_tokens:
             return False
-        picks = self._device.verify_draft(row.index, sequence, draft_tokens)
+        sampled = self._device.verify_draft(row.index, sequence, draft_tokens)
         row.extend([sequence.last_token, *draft_tokens])
-        right = shared_length(draft_tokens, [pick.token for pick in picks])
-        self.counters.new_tokens += _add(sequence, picks[: right + 1])
+        accepted = shared_length(draft_tokens, [each.token for each in sampled])
+        self.counters.new_tokens += sequence.extend(sampled[: accepted + 1])
         self.counters.row_steps += 1
         del row.ids[sequence.length - 1 :]
         return True
@@ -321,30 +312,19 @@ def _next_tokens(sequence: Sequence) -> int:
     return sequence.remaining if sequence.forced is not None else min(sequence.remaining, MAX_STEPS)
 
 
-def _steps_unseen(sequence: Sequence) -> int:
-    """A watched sequence's first token is shown at once. Some look at every token."""
-    first_of_watched = sequence.stream_interval < MAX_STEPS and not sequence.tokens
-    return (
-        1
-        if first_of_watched or sequence.proposer or sequence.constraint
-        else sequence.stream_interval
-    )
+def _max_steps(sequence: Sequence) -> int:
+    """A stream's first token is delivered at once, and a proposer or a constraint needs each."""
+    starts_stream = sequence.stream_interval < MAX_STEPS and not sequence.tokens
+    if starts_stream or sequence.proposer or sequence.constraint:
+        return 1
+    return sequence.stream_interval
 
 
 def _shared_prefix(rows: list[CacheRow]) -> int:
     if not all(may_share(row, rows[0]) for row in rows):
         return 0
-    start = rows[0].ids
-    for row in itertools.islice(rows, 1, None):
-        if row.ids[: len(start)] != start:
-            start = start[: shared_length(start, row.ids)]
-    return len(start)
-
-
-def _add(sequence: Sequence, picks: list[SampledToken]) -> int:
-    """Add picks until the sequence ends, and say how many it took."""
-    before = len(sequence.tokens)
-    for pick in picks:
-        if sequence.finish_reason is None:
-            sequence.add(pick)
-    return len(sequence.tokens) - before
+    prefix = rows[0].ids
+    for row in rows[1:]:
+        if row.ids[: len(prefix)] != prefix:
+            prefix = prefix[: shared_length(prefix, row.ids)]
+    return len(prefix)

@@ -10,7 +10,7 @@ import numpy as np
 
 from gemma_jax.errors import GemmaJaxError, NonFiniteError
 
-# Steps in one call. No more than a sliding window's spare slots, so that any can be undone.
+# The most decode steps in one call. A sliding window has as many spare slots, so any can be undone.
 MAX_STEPS = 16
 
 NO_TOKEN = -1
@@ -40,7 +40,7 @@ class SampledToken(NamedTuple):
 
 
 class Constraint(Protocol):
-    """What may come next depends on the last token, so its row takes one step a call."""
+    """A grammar or a ban. It depends on the last token, so its row takes one step a call."""
 
     allowed: np.ndarray  # A bit for each id, in uint32 words. There may be spare ones.
 
@@ -49,6 +49,8 @@ class Constraint(Protocol):
 
 
 class Proposer(Protocol):
+    """A source of draft tokens, for speculative decoding."""
+
     max_tokens: int  # Draft tokens in one round; under MAX_STEPS.
 
     def propose(self, sequence: "Sequence", count: int) -> list[int]: ...
@@ -66,10 +68,8 @@ class Sequence:
     after: "Sequence | None" = None  # It waits for that one's end, to reuse its row.
     constraint: Constraint | None = None
     proposer: Proposer | None = None
-    completes_stop: Callable[[int], bool] | None = (
-        None  # Is shown each token, and says whether to stop.
-    )
-    stream_interval: int = MAX_STEPS  # The most steps between two looks at its tokens.
+    completes_stop: Callable[[int], bool] | None = None  # Whether a token ends a stop string.
+    stream_interval: int = MAX_STEPS  # The most decode steps between deliveries of its tokens.
 
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -119,31 +119,38 @@ class Sequence:
         )
 
     def continued(self, tokens: list[int]) -> "Sequence":
-        """A bare copy with more tokens, which draws as this one would from there."""
+        """A copy with more tokens and no callbacks, which samples as this one would from there."""
         so_far = self.tokens + tokens
         asked = self.prompt, self.max_new_tokens, self.sampling, self.key
         return Sequence(*asked, adapter=self.adapter, tokens=so_far)
 
-    def add(self, pick: SampledToken) -> None:
-        if not math.isfinite(pick.logprob):
+    def add(self, sampled: SampledToken) -> None:
+        if not math.isfinite(sampled.logprob):
             return self.fail_at(len(self.tokens) + 1)
-        self.logprobs.append(pick.logprob)
-        self.is_greedy &= pick.is_greedy
-        if self.sampling.top_logprobs and pick.top_logprobs is not None:
-            asked_for = itertools.islice(pick.top_logprobs.items(), self.sampling.top_logprobs)
-            self.top_logprobs.append(dict(asked_for))
-        self.tokens.append(pick.token)  # Last, since another thread reads as far as the tokens go.
-        if pick.token in self.sampling.stop_ids or (
-            self.completes_stop and self.completes_stop(pick.token)
-        ):
+        self.logprobs.append(sampled.logprob)
+        self.is_greedy &= sampled.is_greedy
+        if self.sampling.top_logprobs and sampled.top_logprobs is not None:
+            best = itertools.islice(sampled.top_logprobs.items(), self.sampling.top_logprobs)
+            self.top_logprobs.append(dict(best))
+        self.tokens.append(sampled.token)  # Last, since another thread reads up to `len(tokens)`.
+        is_stop_id = sampled.token in self.sampling.stop_ids
+        if is_stop_id or (self.completes_stop and self.completes_stop(sampled.token)):
             self.finish_reason = "stop"
         elif self.remaining == 0:
             self.finish_reason = "length"
         elif self.constraint:
             try:
-                self.constraint.advance(pick.token)
+                self.constraint.advance(sampled.token)
             except GemmaJaxError as error:
                 self.error, self.finish_reason = error, "error"
+
+    def extend(self, sampled: list[SampledToken]) -> int:
+        """Add tokens until the sequence ends, and return how many it took."""
+        before = len(self.tokens)
+        for token in sampled:
+            if self.finish_reason is None:
+                self.add(token)
+        return len(self.tokens) - before
 
     def cancel(self) -> None:
         self.finish_reason = self.finish_reason or "cancelled"

@@ -21,14 +21,12 @@ class PromptLookup:
     _SHORTEST, _LONGEST = 3, 12
 
     def __init__(self) -> None:
-        self._needed = self._SHORTEST
-        self._last: tuple[int, list[int]] | None = None
+        self._needed = self._SHORTEST  # How many tokens must match for a draft to be proposed.
+        self._last: tuple[int, list[int]] | None = None  # The last draft's position and tokens.
 
     def propose(self, sequence: Sequence, count: int) -> list[int]:
         ids = sequence.ids
-        if (
-            self._last
-        ):  # Verifying costs a CPU three steps, so after a poor draft want a longer match.
+        if self._last:  # Verifying costs a CPU three steps, so a poor draft raises the bar.
             at, expected = self._last
             good = ids[at : at + 3] == expected[:3]
             self._needed = self._SHORTEST if good else min(self._needed + 1, self._LONGEST)

@@ -31,13 +31,11 @@ class AttentionMetadata:
 
 
 class LayerKV(NamedTuple):
-    """A layer's keys and values. One that shares keys is given what their own layer returned."""
+    """A layer's keys and values. A layer that shares keys gets what their source layer returned."""
 
-    entry: KeyValues | None = None  # In the cache, if there is one.
-    seen: KeyValues | None = (
-        None  # What the chunk attends to, which the cache may have overwritten.
-    )
-    rows: CacheRows | None = None  # The chunk's, in `seen`.
+    entry: KeyValues | None = None  # The layer's part of the cache, if there is a cache.
+    seen: KeyValues | None = None  # What the chunk attends to. `entry` may have lost part of it.
+    rows: CacheRows | None = None  # Which rows of `seen` are the chunk's.
 
 
 @jax.named_scope("attention")
@@ -112,7 +110,7 @@ def _attend(queries: Queries, kv: LayerKV) -> Float[Array, "batch time heads hea
 def _attend_with_weights(
     queries: Queries, kv: LayerKV, max_length: int, hook: LayerHooks
 ) -> Float[Array, "batch time heads head_dim"]:
-    """With no kernel, since those never hold the weights."""
+    """Attention whose weights a hook can see. It uses no kernel, since those never hold them."""
     assert kv.seen is not None
     seen = kv.seen.take(kv.rows.index) if kv.rows else kv.seen
     if kv.entry is not None:

@@ -109,7 +109,7 @@ def empty_entry(spec: LayerSpec, batch_size: int, max_length: int, dtype: DTypeL
 
 
 def lengthened(config: ModelConfig, cache: Cache, max_length: int) -> Cache:
-    """With room for more tokens. An entry that gains slots hasn't wrapped, so no key moves."""
+    """Make room for more tokens. An entry that gains slots hasn't wrapped, so no key moves."""
 
     def lengthen(spec: LayerSpec, entry: KeyValues) -> KeyValues:
         added = entry_shape(spec, 1, max_length)[2] - entry.slots
@@ -130,7 +130,7 @@ def ring_slots(window: int) -> int:
 
 
 def entry_shape(spec: LayerSpec, batch_size: int, max_length: int) -> tuple[int, int, int, int]:
-    """Of one layer's keys, and of its values."""
+    """The shape of one layer's keys, and of its values."""
     slots = max_length if spec.window is None else min(max_length, ring_slots(spec.window))
     return batch_size, spec.num_kv_heads, slots, spec.head_dim
 
@@ -138,7 +138,7 @@ def entry_shape(spec: LayerSpec, batch_size: int, max_length: int) -> tuple[int,
 def extend(
     held: KeyValues, chunk: KeyValues, window: int | None, rows: CacheRows | None
 ) -> tuple[KeyValues, KeyValues, CacheRows | None]:
-    """The layer's cache with the chunk written in; then what the chunk attends to, and its rows."""
+    """Write a chunk. Returns the new entry, what the chunk attends to, and its rows in that."""
     chunk = _as_stored(held, chunk)
     written = _write(held, chunk, rows)
     if window is None or held.slots < ring_slots(window) or chunk.slots <= held.slots - window + 1:
@@ -153,7 +153,7 @@ def extend(
 
 
 def in_order(held: KeyValues, length: int) -> KeyValues:
-    """With the key of position p in slot p, wherever a ring had it."""
+    """Unwrap a ring buffer, so that the key of position p is in slot p."""
 
     def row_in_order(row: KeyValues) -> KeyValues:
         absent = jnp.full(length, held.slots)

@@ -57,8 +57,11 @@ def check_ids(config: ModelConfig, ids: np.ndarray) -> None:
         )
 
 
-def check_cache(config: ModelConfig, cache: Cache, mask: _AnyArray, later: int | None = 0) -> None:
-    """It needs room for the real tokens and `later` more in each row, unless that is None."""
+def check_cache(config: ModelConfig, cache: Cache, inputs: Inputs, later: int | None = 0) -> None:
+    """Each row needs room for its real tokens and `later` more. None skips that check."""
+    mask = inputs.mask
+    if inputs.segment_ids is not None:
+        raise GemmaJaxError("A cache holds one text a row. Leave out segment_ids or the cache.")
     wanted = [entry_shape(spec, len(mask), cache.max_length) for spec in config.cached_layers]
     if [layer.keys.shape for layer in cache.layers] != wanted:
         raise GemmaJaxError(

@@ -223,7 +223,7 @@ def previous_real(mask: Bool[Array, "batch time"]) -> Int[Array, "batch time"]:
 
 
 def last_real(x: Array, mask: Bool[Array, "batch time"]) -> Array:
-    """[batch, 1, ...] from [batch, time, ...], wherever the padding is."""
+    """Each row's last real token: [batch, 1, ...] from [batch, time, ...]."""
     last = jnp.where(mask, jnp.arange(mask.shape[1]), 0).max(1)
     return jax.vmap(lambda row, index: row[index])(x, last)[:, None]
 
@@ -235,7 +235,7 @@ def _tokens_before(mask: Bool[Array, "batch time"]) -> Int[Array, "batch time"]:
 def _place_tokens(
     config: ModelConfig, inputs: Inputs, cache: Cache | None
 ) -> tuple[AttentionMetadata, Cache | None]:
-    """Count the real tokens on from the cache."""
+    """Give each real token its position, counting on from the cache, and update the lengths."""
     mask, time = inputs.mask, inputs.mask.shape[1]
     rope_positions = positions_of(inputs, cache)
     counted = _tokens_before(mask)

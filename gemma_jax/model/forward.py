@@ -26,9 +26,9 @@ from gemma_jax.model.decoder import (
     positions_of,
     unembed,
 )
-from gemma_jax.model.hooks import HEAD_SITES, Edit, Hooks, edits_by_site, site_shapes, sites_named
+from gemma_jax.model.edits import StagedEdits, edits_by_site, staged
+from gemma_jax.model.hooks import HEAD_SITES, Edit, Hooks, site_shapes, sites_named
 from gemma_jax.model.params import Params
-from gemma_jax.model.staging import StagedEdits, staged
 from gemma_jax.ops import mmap_limit, target
 
 
@@ -66,8 +66,11 @@ def forward(
         ' three'
     """
     inputs = checked_inputs(config, params, tokens, mask, positions, segment_ids)
-    logits, cache, _ = _checked_pass(config, params, inputs, cache, last_only, {}, remat=remat)
-    return logits, cache
+    if cache is not None:
+        check_cache(config, cache, inputs)
+    mmap_limit.make_room()
+    logits, updated, _ = hooked_pass(config, params, inputs, cache, last_only, {}, (), None, remat)
+    return logits, sharding.placed_like(updated, cache)
 
 
 def trace(
@@ -118,10 +121,14 @@ def trace(
         shapes |= {site: of_one_token[site] for site in HEAD_SITES}
     with sharding.auto_axes(params):
         staged_edits = staged(edits, shapes)
-    logits, cache, found = _checked_pass(
-        config, params, inputs, cache, last_only, staged_edits, sites, skip
+    if cache is not None:
+        check_cache(config, cache, inputs)
+    mmap_limit.make_room()
+    logits, updated, found = hooked_pass(
+        config, params, inputs, cache, last_only, staged_edits, sites, skip, False
     )
-    return logits, cache, {site: found[site] for site in sites}  # `jit` sorts 10 before 2.
+    found = {site: found[site] for site in sites}  # `jit` sorts "layers.10" before "layers.2".
+    return logits, sharding.placed_like(updated, cache), found
 
 
 class _Start(NamedTuple):
@@ -129,28 +136,6 @@ class _Start(NamedTuple):
 
     layer: Int[Array, ""]
     stream: Hidden
-
-
-def _checked_pass(
-    config: ModelConfig,
-    params: Params,
-    inputs: Inputs,
-    cache: Cache | None,
-    last_only: bool,
-    edits: StagedEdits,
-    read: tuple[str, ...] = (),
-    start: _Start | None = None,
-    remat: bool = False,
-) -> tuple[Array, Cache | None, dict[str, Array]]:
-    if cache is not None:
-        if inputs.segment_ids is not None:
-            raise GemmaJaxError("A cache holds one text a row. Leave out segment_ids or the cache.")
-        check_cache(config, cache, inputs.mask)
-    mmap_limit.make_room()
-    logits, updated, found = hooked_pass(
-        config, params, inputs, cache, last_only, edits, read, start, remat
-    )
-    return logits, sharding.placed_like(updated, cache), found
 
 
 @functools.partial(jax.jit, static_argnames=("config", "last_only", "read", "remat"))

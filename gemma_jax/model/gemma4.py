@@ -38,7 +38,7 @@ def with_experts(
 def route(
     config: ModelConfig, params: ExpertParams, x: Float[Array, "batch time width"]
 ) -> tuple[Int[Array, "batch time chosen"], Float[Array, "batch time chosen"]]:
-    """Each token's experts, and what each one's output counts for."""
+    """Each token's experts, and the weight of each one's output."""
     scaled = normalized(config, x) * params.router_scale * config.width**-0.5
     # In float32, since a rounding that changes the choice changes the whole output.
     scores = jnp.matmul(scaled, params.router.T, precision="highest")

@@ -2,7 +2,6 @@
 
 import difflib
 import fnmatch
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -10,11 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from gemma_jax.config import ModelConfig
-from gemma_jax.errors import GemmaJaxError, warn
+from gemma_jax.errors import GemmaJaxError
 
 Edit: TypeAlias = Callable[[Array, Int[Array, "batch time"]], Array]
 Edits: TypeAlias = Mapping[str, Sequence[Edit]]  # By site, in the order that they apply.
-Hook: TypeAlias = Callable[[str, Array], Array]  # Is shown a site, and gives what to go on with.
+Hook: TypeAlias = Callable[[str, Array], Array]  # (site, activation) -> the activation to use.
 
 LAYER_SITES = (
     "attention.weights",
@@ -32,7 +31,7 @@ def no_hook(site: str, x: Array) -> Array:
 
 
 class Hooks:
-    """For one pass, while it is traced. `found` gets the sites that are read, after any edit."""
+    """The hooks of one traced pass. `found` gets the activations that are read, after any edit."""
 
     def __init__(
         self, positions: Int[Array, "batch time"], edits: Edits, read: Collection[str] = ()
@@ -59,7 +58,7 @@ class Hooks:
 
 
 class LayerHooks:
-    """Those of one block, by their names within it."""
+    """The hooks of one block, whose sites are named without their prefix "layers.N."."""
 
     def __init__(self, hook: Hook = no_hook, prefix: str = "", sites: Collection[str] = ()) -> None:
         self._hook, self._prefix, self.sites = hook, prefix, sites
@@ -72,7 +71,7 @@ NO_HOOKS = LayerHooks()
 
 
 class SiteShape(NamedTuple):
-    """Of an edit's two arguments."""
+    """The shapes of an edit's two arguments."""
 
     x: tuple[int, ...]
     positions: tuple[int, int]
@@ -115,42 +114,3 @@ def sites_named(config: ModelConfig, pattern: object) -> list[str]:
         f"The sites are embedding, final_norm, logits, and layers.N. followed by one of "
         f"{', '.join(LAYER_SITES)}. N is from 0 to {config.num_layers - 1}, or * for all.",
     )
-
-
-def edits_by_site(config: ModelConfig, given: object) -> Edits:
-    if not isinstance(given, Mapping) or not all(map(callable, given.values())):
-        raise GemmaJaxError(
-            "Edits must map sites to functions, such as "
-            '{"layers.0.output": lambda x, positions: x + vector}.'
-        )
-    _warn_of_late_binding(given)
-    edits: dict[str, list[Edit]] = {}
-    for pattern, edit in given.items():
-        for site in sites_named(config, pattern):
-            edits.setdefault(site, []).append(edit)
-    return edits
-
-
-def _warn_of_late_binding(given: Mapping[str, Edit]) -> None:
-    """Functions that a loop makes all read its variables' last values."""
-    seen: dict[object, tuple[str, Edit]] = {}
-    for site, edit in given.items():
-        if not inspect.isfunction(edit) or edit.__defaults__ or edit.__kwdefaults__:
-            continue
-        cells = tuple(map(id, edit.__closure__ or ()))
-        other_site, other = seen.setdefault((id(edit.__code__), cells), (site, edit))
-        if other is edit:
-            continue
-        outer = inspect.getclosurevars(edit)
-        variables = {**outer.globals, **outer.nonlocals}
-        if names := [name for name, value in variables.items() if _is_data(value)]:
-            warn(
-                f"The edits of {other_site} and {site} were made in a loop, but both see only the "
-                f"last value of {', '.join(sorted(names))}. Bind what should differ, as in "
-                "`lambda x, positions, layer=layer: ...`, or else make one function for all."
-            )
-            return
-
-
-def _is_data(value: object) -> bool:
-    return not inspect.ismodule(value) and not callable(value)

@@ -21,7 +21,7 @@ from gemma_jax.model.params import Params
 from gemma_jax.ops import mmap_limit, target
 
 # Tokens whose logits exist at once: 268 MB with Gemma's vocabulary. A CPU repacks the head for each
-# chunk, so 128 is half as slow again.
+# chunk, so 128 takes 1.5 times as long.
 LOGIT_TOKENS = 256
 _MIN_LOGIT_TOKENS = 64
 
@@ -76,7 +76,7 @@ def _of_all_tokens(
 
     def of_chunk(x: Array, tokens: Array, temperature: Array) -> Array:
         # Under a user's `jit` the GPU may be a T4, which would widen the whole head to float32.
-        # Taken for such a card, it multiplies by blocks of the head.
+        # So we trace for such a card, which multiplies by one block of the head at a time.
         current = target.current()
         native = current.native_bfloat16 and current.platform != "gpu"
         with target.tracing_for(dataclasses.replace(current, native_bfloat16=native)):
@@ -142,7 +142,7 @@ def map_tokens(
 
 
 def _linearized(function: Callable[..., Array], x: Array, *others: Array) -> Array:
-    """The same value and gradient. A token's value depends on its own `x` alone."""
+    """`function`, with its gradient taken at once. A token's value depends on its own `x` alone."""
     point = lax.stop_gradient(x)
     values, backward = jax.vjp(lambda x: function(x, *others), point)
     (slopes,) = backward(jnp.ones_like(values))

@@ -107,7 +107,7 @@ def sample(
     steps = whole_number("max_new_tokens", max_new_tokens, 1)
     check_prompts(config, inputs.mask, steps)
     if cache is not None:
-        check_cache(config, cache, inputs.mask, later=None if cache.grows else steps - 1)
+        check_cache(config, cache, inputs, later=None if cache.grows else steps - 1)
     settings = _Settings(
         check_setting("temperature", temperature, len(inputs.tokens), np.float32, 0, 1e30),
         check_setting("top_k", top_k, len(inputs.tokens), np.int32, 1, 2**31 - 1),

@@ -43,7 +43,7 @@ class SamplingFlags(NamedTuple):
 
 
 class Noise(NamedTuple):
-    """For two draws of 512 choices each, in place of one draw of 262,144."""
+    """Gumbel noise for two draws of 512 choices each, in place of one draw of 262,144."""
 
     blocks: Float[Array, "rows blocks"]
     tokens: Float[Array, "rows block"]
@@ -89,7 +89,7 @@ def choose(
 
 
 def gumbel_noise(key: UInt32[Array, "rows 2"], count: Int[Array, "rows"], vocab_size: int) -> Noise:
-    """All that is random in each row's next token."""
+    """The noise for each row's next token, which depends only on its key and count of tokens."""
 
     def of_row(key: Array, count: Array) -> Noise:
         key = jax.random.wrap_key_data(key, impl="threefry2x32")
@@ -113,7 +113,7 @@ def draw(weights: Float[Array, "rows vocab"], noise: Noise) -> Int[Array, "rows"
 
 
 def argmax(scores: Float[Array, "*rows vocab"]) -> Int[Array, "*rows"]:
-    """Two plain reductions, which every backend vectorises. Not all do `jnp.argmax`."""
+    """As two plain reductions, since not every backend vectorises `jnp.argmax`."""
     ids = jnp.arange(scores.shape[-1], dtype=jnp.int32)
     return jnp.where(scores == scores.max(-1, keepdims=True), ids, ids[-1]).min(-1)
 
@@ -124,6 +124,7 @@ def log_softmax(logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows voca
 
 
 def when(needed: Array | bool, change: Callable[[Array], Array], value: Array) -> Array:
+    """Apply `change` if `needed`: by a Python `if` for a bool, and by `lax.cond` for an array."""
     if isinstance(needed, bool):
         return change(value) if needed else value
     return lax.cond(needed, change, lambda same: same, value)
@@ -132,7 +133,7 @@ def when(needed: Array | bool, change: Callable[[Array], Array], value: Array) -
 def _cutoff(scores: Array, weights: Array | float, surplus: Array) -> Array:
     """The highest score for which those below it weigh at most `surplus`: [batch, 1].
 
-    Found a few bits at a time, which is exact and flags no sort. Ties at the cutoff all stay.
+    It is found a few bits at a time, which is exact and needs no sort. Ties at the cutoff all stay.
     """
 
     def as_float(rank: Array) -> Array:  # The float32 with this rank among all of them.
@@ -153,7 +154,7 @@ def _cutoff(scores: Array, weights: Array | float, surplus: Array) -> Array:
 
 
 def _sums(terms: list[Float[Array, "rows vocab"]]) -> list[Float[Array, "rows"]]:
-    """In one pass. Of separate sums a GPU fuses only 8, and ends each in a kernel of its own."""
+    """Sum each term in one pass. A GPU fuses only 8 separate sums, with a kernel to end each."""
     if len(terms) <= 8:
         return [term.sum(-1) for term in terms]
 

@@ -95,8 +95,9 @@ class Backend:
     ) -> Float[Array, "batch time width"]:
         alone = dataclasses.replace(self, target=dataclasses.replace(self.target, mesh=None))
         min_tile = self.min_tile(weights, count)
-        mesh = self.target.mesh
-        return experts.mix(expert, weights, count, tokens, alone.tile_product, min_tile, mesh)
+        return experts.mix(
+            expert, weights, count, tokens, alone.tile_product, min_tile, self.target
+        )
 
     def min_tile(self, weights: Sequence[Weight], count: int) -> int:
         """The number of tokens that cost an expert no more than one token does."""
@@ -123,7 +124,7 @@ class Backend:
         """With `rows`, the key of position p is in slot `p % slots` of those rows of `kv`."""
         if rows is None:
             return self.attend_slots(queries, kv)
-        rows_are_split = self.target.mesh is not None and self.target.mesh.shape["data"] > 1
+        rows_are_split = self.target.shards("data") > 1
         at_once = len(rows.index) if rows_are_split else max(1, COPIED_SLOTS // kv.slots)
         return portable.attend_rows(self.attend_slots, queries, kv, rows.index, at_once)
 

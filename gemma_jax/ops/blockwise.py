@@ -1,4 +1,4 @@
-"""Attention in blocks, so that few scores exist at once: a running softmax, and bands."""
+"""Attention in blocks, so that few scores exist at once: an online softmax, and bands."""
 
 import functools
 from collections.abc import Sequence
@@ -26,18 +26,20 @@ BLOCK = 512
 
 
 class Sums(NamedTuple):
-    peak: Float[Array, "group 1"]
-    total: Float[Array, "group 1"]
-    gathered: Float[Array, "group head_dim"]
+    """The state of an online softmax, for each query."""
 
+    peak: Float[Array, "*queries 1"]  # The highest score so far.
+    total: Float[Array, "*queries 1"]  # The sum of exp(score - peak).
+    gathered: Float[Array, "*queries head_dim"]  # The sum of the values, weighted likewise.
 
-def empty(group: int, head_dim: int) -> Sums:
-    zeros = jnp.zeros((group, 1), jnp.float32)
-    return Sums(zeros + MASK_VALUE, zeros, jnp.zeros((group, head_dim), jnp.float32))
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Sums":
+        zeros = jnp.zeros((*shape[:-1], 1), jnp.float32)
+        return cls(zeros + MASK_VALUE, zeros, jnp.zeros(shape, jnp.float32))
 
 
 def filled_blocks(position: Int[Array, "..."], slots: int, block: int) -> Int[Array, "..."]:
-    """Of a row whose newest token is at `position`. An idle row's is -1, so it has none."""
+    """The blocks in use in a row whose newest token is at `position`. An idle row's is -1."""
     return lax.div(jnp.minimum(position + 1, slots) + block - 1, jnp.int32(block))
 
 
@@ -100,9 +102,7 @@ def attend(
                 sums, vectors, keys, values, scales, jnp.tile(seen, (1, group, 1))
             )
 
-    zeros = jnp.zeros((*vectors.shape[:3], 1), jnp.float32)
-    start = Sums(zeros + MASK_VALUE, zeros, jnp.zeros(vectors.shape, jnp.float32))
-    sums = lax.fori_loop(0, count, add, start)
+    sums = lax.fori_loop(0, count, add, Sums.empty(vectors.shape))
     return portable.ungrouped(sums.gathered / sums.total, queries)
 
 

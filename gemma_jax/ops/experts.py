@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from gemma_jax.ops.target import AnyMesh
+from gemma_jax.ops.target import Target, axis_dividing, on_each_device
 from gemma_jax.ops.weights import Weight
 
 
@@ -46,12 +46,11 @@ def mix(
     tokens: Routed,
     product: TileProduct,
     min_tile: int,
-    mesh: AnyMesh | None,
+    target: Target,
 ) -> Float[Array, "batch time width"]:
-    """The outputs of each token's experts, added in their shares."""
-    sizes = mesh.shape if mesh else {"data": 1, "model": 1}
-    data = "data" if len(tokens.x) % sizes["data"] == 0 else None
-    parts = sizes["model"] if count % sizes["model"] == 0 else 1
+    """The outputs of each token's experts, weighted by the router's shares and added."""
+    data = axis_dividing(target.mesh, "data", len(tokens.x))
+    parts = target.shards("model") if count % target.shards("model") == 0 else 1
     model = "model" if parts > 1 else None
     local_count = count // parts
 
@@ -69,16 +68,13 @@ def mix(
         found = outputs.reshape(len(sources), -1)[places.reshape(chosen.shape)]
         return (shares[..., None] * jnp.where(is_local[..., None], found, 0)).sum(-2)[None]
 
-    run = on_device
-    if mesh is not None:
-        splits = PartitionSpec(model), PartitionSpec(data), PartitionSpec(model)
-        result = PartitionSpec(model, data)
-        run = jax.shard_map(run, mesh=mesh, in_specs=splits, out_specs=result, check_vma=False)
+    splits = PartitionSpec(model), PartitionSpec(data), PartitionSpec(model)
+    run = on_each_device(on_device, target.mesh, splits, PartitionSpec(model, data))
     return run(weights, tokens, jnp.arange(parts) * local_count).sum(0)
 
 
 def tile_size(choices: int, count: int, min_tile: int) -> int:
-    """About an expert's share. While few tokens have one in common, each choice is a tile."""
+    """About the tokens that an expert gets on average. If that is under one, a tile has one."""
     share = choices // count
     return max(min_tile, 1 << (share.bit_length() - 1)) if share else 1
 
@@ -90,7 +86,7 @@ def max_tiles(choices: int, count: int, size: int) -> int:
 def _tiles(
     experts: Int[Array, "choices"], count: int, size: int
 ) -> tuple[Int[Array, "choices"], Owners]:
-    """Each choice's place in tiles of `size`. One of `count`, which is no expert, needs none."""
+    """Each choice's place in tiles of `size`. The index `count` is no expert, and gets none."""
     if size == 1:
         return jnp.arange(len(experts)), Owners(experts, count)
     tiles = max_tiles(len(experts), count, size)

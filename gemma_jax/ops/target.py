@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from gemma_jax.errors import GemmaJaxError, warn
 from gemma_jax.ops import mmap_limit
@@ -35,9 +35,13 @@ class Target:
     attention: str = "xla"  # Or "fused": the kernels for prefill and decoding.
     product_kernels: bool = True  # For int4 and for experts, where the device has them.
     kernels_required: bool = False  # Whether one that fails to compile is an error.
-    native_bfloat16: bool = True  # Of an accelerator.
-    wide_vectors: bool = True  # Of a CPU. They make a float32 model's step 1.5 times as slow.
+    native_bfloat16: bool = True  # Whether an accelerator multiplies in bfloat16.
+    wide_vectors: bool = True  # A CPU's 512 bits, which make a float32 step 1.5 times as slow.
     tuned: bool = False  # Whether the compiler has the CPU's options, which only `Program` can set.
+
+    def shards(self, axis: str) -> int:
+        """The number of devices along an axis of the mesh, or 1 with no mesh."""
+        return self.mesh.shape[axis] if self.mesh else 1
 
 
 _TUNING, _ATTENTION, _PRODUCTS = "CPU tuning", "attention kernels", "product kernels"
@@ -60,6 +64,20 @@ def tracing_for(target: Target) -> AbstractContextManager[None]:
 def on_mesh(mesh: AnyMesh | None) -> AbstractContextManager[None]:
     """A context for tracing on `mesh`, unless the target has one already."""
     return tracing_for(dataclasses.replace(current(), mesh=current().mesh or mesh))
+
+
+def axis_dividing(mesh: AnyMesh | None, axis: str, size: int) -> str | None:
+    """An entry of a `PartitionSpec`: `axis` if it divides `size`, or else None, to replicate."""
+    return axis if mesh and size % mesh.shape[axis] == 0 else None
+
+
+def on_each_device(
+    function: Callable[..., jax.Array], mesh: AnyMesh | None, splits: Any, result: PartitionSpec
+) -> Callable[..., jax.Array]:
+    """`shard_map` if there is a mesh. The compiler can't split a kernel on its own."""
+    if mesh is None:
+        return function
+    return jax.shard_map(function, mesh=mesh, in_specs=splits, out_specs=result, check_vma=False)
 
 
 class Program:
@@ -150,12 +168,12 @@ def _without(target: Target, features: set[str]) -> Target:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """Of main memory. A kernel too large for the memory on the chip has the same status."""
+    """Whether main memory ran out. A kernel too large for on-chip memory has the same status."""
     # What follows the headline may list the allocations in every kind of memory.
     on_chip = re.search("vmem|smem|shared memory|register", str(error)[:300], re.IGNORECASE)
     return isinstance(error, MemoryError) or ("RESOURCE_EXHAUSTED" in str(error) and not on_chip)
 
 
 def _any_donated(args: Sequence[Any]) -> bool:
-    """Then the program had started, so it did compile."""
+    """If an argument has been donated, the program had started, so it did compile."""
     return any(isinstance(leaf, jax.Array) and leaf.is_deleted() for leaf in jax.tree.leaves(args))

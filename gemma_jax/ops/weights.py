@@ -2,18 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Self, TypeAlias
+from typing import Literal, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt8
 
 # What a tensor is for: a norm's gain, other factors, a projection, a row for each token, the choice
 # of experts, or the projections of all of them.
 Role: TypeAlias = Literal["norm", "scale", "matrix", "table", "router", "experts"]
+
+Tree = TypeVar("Tree")
 
 PRODUCT = "product"  # The name by which a `jax.checkpoint` policy can keep a matmul's result.
 
@@ -128,3 +131,42 @@ def base_of(weight: Weight) -> Array | Quantized:
 def stored_mode(weight: Weight) -> str | None:
     """The value of `quantize` that gives this kind of weight."""
     return {Int8: "int8", Int4: "int4"}.get(type(base_of(weight)))
+
+
+def stack_adapters(models: Sequence[Tree]) -> Tree:
+    """Join models that differ only in their LoRA adapters, so that each row can choose one.
+
+    The factors are joined along the rank into one `LowRank`, so ranks may differ and nothing is
+    padded. Its scale is a table, with a row for each model that is 0 outside that model's share.
+    """
+
+    def stack(*weights: Weight) -> Weight:
+        adapted = {n: weight for n, weight in enumerate(weights) if isinstance(weight, LowRank)}
+        if not adapted:
+            return weights[0]
+        numbers = np.arange(len(weights))[:, None]
+        shares = [
+            (numbers == number) * jnp.full(len(weight.a), weight.scale, jnp.float32)
+            for number, weight in adapted.items()
+        ]
+        return LowRank(
+            base_of(weights[0]),
+            jnp.concatenate([weight.a for weight in adapted.values()], 0),
+            jnp.concatenate([weight.b for weight in adapted.values()], 1),
+            jnp.concatenate(shares, 1),
+        )
+
+    return jax.tree.map(stack, *models, is_leaf=is_weight)
+
+
+def select_adapters(params: Tree, adapters: Int[Array, "rows"] | None) -> Tree:
+    """Stacked weights, with each table of scales replaced by these rows' own."""
+    if adapters is None:
+        return params
+
+    def choose(weight: Weight) -> Weight:
+        if not isinstance(weight, LowRank):
+            return weight
+        return dataclasses.replace(weight, scale=jnp.asarray(weight.scale)[adapters, None])
+
+    return jax.tree.map(choose, params, is_leaf=is_weight)

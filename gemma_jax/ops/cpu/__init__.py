@@ -45,12 +45,12 @@ class CpuBackend(Backend):
         return 1
 
     def attend_bidirectional(self, queries: Queries, kv: KeyValues) -> Array:
-        if self.target.tuned and self.target.mesh is None and attention.suits(queries.time):
+        if self._can_tile(queries.time):
             return attention.attend_tiled(queries, kv)
         return blockwise.attend_banded(queries, kv, jnp.float32)
 
     def attend(self, queries: Queries, kv: KeyValues) -> Array:
-        if self.target.tuned and self.target.mesh is None and attention.suits(queries.time):
+        if self._can_tile(queries.time):
             return attention.attend_tiled(queries, kv)
         return blockwise.attend_causal(queries, kv, jnp.float32)
 
@@ -67,3 +67,7 @@ class CpuBackend(Backend):
             slots = jnp.pad(slots, ((0, 0), (0, 1)), constant_values=kv.slots)
             chunk = jax.tree.map(lambda leaf: leaf.repeat(2, slot_axis(leaf)), chunk)
         return super().write(kv, chunk, rows, slots)
+
+    def _can_tile(self, time: int) -> bool:
+        whole_tiles = time > attention.TILE and time % attention.TILE == 0
+        return whole_tiles and self.target.tuned and self.target.mesh is None

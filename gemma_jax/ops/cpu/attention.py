@@ -78,8 +78,7 @@ def attend_cache(
 
         return lax.fori_loop(0, (stop - start + size - 1) // size, add, sums)
 
-    zeros = jnp.zeros_like(vectors[..., :1])
-    sums = Sums(zeros + MASK_VALUE, zeros, jnp.zeros_like(vectors))
+    sums = Sums.empty(vectors.shape)
     copy = functools.partial(_copied_block, vectors, kv, dtype, decoding)
     prefix = jnp.int32(0)
     if len(vectors) > 1:
@@ -198,11 +197,8 @@ def _product(pattern: str, left: Array, right: Array, dtype: DTypeLike) -> Array
     return lax.optimization_barrier(found).reshape(heads, batch, count, -1).swapaxes(0, 1)
 
 
-def suits(time: int) -> bool:
-    return time > TILE and time % TILE == 0
-
-
 def attend_tiled(original: Queries, kv: KeyValues) -> Array:
+    """Attention with no cache, for a length that is a multiple of `TILE`."""
     queries = original.vectors
     batch, time, _, head_dim = queries.shape
     heads = kv.keys.shape[1]
@@ -215,9 +211,8 @@ def attend_tiled(original: Queries, kv: KeyValues) -> Array:
     )
     mask = visible(original.positions, kv.positions, original.window, original.bidirectional)
     mask = mask.reshape(batch, time // TILE, TILE, -1, TILE).transpose(1, 3, 0, 2, 4)
-    gathered = _attend(
-        original.cap, rows.reshape(*rows.shape[:3], -1, head_dim), keys, values, mask
-    )
+    stacked_rows = rows.reshape(*rows.shape[:3], -1, head_dim)
+    gathered = _attend(original.cap, stacked_rows, keys, values, mask)
     return gathered.reshape(rows.shape).transpose(1, 0, 4, 2, 3, 5).reshape(queries.shape)
 
 
@@ -242,9 +237,8 @@ def _forward(
         top = jnp.maximum(totals[i], scores.max(-1, keepdims=True))
         earlier, weights = jnp.exp(totals[i] - top), jnp.exp(scores - top)
         total = earlier + weights.sum(-1, keepdims=True)
-        mean = (
-            earlier * gathered[i] + _float32_product("bhqs,bhsd->bhqd", weights, values[j])
-        ) / total
+        mean = earlier * gathered[i] + _float32_product("bhqs,bhsd->bhqd", weights, values[j])
+        mean /= total
         return gathered.at[i].set(mean), totals.at[i].set(top + jnp.log(total))
 
     empty = jnp.zeros_like(queries), jnp.full_like(queries[..., :1], -jnp.inf)

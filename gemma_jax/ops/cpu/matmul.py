@@ -18,7 +18,7 @@ from gemma_jax.ops.weights import Int4, Int8, Quantized
 _SOME_ROWS = 32
 # From this many on, a CPU that emulates bfloat16 does better to convert the weights first.
 _MANY_ROWS = 128
-# A longer row slows that loop by half in float32. At 6,144, bfloat16 wins back a good part of it.
+# A longer row slows `_loop` by half in float32. At 6,144, bfloat16 wins back a good part of that.
 _LONG_ROW = 4096
 # A quantised weight is expanded this many values at a time, so the result stays in the CPU's cache.
 _BLOCK = 1 << 21

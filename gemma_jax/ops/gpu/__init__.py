@@ -1,9 +1,11 @@
-"""A GPU's kernels, which are imported late: Pallas takes a second to load."""
+"""The GPU backend: it chooses among our kernels, fused sums and XLA's own dot."""
 
 import functools
+import importlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import ModuleType
 from typing import ClassVar
 
 import jax
@@ -14,7 +16,7 @@ from jaxtyping import Array
 
 from gemma_jax.ops import blockwise, experts, portable
 from gemma_jax.ops.attention import CacheRows, KeyValues, Queries
-from gemma_jax.ops.fused import FusedBackend, Kernels
+from gemma_jax.ops.fused import FusedBackend
 from gemma_jax.ops.gpu import summed
 from gemma_jax.ops.weights import Int4, Quantized, Weight, stored_mode
 
@@ -35,12 +37,8 @@ class GpuBackend(FusedBackend):
     fixed_steps: ClassVar[int | None] = 8
     cutoff_bits: ClassVar[int] = 4  # Arithmetic is cheap here, and a pass of 64 rows reads 65 MB.
 
-    def kernels(self) -> Kernels:
-        from gemma_jax.ops.gpu import attention
-
-        return Kernels(
-            attention.decode, attention.prefill, attention.QUERY_BLOCK, attention.KEY_BLOCK
-        )
+    def kernels(self) -> ModuleType:
+        return importlib.import_module("gemma_jax.ops.gpu.kernels")
 
     def kernel_obstacle(self, head_dim: int, cache_dtype: str) -> str | None:
         if not self.target.native_bfloat16:
@@ -50,14 +48,12 @@ class GpuBackend(FusedBackend):
     def product(self, x: Array, weight: Array | Quantized) -> Array:
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         if isinstance(weight, Int4) and self._has_int4_kernel(len(rows), weight):
-            from gemma_jax.ops.gpu import int4
-
-            return int4.matmul(rows, weight).reshape(*x.shape[:-1], -1)
+            return self.kernels().int4_matmul(rows, weight).reshape(*x.shape[:-1], -1)
         if not self.expands(stored_mode(weight), weight.dtype):
             return super().product(x, weight)
         if len(rows) <= MAX_SUMMED_ROWS:
             return summed.product(rows, weight, self.target.mesh).reshape(*x.shape[:-1], -1)
-        shards = self.target.mesh.shape["model"] if self.target.mesh else 1
+        shards = self.target.shards("model")
         if math.prod(weight.shape) <= shards * MAX_EXPANDED_VALUES:
             return super().product(x, weight)
         return _dot_in_blocks(x, weight, shards if weight.shape[0] % shards == 0 else 1)
@@ -85,9 +81,7 @@ class GpuBackend(FusedBackend):
         if size == 1:  # XLA fuses the choice of rows into the sum, so all are one kernel.
             return jax.vmap(summed_tile)(tiles, owners.index)
         if size >= _MIN_KERNEL_TILE and self._has_expert_kernel(weight, owners.count):
-            from gemma_jax.ops.gpu import grouped
-
-            return grouped.matmul(tiles, weight, owners.index, owners.count)
+            return self.kernels().expert_matmul(tiles, weight, owners.index, owners.count)
         return experts.in_turn(self.matmul, tiles, weight, owners, branches=False)
 
     def attend_cache(self, queries: Queries, kv: KeyValues, rows: CacheRows | None) -> Array:
@@ -106,20 +100,18 @@ class GpuBackend(FusedBackend):
         ids = lax.map(lambda row: lax.top_k(row, count)[1], rows, batch_size=_MAX_SORTED_ROWS)
         return ids.reshape(*scores.shape[:-1], count)
 
-    def _has_expert_kernel(self, weight: Weight, count: int) -> bool:
-        if not (self.target.product_kernels and self.target.native_bfloat16):
-            return False
-        from gemma_jax.ops.gpu import grouped
+    @property
+    def _has_product_kernels(self) -> bool:
+        return self.target.product_kernels and self.target.native_bfloat16
 
-        return grouped.suits(weight, count)
+    def _has_expert_kernel(self, weight: Weight, count: int) -> bool:
+        return self._has_product_kernels and self.kernels().expert_suits(weight, count)
 
     def _has_int4_kernel(self, rows: int, weight: Int4) -> bool:
-        target = self.target
-        if not (target.product_kernels and target.native_bfloat16) or target.mesh is not None:
+        if not self._has_product_kernels or self.target.mesh is not None:
             return False
-        from gemma_jax.ops.gpu import int4
-
-        return 1 < rows <= _MAX_KERNEL_ROWS and weight.dtype == jnp.bfloat16 and int4.suits(weight)
+        narrow = weight.dtype == jnp.bfloat16
+        return 1 < rows <= _MAX_KERNEL_ROWS and narrow and self.kernels().int4_suits(weight)
 
 
 def _dot_in_blocks(x: Array, weight: Array | Quantized, shards: int) -> Array:

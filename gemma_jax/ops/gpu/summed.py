@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from gemma_jax.ops import portable
 from gemma_jax.ops.attention import NO_POSITION, KeyValues, Queries
-from gemma_jax.ops.target import AnyMesh
+from gemma_jax.ops.target import AnyMesh, axis_dividing, on_each_device
 from gemma_jax.ops.weights import Int4, Quantized
 
 
@@ -24,7 +24,7 @@ def product(
         return portable.summed_dot(x, weight).T
     if mesh is not None:
         # Split by columns, it would be broadcast to the weight's shape and then exchanged.
-        whole_rows = NamedSharding(mesh, PartitionSpec(_data_axis(mesh, len(x))))
+        whole_rows = NamedSharding(mesh, PartitionSpec(axis_dividing(mesh, "data", len(x))))
         x = lax.with_sharding_constraint(x, whole_rows)
     x = x.reshape(len(x), weight.scales.shape[1], -1, 2)
     even, odd = lax.optimization_barrier((x[..., 0], x[..., 1]))
@@ -38,11 +38,8 @@ def attend(
     queries: Queries, kv: KeyValues, mesh: AnyMesh | None
 ) -> Float[Array, "batch 1 heads head_dim"]:
     """Each device takes its own part: JAX 0.7 would gather the values to constrain their layout."""
-    if mesh is None:
-        return _attend(queries, kv)
     batch, kv_heads, _, _ = kv.keys.shape
-    data = _data_axis(mesh, batch)
-    kv_axis = "model" if kv_heads % mesh.shape["model"] == 0 else None
+    data, kv_axis = axis_dividing(mesh, "data", batch), axis_dividing(mesh, "model", kv_heads)
     # A single key/value head is copied to each device, and serves any of the query heads.
     by_heads = PartitionSpec(data, None, "model" if kv_heads == 1 else kv_axis)
     by_rows, by_kv_heads = PartitionSpec(data), PartitionSpec(data, kv_axis)
@@ -50,12 +47,7 @@ def attend(
         jax.tree.map(lambda leaf: by_heads if leaf.ndim == 4 else by_rows, queries),
         jax.tree.map(lambda leaf: by_kv_heads if leaf.ndim == 4 else by_rows, kv),
     )
-    run = jax.shard_map(_attend, mesh=mesh, in_specs=splits, out_specs=by_heads, check_vma=False)
-    return run(queries, kv)
-
-
-def _data_axis(mesh: AnyMesh, rows: int) -> str | None:
-    return "data" if rows % mesh.shape["data"] == 0 else None
+    return on_each_device(_attend, mesh, splits, by_heads)(queries, kv)
 
 
 def _attend(queries: Queries, kv: KeyValues) -> Float[Array, "batch 1 heads head_dim"]:
@@ -68,8 +60,7 @@ def _attend(queries: Queries, kv: KeyValues) -> Float[Array, "batch 1 heads head
     # Left to itself, XLA transposes every layer's values around the loop, for the sake of this sum.
     values = with_layout_constraint(values, Layout(major_to_minor=(0, 1, 2, 3)))
     sums = [(each[..., None] * values).sum(2) for each in jnp.unstack(weights, axis=2)]
-    gathered = jnp.stack(sums, 2)
-    return portable.ungrouped(gathered, queries)
+    return portable.ungrouped(jnp.stack(sums, 2), queries)
 
 
 def _filled_slots(stored: Float[Array, "batch kv_heads slots head_dim"], queries: Queries) -> Array:

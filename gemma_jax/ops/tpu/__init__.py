@@ -1,7 +1,9 @@
-"""A TPU's kernels and layouts. Kernels are imported late: Pallas takes a second to load."""
+"""The TPU backend: its kernels, and layouts that keep the compiler from copying weights."""
 
 import dataclasses
+import importlib
 from dataclasses import dataclass
+from types import ModuleType
 
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
@@ -9,7 +11,7 @@ from jaxtyping import Array
 
 from gemma_jax.ops import experts
 from gemma_jax.ops.backend import Stored
-from gemma_jax.ops.fused import FusedBackend, Kernels
+from gemma_jax.ops.fused import FusedBackend
 from gemma_jax.ops.weights import Int4, Int8, Quantized, Weight
 
 _LANES = 128
@@ -17,22 +19,15 @@ _LANES = 128
 
 @dataclass(frozen=True)
 class TpuBackend(FusedBackend):
-    def kernels(self) -> Kernels:
-        from gemma_jax.ops.tpu import attention
-
-        return Kernels(
-            attention.decode, attention.prefill, attention.QUERY_BLOCK, attention.KEY_BLOCK
-        )
+    def kernels(self) -> ModuleType:
+        return importlib.import_module("gemma_jax.ops.tpu.kernels")
 
     def product(self, x: Array, weight: Array | Quantized) -> Array:
         narrow_int4 = isinstance(weight, Int4) and weight.dtype == jnp.bfloat16
         if not (narrow_int4 and self.target.product_kernels):
             return super().product(x, weight)
-        from gemma_jax.ops.tpu import int4
-
-        assert isinstance(weight, Int4)
         rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-        return int4.matmul(rows, weight, self.target.mesh).reshape(*x.shape[:-1], -1)
+        return self.kernels().int4_matmul(rows, weight, self.target.mesh).reshape(*x.shape[:-1], -1)
 
     def tile_product(self, tiles: Array, weight: Weight, owners: experts.Owners) -> Array:
         return experts.in_turn(self.matmul, tiles, weight, owners, branches=True, cut=_in_place)
