@@ -55,7 +55,8 @@ def test_batched_beams_past_the_window_equal_uncached_beam_search(ends, options)
 def test_a_beams_logprobs_follow_it_through_changes_of_parent():
     theirs, ours = tiny.pair("gemma2")
     ids = PROMPTS[0]
-    for beam in ours.generate(ids, num_beams=3, num_return=3, max_new_tokens=20, ignore_eos=True):
+    beams, _ = ours.generate(PROMPTS, num_beams=3, num_return=3, max_new_tokens=20, ignore_eos=True)
+    for beam in beams:
         expected = torch.tensor(tiny.reference_logits(theirs, ids + beam.tokens)).log_softmax(-1)
         np.testing.assert_allclose(beam.logprobs, expected[range(4, 24), beam.tokens], atol=2e-3)
 

@@ -48,7 +48,7 @@ def test_a_sweep_over_strengths_and_positions_equals_hooks_and_compiles_once():
     assert len(seen) == 5
 
 
-def test_an_edit_of_one_token_fires_once_in_rows_that_are_packed_and_share_a_start():
+def test_an_edit_of_one_token_fires_once_in_rows_that_are_packed_and_share_a_prefix():
     edits = {SITE: add(1.0, 35, 35)}
     prompts = [PROMPT, [*PROMPT[:37], 5, 6], tiny.random_ids(33, seed=1), tiny.random_ids(4)]
     outs = tiny.pair()[1].with_edits(edits).generate(prompts, **OPTIONS)
@@ -57,7 +57,7 @@ def test_an_edit_of_one_token_fires_once_in_rows_that_are_packed_and_share_a_sta
         assert_equals_hooks(out, prompt, edits)
 
 
-def test_scores_guesses_and_beams_have_the_edits():
+def test_scores_drafts_and_beams_have_the_edits():
     theirs, edits = tiny.pair()[0], {SITE: add()}
     steered = tiny.pair()[1].with_edits(edits)
     tokens, logprobs = hooks.greedy(theirs, PROMPT, 8, edits)

@@ -12,6 +12,7 @@ import pytest
 import gemma_jax as gj
 from gemma_jax.api import loaded
 from tests import tiny
+from tests.engine.models import LONG, NARROW
 from tests.spies import compilations, counted, named
 
 OPTIONS = [
@@ -59,7 +60,7 @@ def test_under_random_load_a_request_equals_itself_alone_and_the_uncached_pass(f
 
 
 def test_a_mixed_load_of_200_requests_compiles_each_layer_at_most_20_times_and_keeps_rows_busy():
-    _, ours = tiny.pair(max_position_embeddings=8192, intermediate_size=72)
+    _, ours = tiny.pair(**LONG, intermediate_size=24)  # No other test has compiled for it.
     rng, start = random.Random(0), tiny.random_ids(90)
     with compilations() as events, gj.Engine(ours) as engine:
         requests = [
@@ -80,12 +81,12 @@ def test_a_mixed_load_of_200_requests_compiles_each_layer_at_most_20_times_and_k
     assert (stats["running"], stats["waiting"]) == (0, 0)
 
 
-def test_rows_move_whole_when_the_pool_grows_past_a_wrapped_ring_and_a_block():
-    theirs, ours = tiny.pair(max_position_embeddings=2048, sliding_window=300)
+def test_rows_move_whole_when_the_cache_grows_past_a_wrapped_ring_and_a_block():
+    theirs, ours = tiny.pair(**NARROW, max_position_embeddings=2048, sliding_window=300)
     start = tiny.random_ids(400)
     prompts = [start + tiny.random_ids(9, seed) for seed in (1, 2)]
     with gj.Engine(ours, batch_size=2) as engine:
-        engine.submit(prompts[0][:-1], max_new_tokens=1).result()  # The pool has 512 slots.
+        engine.submit(prompts[0][:-1], max_new_tokens=1).result()  # The cache has 512 slots.
         requests = [
             engine.submit(prompt, max_new_tokens=130, ignore_eos=True) for prompt in prompts
         ]
@@ -128,7 +129,7 @@ def test_threads_stream_their_own_text_and_keep_their_own_stop_strings(demo):
     ]
 
 
-def test_samples_beams_and_guesses_run_beside_plain_requests(demo):
+def test_samples_beams_and_drafts_run_beside_plain_requests(demo):
     kinds = [{}, {"num_return": 2, "top_k": 9, "seed": 0}, {"num_beams": 2}, {"draft": "prompt"}]
     prompt = "one two three four one two three"
 
@@ -138,9 +139,8 @@ def test_samples_beams_and_guesses_run_beside_plain_requests(demo):
     with gj.Engine(demo, batch_size=4) as engine:
         requests = [engine.submit(prompt, max_new_tokens=9, **kind) for kind in kinds]
         for kind, request in zip(kinds, requests, strict=True):
-            assert tokens(request.result()) == tokens(
-                demo.generate(prompt, max_new_tokens=9, **kind)
-            )
+            alone = demo.generate(prompt, max_new_tokens=9, **kind)
+            assert tokens(request.result()) == tokens(alone)
         with pytest.raises(gj.GemmaJaxError, match="Only one sequence"):
             iter(requests[1])
 

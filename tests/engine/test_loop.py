@@ -9,6 +9,7 @@ import gemma_jax as gj
 from gemma_jax.engine import buckets
 from gemma_jax.engine.runner import Runner
 from tests import tiny
+from tests.engine.models import LONG, NARROW, pair_of
 from tests.spies import compilations, named
 
 
@@ -30,7 +31,7 @@ def test_greedy_tokens_equal_the_reference_through_several_wraps(family):
 @pytest.mark.parametrize(("length", "new"), [(6400, 1150), (4000, 200)])
 @pytest.mark.optimized
 def test_the_real_window_of_4096_is_crossed_in_prefill_and_in_decoding(length, new):
-    narrow = {"num_attention_heads": 2, "num_key_value_heads": 1}
+    narrow = NARROW | {"num_attention_heads": 1}
     theirs, ours = tiny.pair(sliding_window=4096, max_position_embeddings=8192, **narrow)
     ids = tiny.random_ids(length)
     out = greedy(ours, ids, new)
@@ -64,7 +65,7 @@ def test_rows_end_on_their_own():
 
 
 def test_twenty_prompts_and_temperatures_compile_each_layer_at_most_twelve_times():
-    _, ours = tiny.pair(max_position_embeddings=8192, intermediate_size=80)
+    _, ours = pair_of("global", **LONG, intermediate_size=40)  # Its shapes follow the length.
     lengths = np.linspace(1, 1000, 20, dtype=int)
     with compilations() as events:
         for index, length in enumerate(lengths):
@@ -121,7 +122,9 @@ def test_the_scan_takes_over_at_the_same_token_cold_warm_and_streamed(monkeypatc
     assert calls.count((buckets.SCAN_AFTER, True)) == 3
 
 
-@pytest.mark.parametrize("options", [{}, {"temperature": 1.0}, {"num_beams": 3}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 1.0}, {"num_beams": 4, "ignore_eos": True}], ids=str
+)
 def test_non_finite_logits_are_an_error_not_a_stream_of_token_0(options):
     _, ours = tiny.pair("gemma2")
     nan = ours.params.final_norm.at[3].set(np.nan)

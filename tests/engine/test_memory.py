@@ -10,6 +10,7 @@ from gemma_jax.devices.lowering import lower_decode
 from gemma_jax.devices.plan import Plan, device_bytes
 from gemma_jax.ops.target import Target
 from tests import tiny
+from tests.engine.models import LONG
 from tests.spies import counted
 
 
@@ -38,10 +39,10 @@ def test_the_compiled_loop_copies_neither_weights_nor_cache(preset, dtype, quant
     assert memory.temp_size_in_bytes < smallest_copy
 
 
-@pytest.mark.parametrize("memory", [1e9, 3e5], ids=["copied", "prefilled again"])
-def test_a_row_that_outgrows_its_pool_goes_on_the_same(monkeypatch, memory):
+@pytest.mark.parametrize("memory", [1e9, 8e4], ids=["copied", "prefilled again"])
+def test_a_row_that_outgrows_its_cache_goes_on_the_same(monkeypatch, memory):
     monkeypatch.setattr("gemma_jax.api.loaded.spare_memory", lambda params: memory)
-    theirs, ours = tiny.pair(max_position_embeddings=8192, intermediate_size=80)
+    theirs, ours = tiny.pair(**LONG, intermediate_size=32)
     ids = tiny.random_ids(200)
     out, stats = counted(ours, ids, max_new_tokens=340, ignore_eos=True)
     assert out.tokens == tiny.reference_logits(theirs, ids + out.tokens)[199:-1].argmax(-1).tolist()

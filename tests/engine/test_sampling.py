@@ -16,8 +16,6 @@ from gemma_jax.ops.target import Program, Target
 from tests import tiny
 from tests.spies import counted
 
-pytestmark = pytest.mark.optimized
-
 
 def _weights(logits, seen, penalty, sampling):
     return filtered_weights(penalize(logits, seen, penalty), sampling, SamplingFlags.of(sampling))
@@ -59,6 +57,7 @@ def assert_same_distribution(logits, history, options):
         np.testing.assert_allclose(ours / ours.sum(), expected, rtol=1e-4)
 
 
+@pytest.mark.optimized
 @settings(max_examples=150)
 @given(
     seed=st.integers(0, 1000),
@@ -74,12 +73,14 @@ def test_filtered_distributions_equal_transformers(seed, shift, **options):
     assert_same_distribution(logits, tiny.random_ids(90, seed, 700), GenerationOptions(**options))
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("top_p", [0.5, 0.9, 0.95])
 def test_top_p_is_exact_when_it_keeps_thousands_of_256000_tokens(top_p):
     logits = np.random.default_rng(0).normal(0, 3, (1, 256_000)).astype(np.float32)
     assert_same_distribution(logits, [0], GenerationOptions(top_p=top_p))
 
 
+@pytest.mark.optimized
 def test_a_long_tail_of_tiny_probabilities_is_not_rounded_away():
     logits = np.full((1, 262_144), -17.0, np.float32)
     logits[0, 0] = 0
@@ -87,6 +88,7 @@ def test_a_long_tail_of_tiny_probabilities_is_not_rounded_away():
     np.testing.assert_allclose(Program(log_softmax, Target("cpu"))(logits), expected, atol=1e-5)
 
 
+@pytest.mark.optimized
 def test_draws_follow_the_distribution_across_blocks_and_steps():
     logits = np.random.default_rng(0).normal(0, 1.5, (1, 1300)).astype(np.float32)
     options, draws = GenerationOptions(temperature=0.8, top_k=40), 6000

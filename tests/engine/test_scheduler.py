@@ -41,10 +41,10 @@ class Device:
     def __init__(self, window):
         self.window, self.shapes, self.programs = window, [], set()
 
-    def allocate(self, pool):
-        ring = min(pool.length, self.window + SPARE)
-        self.rows = [([None] * pool.length, [None] * ring) for _ in range(pool.rows)]
-        self.shapes.append(pool)
+    def allocate(self, shape):
+        ring = min(shape.length, self.window + SPARE)
+        self.rows = [([None] * shape.length, [None] * ring) for _ in range(shape.rows)]
+        self.shapes.append(shape)
         self.compile("allocate")
 
     def compile(self, *program):
@@ -99,33 +99,33 @@ class Device:
 
     def score(self, chunk, top_logprobs):
         self.compile("score", chunk.shape)
-        picks = [
+        sampled = [
             [
                 SampledToken(target, -choice)
                 for target, choice in zip(segment.targets, choices, strict=True)
             ]
             for segment, choices in zip(chunk.segments, self.feed(chunk), strict=True)
         ]
-        return lambda: picks
+        return lambda: sampled
 
     def decode(self, call):
         self.compile("decode", call.width)
         assert len(call.sequences) <= call.width
         starts = [keys(each.ids[: call.shared], each.adapter) for each in call.sequences.values()]
         assert len(set(map(tuple, starts))) == 1
-        picks, live = {row: [] for row in call.sequences}, dict(call.sequences)
+        sampled, live = {row: [] for row in call.sequences}, dict(call.sequences)
         for step in range(call.steps):
             if len(live) <= call.min_live:
                 break
             for row, sequence in list(live.items()):
                 position = sequence.length - 1 + step
-                last = picks[row][-1].token if step else sequence.last_token
+                last = sampled[row][-1].token if step else sequence.last_token
                 self.put(row, position, keys([last], sequence.adapter))
                 token = self.next_token(row, position)
-                picks[row].append(SampledToken(token, 0.0))
+                sampled[row].append(SampledToken(token, 0.0))
                 if token in sequence.sampling.stop_ids or step + 1 == sequence.remaining:
                     del live[row]
-        return lambda: list(picks.values())
+        return lambda: list(sampled.values())
 
     def verify_draft(self, row, sequence, draft_tokens):
         self.put(
@@ -151,9 +151,8 @@ def scheduler(rows, window=8, cache_prompts=False, **changes):
         step_rows=6,
     )
     device = Device(window)
-    return Scheduler(
-        device, dataclasses.replace(limits, **changes), cache_prompts=cache_prompts
-    ), device
+    limits = dataclasses.replace(limits, **changes)
+    return Scheduler(device, limits, cache_prompts=cache_prompts), device
 
 
 def finish(engine, sequences=()):
@@ -168,7 +167,7 @@ def tokens(count, seed):
     return random.Random(seed).choices(range(1, VOCAB), k=count)
 
 
-class HalfRightGuesser:
+class HalfRightProposer:
     max_tokens = 15
 
     def __init__(self, window):
@@ -200,13 +199,13 @@ def test_every_request_equals_the_same_request_alone(seed, rows, window, **chang
         sequence = Sequence(prompt, rng.randint(1, 40), SamplingParams(stop_ids=(STOP,)))
         sequence.adapter = rng.choice([0, 0, 1])
         sequence.after = rng.choice([None, None, None, *sequences[-1:]])
-        kind = rng.choice(["plain", "plain", "watched", "scored", "guessed"])
-        if kind == "watched":
+        kind = rng.choice(["plain", "plain", "streamed", "scored", "drafted"])
+        if kind == "streamed":
             sequence.stream_interval = 4
         elif kind == "scored":
             sequence.forced = tokens(sequence.max_new_tokens, rng.random())
-        elif kind == "guessed":
-            sequence.proposer = HalfRightGuesser(window)
+        elif kind == "drafted":
+            sequence.proposer = HalfRightProposer(window)
         sequences.append(sequence)
         engine.submit(sequence)
         for _ in range(rng.choice([0, 0, 1, 9])):
@@ -220,21 +219,19 @@ def test_every_request_equals_the_same_request_alone(seed, rows, window, **chang
         if sequence.forced:
             ids = keys(sequence.prompt + sequence.forced, sequence.adapter)
             starts = (ids[:end] for end in range(len(sequence.prompt), len(ids)))
-            found, expected = (
-                sequence.logprobs,
-                [-model(start, start[-window:]) for start in starts],
-            )
+            found = sequence.logprobs
+            expected = [-model(start, start[-window:]) for start in starts]
         else:
             found, expected = sequence.tokens, alone(sequence, window)
-        assert found == (
-            expected[: len(found)] if sequence.finish_reason == "cancelled" else expected
-        )
+        if sequence.finish_reason == "cancelled":
+            expected = expected[: len(found)]
+        assert found == expected
     assert engine.cache.snapshots.size <= engine.limits.snapshot_bytes
 
 
 @pytest.mark.parametrize("rows", [1, 4, 32])
 @pytest.mark.parametrize("window", [8, 4096])
-def test_interleaved_prompts_prefill_their_shared_starts_once(rows, window):
+def test_interleaved_prompts_prefill_their_shared_prefixes_once(rows, window):
     starts = [tokens(200, seed) for seed in range(5)]
     prompts = [starts[i % 5] + tokens(10, 100 + i) for i in range(60)]
     engine, _ = scheduler(rows, window)
@@ -246,7 +243,7 @@ def test_interleaved_prompts_prefill_their_shared_starts_once(rows, window):
 
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("window", [8, 4096])
-def test_requests_share_a_start_only_if_they_have_the_same_salt(rows, window):
+def test_requests_share_a_prefix_only_if_they_have_the_same_salt(rows, window):
     engine, _ = scheduler(rows, window)
     salts = [None, "a", "b"] * 2
     sequences = [Sequence(tokens(100, 0), 30, cache_salt=salt) for salt in salts]
@@ -254,7 +251,7 @@ def test_requests_share_a_start_only_if_they_have_the_same_salt(rows, window):
     assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 99, 99, 99]
 
 
-def test_a_start_that_a_ring_lost_is_kept_from_the_second_time_that_it_comes():
+def test_a_prefix_that_a_ring_lost_is_kept_from_the_second_time_that_it_comes():
     engine, _ = scheduler(1)
     sequences = [Sequence(tokens(100, 0) + tokens(30, seed), 30) for seed in range(1, 5)]
     for sequence in sequences:
@@ -298,7 +295,7 @@ def test_a_full_queue_of_mixed_lengths_keeps_rows_busy_with_few_programs(rows):
 
 
 @pytest.mark.parametrize("in_place", [True, False])
-def test_the_pool_shrinks_in_length_after_a_long_request_and_in_rows_after_a_crowd(in_place):
+def test_the_cache_shrinks_in_length_after_a_long_request_and_in_rows_after_a_crowd(in_place):
     engine, device = scheduler(16, in_place=in_place)
     crowd = [Sequence(tokens(5, seed), 5) for seed in range(14)]
     finish(engine, [Sequence(tokens(1100, 99), 2), Sequence(tokens(5, 98), 400), *crowd])

@@ -15,7 +15,7 @@ from tests.spies import counted
 
 @pytest.fixture(scope="module")
 def draft():
-    """The model with noise on its weights, so that some guesses stand and some fall."""
+    """The model with noise on its weights, so that only some draft tokens are accepted."""
     _, ours = tiny.pair("gemma2")
     rng = np.random.default_rng(0)
 
@@ -30,11 +30,11 @@ def test_greedy_output_with_a_draft_equals_the_reference_through_many_wraps(draf
     ids = tiny.random_ids(20)
     out, stats = counted(ours, ids, max_new_tokens=236, ignore_eos=True, draft=draft)
     assert out.tokens == tiny.reference_greedy(theirs, ids, 236)
-    assert 236 / 5 + 5 < stats["row_steps"] < 236 * 0.8, "Guesses should both stand and fall."
-    assert stats["prefill_tokens"] == 19, "A wrong guess must not cost a new prefill."
+    assert 236 / 5 + 5 < stats["row_steps"] < 236 * 0.8, "Only some should be accepted."
+    assert stats["prefill_tokens"] == 19, "A wrong draft must not cost a new prefill."
 
 
-def test_the_longest_wrong_guess_is_undone_at_every_place_in_the_ring(monkeypatch):
+def test_the_longest_wrong_draft_is_undone_at_every_place_in_the_ring(monkeypatch):
     theirs, ours = tiny.pair("gemma2")
     monkeypatch.setattr(PromptLookup, "propose", lambda self, request, count: [9] * count)
     ids = tiny.random_ids(5)
