@@ -12,8 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gemma_jax as gj
-from gemma_jax.engine.embedding import compiled, max_texts, packed_rows
-from gemma_jax.model.pooling import Packed
+from gemma_jax.engine.embedding import Packed, compiled, max_texts, packed_rows
 from gemma_jax.ops import blockwise, portable
 from gemma_jax.ops.attention import NO_POSITION, KeyValues, Queries
 from gemma_jax.ops.target import Target

@@ -21,13 +21,12 @@ from gemma_jax.api.outputs import Completion
 from gemma_jax.api.request import Request, assign_seeds, fresh_seeds
 from gemma_jax.engine.buckets import SchedulerConfig
 from gemma_jax.engine.core import EngineCore
-from gemma_jax.engine.lora import stacked
 from gemma_jax.engine.runner import Weights
 from gemma_jax.engine.scheduler import LOOKAHEAD
 from gemma_jax.errors import EngineError, GemmaJaxError, Option
 from gemma_jax.model.params import named_tensors, tensor_specs
 from gemma_jax.ops import mmap_limit
-from gemma_jax.ops.weights import LowRank, Weight, base_of
+from gemma_jax.ops.weights import LowRank, Weight, base_of, stack_adapters
 from gemma_jax.option_table import shows_options
 from gemma_jax.text.chat_template import ChatIds, TurnEnd
 from gemma_jax.text.messages import Json
@@ -267,7 +266,7 @@ class LoRARegistry:
             )
         self.names: list[str | None] = [None, *adapters]  # In the order of their numbers.
         models = [base, *(_adapted(base, name, path) for name, path in adapters.items())]
-        params = stacked([model.params for model in models]) if adapters else base.params
+        params = stack_adapters([model.params for model in models]) if adapters else base.params
         # With the stacked weights in their place, the separate ones are freed. So these models are
         # only good for encoding and checking.
         self.models = [dataclasses.replace(model, params=params) for model in models]

@@ -11,13 +11,12 @@ from gemma_jax import sharding
 from gemma_jax.api.loaded import Prompt, check_not_traced
 from gemma_jax.api.model import Model
 from gemma_jax.config import ModelConfig
-from gemma_jax.engine.edits import check_edits, for_call
 from gemma_jax.errors import GemmaJaxError
 from gemma_jax.model.decoder import Inputs
+from gemma_jax.model.edits import StagedEdits, check_edits, edits_for_call
 from gemma_jax.model.forward import hooked_pass
 from gemma_jax.model.hooks import sites_named
 from gemma_jax.model.params import Params
-from gemma_jax.model.staging import StagedEdits
 from gemma_jax.ops.target import Program, Target
 
 MAX_BYTES = 4 << 30  # Attention weights grow with the square of the prompt.
@@ -79,7 +78,7 @@ def inspect(model: Model, prompt: Prompt) -> Inspection:
     check_edits(config, model.edits)
     length = padded.shape[1]
     replicated = model.params.final_norm.sharding
-    edits = for_call(config, model.edits, 1, length, length, replicated)
+    edits = edits_for_call(config, model.edits, 1, length, length, replicated)
     program = _program(config, model.target, (*streams, *weights))
     found = jax.device_get(program(model.params, padded, mask, edits))
     pieces = list(map(model.tokenizer.piece, ids)) if model.tokenizer else None

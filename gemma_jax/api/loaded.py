@@ -17,10 +17,10 @@ from gemma_jax.checkpoints.hf.sentence_transformers import EmbeddingSettings
 from gemma_jax.checkpoints.peft.read import AdapterState
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.placement import spare_memory
-from gemma_jax.engine.edits import FrozenEdits, check_edits
 from gemma_jax.engine.runner import Weights
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.checks import check_ids
+from gemma_jax.model.edits import FrozenEdits, check_edits
 from gemma_jax.model.params import Params
 from gemma_jax.ops.target import Target
 from gemma_jax.sharding import NO_MESH

@@ -36,8 +36,8 @@ from gemma_jax.api.outputs import Completion, ReplyStream, Score
 from gemma_jax.api.request import check_streamable
 from gemma_jax.checkpoints.save import write_from_devices
 from gemma_jax.config import ModelConfig
-from gemma_jax.engine.edits import with_more
 from gemma_jax.errors import GemmaJaxError, Option, counted
+from gemma_jax.model.edits import add_edits
 from gemma_jax.model.hooks import Edit
 from gemma_jax.model.params import Params, check_params, parameter_count
 from gemma_jax.ops.weights import stored_mode
@@ -404,7 +404,7 @@ class Model(LoadedModel):
             >>> steered.generate("one two three", max_new_tokens=2).text
             ' nine nine'
         """
-        return dataclasses.replace(self, edits=with_more(self.config, self.edits, edits))
+        return dataclasses.replace(self, edits=add_edits(self.config, self.edits, edits))
 
     def replace(self, *, params: Params | None = None, config: ModelConfig | None = None) -> Self:
         """Return a model with other weights or another config.

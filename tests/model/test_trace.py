@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import gemma_jax as gj
+from gemma_jax.model.edits import stage
 from gemma_jax.model.hooks import SiteShape, sites_named
-from gemma_jax.model.staging import stage
 from tests import tiny
 from tests.hooks import hooked
 from tests.spies import compilations

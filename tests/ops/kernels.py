@@ -10,12 +10,12 @@ from gemma_jax.devices.diagnostics import missing_triton
 
 needs_triton = pytest.mark.skipif(bool(missing_triton()), reason="This JAX has no Triton back end.")
 
-KERNELS = {  # The file and the function of each.
-    "decode": ("attention", "decode"),
-    "flash": ("attention", "prefill"),
-    "splash": ("attention", "prefill"),
-    "int4": ("int4", "product"),
-    "grouped": ("grouped", "product"),
+KERNELS = {  # The function of each.
+    "decode": "decode",
+    "flash": "prefill",
+    "splash": "prefill",
+    "int4": "int4_product",
+    "grouped": "expert_product",
 }
 
 
@@ -24,8 +24,8 @@ def interpreted(monkeypatch, name, **changed):
     if name.startswith("gpu") and (reason := missing_triton()):
         pytest.skip(reason)
     platform, short_name = name.split(".")
-    file, function = KERNELS[short_name]
-    module = importlib.import_module(f"gemma_jax.ops.{platform}.{file}")
+    function = KERNELS[short_name]
+    module = importlib.import_module(f"gemma_jax.ops.{platform}.kernels")
     kernel = functools.partial(getattr(module, function), interpret=True)
     spy = mock.Mock(wraps=lambda *args, **options: kernel(*args, **options | changed))
     monkeypatch.setattr(module, function, spy)
