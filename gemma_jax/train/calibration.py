@@ -1,7 +1,9 @@
 """`convert(calibrate=...)`: int4 weights that keep the float model's predictions on some texts.
 
-First the projections are rounded with error feedback (`gptq`). Then the codes stay fixed, and the
-scales are tuned by distillation from the float model, as in mlx-lm's DWQ.
+First the projections are rounded with GPTQ's error feedback (Frantar et al., 2022). A matrix's
+columns are rounded in turn, and the later ones make up for the error of the earlier ones, as far as
+their inputs are correlated. That needs one forward pass and no gradient. Then the codes stay fixed,
+and the scales are tuned by distillation from the float model, as in mlx-lm's DWQ.
 """
 
 import dataclasses
@@ -14,7 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array
+from jax import lax
+from jaxtyping import Array, Float, Int
 
 from gemma_jax.api.load import from_checkpoint
 from gemma_jax.api.loaded import tokenizer_of
@@ -25,15 +28,19 @@ from gemma_jax.checkpoints.peft.config import Precision
 from gemma_jax.checkpoints.save import SaveOptions, check_update_is_kept
 from gemma_jax.checkpoints.stream import converted_blocks, rounding_to
 from gemma_jax.checkpoints.tensor import BFLOAT16, FLOAT32, Tensor
-from gemma_jax.config import ModelConfig
+from gemma_jax.config import LayerSpec, ModelConfig
 from gemma_jax.data.readers import Data
 from gemma_jax.errors import GemmaJaxError, NonFiniteError, Option
+from gemma_jax.model.attention import LayerKV
+from gemma_jax.model.decoder import BlockInputs, Hidden, Inputs, block, embed_inputs, run_layers
+from gemma_jax.model.hooks import LayerHooks
+from gemma_jax.model.layers import rms_norm
 from gemma_jax.model.params import Params, TensorSpec, build_params, named_tensors
+from gemma_jax.ops import portable
 from gemma_jax.ops.quantize import GROUP, mode_of, pack
 from gemma_jax.ops.target import Program
 from gemma_jax.ops.weights import Int4, Weight
 from gemma_jax.progress import progress_bar
-from gemma_jax.train import gptq
 from gemma_jax.train.dataset import read_dataset
 from gemma_jax.train.loss import Batch, Network
 from gemma_jax.train.objectives.distill import Distill, divergences
@@ -41,6 +48,8 @@ from gemma_jax.train.options import TrainingOptions
 
 Matrices: TypeAlias = dict[str, Int4]  # By tensor name.
 Factors: TypeAlias = dict[str, Array]  # What each of their scales is multiplied by.
+# The mean of x xᵀ over a matrix's inputs x: the Hessian of its outputs' squared error.
+Hessian: TypeAlias = Float[Array, "inputs inputs"]
 
 MIN_TOKENS = 64
 MAX_TOKENS = 65_536  # Of more text than this, a random sample is used.
@@ -51,6 +60,18 @@ _HELD_OUT_SHARE = 1 / 16
 # is only noise in a random walk, which then stays as short in a long run as in a short one.
 # On SmolLM2-135M, 0.012 still helps, and 0.035 doubles the divergence.
 _STEP_BUDGET = 0.006
+
+# Where each of a layer's matrices gets its input.
+_INPUTS = {
+    **dict.fromkeys(("attention.query", "attention.key", "attention.value"), "attention.input"),
+    "attention.output": "attention.heads",
+    **dict.fromkeys(("mlp.gate", "mlp.up"), "mlp.input"),
+    "mlp.down": "mlp.hidden",
+}
+# The multiples of the ordinary scale that are tried for each group.
+_SCALE_FACTORS = (1.0, 0.96, 1.04, 0.92, 1.08, 0.88, 1.12, 0.84)
+_MIN_DAMPING = 0.01
+_DAMPING = 0.1  # For as many tokens as inputs.
 
 
 def calibrated(
@@ -147,23 +168,150 @@ def _rounded(checkpoint: Checkpoint, name: str) -> Int4:
 def _with_error_feedback(
     teacher: Model, checkpoint: Checkpoint, rounded: Matrices, batches: np.ndarray, progress: bool
 ) -> Matrices:
-    """Gemma 4's experts and per-layer inputs have no Hessian, and stay as they were rounded."""
-    corrected = dict(rounded)
-    rows = batches.reshape(-1, batches.shape[-1])
-    total = teacher.config.num_layers
-    with progress_bar(total=total, shown=progress, unit="layer", description="Rounding") as bar:
+    """Run the teacher, and round each layer's projections as soon as their Hessians are known.
 
-        def round_layer(hessians: dict[str, Array]) -> None:
-            for name in hessians.keys() & rounded.keys():
+    Gemma 4's experts and per-layer inputs have no Hessian, and stay as they were rounded.
+    """
+    config, corrected = teacher.config, dict(rounded)
+    rows = batches.reshape(-1, batches.shape[-1])
+    embed = Program(functools.partial(embed_inputs, config), teacher.target)
+    measure = Program(functools.partial(_measured_block, config), teacher.target, static_argnums=0)
+
+    def run_block(index: int, spec: LayerSpec, arrays: BlockInputs) -> tuple[Hidden, LayerKV]:
+        outputs, hessians = measure(spec, arrays)
+        for matrix, site in _INPUTS.items():
+            if (name := f"layers.{index}.{matrix}") in rounded:
                 weight, plain = checkpoint.tensors[name].whole().astype(FLOAT32), rounded[name]
-                found = gptq.round_with_feedback(weight, plain.scales, hessians[name], rows.size)
+                found = round_with_feedback(weight, plain.scales, hessians[site], rows.size)
                 codes, scales = jax.device_get(found)
                 packed: Any = pack(codes.reshape(*scales.shape, -1))
                 corrected[name] = dataclasses.replace(plain, codes=packed, scales=scales)
-            bar.update()
+        bar.update()
+        return outputs
 
-        gptq.visit_hessians(teacher, rows, round_layer)
+    total = config.num_layers
+    with progress_bar(total=total, shown=progress, unit="layer", description="Rounding") as bar:
+        inputs = Inputs(jnp.asarray(rows), jnp.ones(rows.shape, bool))
+        embedded, _ = embed(teacher.params, inputs, None, None)
+        run_layers(config, teacher.params.layers, embedded, (), run_block)
     return corrected
+
+
+def _measured_block(
+    config: ModelConfig, spec: LayerSpec, arrays: BlockInputs
+) -> tuple[tuple[Hidden, LayerKV], dict[str, Hessian]]:
+    """`block` on one row at a time, and the Hessian of each input in `_INPUTS`."""
+    layer, *by_row = arrays
+
+    def of_row(row: list) -> tuple[tuple[Hidden, LayerKV], dict[str, Hessian]]:
+        seen: dict[str, Array] = {}
+        x, metadata, kv, layer_input = jax.tree.map(lambda leaf: leaf[None], row)
+        hook = LayerHooks(seen.setdefault)
+        outputs = block(config, spec, layer, x, metadata, kv, layer_input, hook)
+        seen["attention.input"] = rms_norm(config, x, layer.pre_attention_norm)
+        seen["mlp.input"] = rms_norm(config, x + seen["attention.output"], layer.pre_mlp_norm)
+        inputs = {site: seen[site].reshape(x.shape[1], -1) for site in _INPUTS.values()}
+        hessians = jax.tree.map(_second_moment, inputs)
+        return jax.tree.map(lambda leaf: leaf[0], outputs), hessians
+
+    def add(sums: dict[str, Hessian], row: list) -> tuple[dict[str, Hessian], tuple]:
+        outputs, hessians = of_row(row)
+        return jax.tree.map(jnp.add, sums, hessians), outputs
+
+    _, shapes = jax.eval_shape(of_row, jax.tree.map(lambda leaf: leaf[0], by_row))
+    sums, outputs = lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), by_row)
+    return outputs, jax.tree.map(lambda total: total / len(arrays.x), sums)
+
+
+def _second_moment(x: Float[Array, "time inputs"]) -> Hessian:
+    columns = lax.optimization_barrier(x.T.astype(jnp.bfloat16))
+    return portable.einsum("it,jt->ij", columns, columns, jnp.bfloat16) / len(x)
+
+
+@jax.jit
+def round_with_feedback(
+    weight: Float[Array, "out inputs"],
+    scales: Float[Array, "out groups"],
+    hessian: Hessian,
+    token_count: int,
+) -> tuple[Int[Array, "out inputs"], Float[Array, "out groups"]]:
+    """Codes and bfloat16 scales, from the ordinary `scales` and a Hessian of so many tokens."""
+    group = weight.shape[1] // scales.shape[1]
+    order = jnp.argsort(-jnp.diag(hessian))  # The largest inputs first, while others can make up.
+    feedback, importance = _factored(hessian[order][:, order], token_count)
+    restore = jnp.argsort(order)
+    scales = _best_scales(weight, scales, importance[restore])
+    steps = scales.T.astype(jnp.float32)[order // group]
+    codes = _codes_in_turn(weight.T[order], steps, feedback, group)
+    return codes[restore].T.astype(jnp.int8), scales
+
+
+def _factored(
+    hessian: Hessian, token_count: int
+) -> tuple[Float[Array, "inputs inputs"], Float[Array, "inputs"]]:
+    """L and D of H = (L + I)ᵀ D (L + I), with L strictly lower triangular.
+
+    Column j is moved by L[j, i] times the error of each earlier column i. Then the outputs' squared
+    error is the sum of D[j] times the square of column j's own rounding. This is GPTQ in the form
+    of QuIP's LDLQ (Chee et al., 2023), which inverts nothing.
+    """
+    diagonal = jnp.diag(hessian)
+    # The fewer the tokens, the more of the correlations is noise. A dead input gets the floor.
+    damping = _MIN_DAMPING + _DAMPING * len(hessian) / token_count
+    floor = _MIN_DAMPING * jnp.median(diagonal) + 1e-20
+    damped = hessian + jnp.diag(damping * diagonal + floor)
+    root = jnp.flip(jnp.linalg.cholesky(jnp.flip(damped))).T
+    pivots = jnp.diag(root)
+    return jnp.tril(root / pivots[:, None], -1), pivots**2
+
+
+def _best_scales(
+    weight: Float[Array, "out inputs"],
+    scales: Float[Array, "out groups"],
+    importance: Float[Array, "inputs"],
+) -> Float[Array, "out groups"]:
+    """For each group, the multiple of its scale with the least weighted error."""
+    groups = weight.reshape(*scales.shape, -1)
+    candidates = (jnp.array(_SCALE_FACTORS)[:, None, None] * scales).astype(jnp.bfloat16)
+
+    def error(candidate: Array) -> Array:
+        step = candidate[..., None].astype(jnp.float32)
+        squares = jnp.square(groups - _nearest(groups, step) * step)
+        return (squares * importance.reshape(groups.shape[1:])).sum(-1)
+
+    best = lax.map(error, candidates).argmin(0)
+    return jnp.take_along_axis(candidates, best[None], 0)[0]
+
+
+def _codes_in_turn(
+    columns: Float[Array, "inputs out"],
+    steps: Float[Array, "inputs out"],
+    feedback: Float[Array, "inputs inputs"],
+    size: int,
+) -> Float[Array, "inputs out"]:
+    """The feedback of earlier blocks of `size` columns is one matrix product."""
+
+    def round_block(errors: Array, start: Array) -> tuple[Array, Array]:
+        own, own_steps, shares = (
+            lax.dynamic_slice_in_dim(array, start, size) for array in (columns, steps, feedback)
+        )
+        targets = own + jnp.matmul(shares, errors, precision="highest")
+        shares_within = lax.dynamic_slice_in_dim(shares, start, size, axis=1)
+
+        def round_column(own_errors: Array, j: Array) -> tuple[Array, Array]:
+            target = targets[j] + jnp.matmul(shares_within[j], own_errors, precision="highest")
+            codes = _nearest(target, own_steps[j])
+            return own_errors.at[j].set(own[j] - codes * own_steps[j]), codes
+
+        own_errors, codes = lax.scan(round_column, jnp.zeros_like(own), jnp.arange(size))
+        return lax.dynamic_update_slice_in_dim(errors, own_errors, start, 0), codes
+
+    _, codes = lax.scan(round_block, jnp.zeros_like(columns), jnp.arange(0, len(columns), size))
+    return codes.reshape(columns.shape)
+
+
+def _nearest(values: Array, steps: Array) -> Array:
+    return jnp.clip(jnp.rint(values / jnp.where(steps == 0, 1, steps)), -8, 7)
 
 
 class _Distiller:

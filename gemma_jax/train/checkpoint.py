@@ -1,22 +1,32 @@
-"""A run's output folder: its metrics, an Orbax checkpoint while it trains, and then the result."""
+"""A run's output folder (metrics, an Orbax checkpoint, then the result), and who may resume it."""
 
 import contextlib
+import dataclasses
+import hashlib
 import json
 import os
 import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
+
+import jax
 
 from gemma_jax import processes
+from gemma_jax.api.fingerprint import weights_digest
 from gemma_jax.checkpoints.atomic import replace_entries, sole_writer
 from gemma_jax.checkpoints.files import optional_json
-from gemma_jax.checkpoints.sources import CONFIG_FILES, refuse_url
+from gemma_jax.checkpoints.sources import CONFIG_FILES, lasting_name, refuse_url
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.train.evaluation import Metrics
+from gemma_jax.ops.weights import stored_mode
+from gemma_jax.run_settings import recorded
+from gemma_jax.train.loss import Metrics
+from gemma_jax.train.objectives.base import Objective
+from gemma_jax.train.options import TrainingOptions
+from gemma_jax.train.trainer import Trainer
 
-Tree = TypeVar("Tree")
+Settings = dict[str, Any]
 
 METRICS = "metrics.jsonl"
 RECORD = "training.json"
@@ -27,6 +37,9 @@ LEGACY_VERSION = 1  # That of 0.1.0 and 0.2.0.
 _ITEMS = ("*/state", "*/record")  # A checkpoint has these, unlike a folder of the user's.
 # In `checkpoints`: one that was being written or deleted, or a result that was being written.
 _LEFTOVER = re.compile(r"\d+\.(orbax-checkpoint-tmp.*|old\d+)|result|\.result\..*partial")
+# Settings that a checkpoint's weights don't depend on, and those that they can't be used without.
+_FREE = ("remat", "eval_every", "eval_max_new_tokens", "save_every", "format", "progress")
+_FIXED = ("weights", "config", "full", "rank", "alpha", "modules", "method", "optimizer")
 
 
 class RunFolder:
@@ -151,26 +164,28 @@ class RunFolder:
         with self._writing():
             write(self._checkpoints / str(step) / "model")
 
-    def restore_record(self) -> dict[str, Any]:
-        import orbax.checkpoint as ocp
-
-        record = self._restore("record", ocp.args.JsonRestore())
+    def record_to_resume(self, options: TrainingOptions) -> dict[str, Any]:
+        """That of the latest checkpoint. It is empty if the run starts afresh."""
+        if options.resume and not self.steps():
+            raise GemmaJaxError(
+                f"{self.path} has no checkpoint to resume. Leave out ", Option("resume"), "."
+            )
+        if options.overwrite or not self.steps():
+            return {}
+        record = self.restore("record")
         if record["version"] > VERSION:
             raise GemmaJaxError(f"{self.path} was written by a newer gemma-jax. Upgrade to resume.")
         return record
 
-    def restore(self, name: str, abstract: Tree) -> Tree:
+    def restore(self, name: str, abstract: object = None) -> Any:
+        """An item of the latest checkpoint: arrays in the form of `abstract`, or else JSON."""
         import orbax.checkpoint as ocp
 
-        return self._restore(name, ocp.args.StandardRestore(abstract))
-
-    def _restore(self, name: str, arguments: object) -> Any:
-        import orbax.checkpoint as ocp
-
+        form = ocp.args.JsonRestore() if abstract is None else ocp.args.StandardRestore(abstract)
         path = self._checkpoints / str(self.steps()[-1])
         try:
             with ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as reader:
-                return reader.restore(path, ocp.args.Composite(**{name: arguments}))[name]
+                return reader.restore(path, ocp.args.Composite(**{name: form}))[name]
         except Exception as error:  # Orbax and TensorStore share no class of error.
             raise GemmaJaxError(
                 f"The checkpoint {path} is damaged ({error!s:.200}). Start again with ",
@@ -240,3 +255,89 @@ class RunFolder:
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
+
+
+def run_settings(objective: Objective, trainer: Trainer, has_optimizer: bool) -> Settings:
+    """All that a run's weights depend on, as it reads back from JSON."""
+    task, model = objective.task, objective.task.model
+    weight = model.params.layers[0].mlp.up
+    settings = {
+        "model": lasting_name(model.name),
+        "weights": weights_digest(model),
+        "config": recorded(model.config),
+        "dtype": str(weight.dtype),
+        "quantize": stored_mode(weight),
+        "data": task.dataset.digest(),
+        **recorded(trainer.options),
+        **(dataclasses.asdict(trainer.lora) if trainer.lora else {}),
+        "dropout": trainer.options.dropout or None,
+        "steps": task.steps,
+        **objective.settings(),
+    }
+    if task.options.patience and task.held_out:
+        settings["eval_data"] = task.held_out.digest()
+    if has_optimizer:  # It is a pair of functions, so only the layout of its state can be compared.
+        leaves = jax.tree.leaves_with_path(trainer.abstract_state.moments)
+        layout = [(jax.tree_util.keystr(path), leaf.shape) for path, leaf in leaves]
+        settings["optimizer"] = hashlib.sha256(str(layout).encode()).hexdigest()
+    left_out = (*_FREE, "epochs", "resume", "overwrite")
+    return json.loads(json.dumps({n: v for n, v in settings.items() if n not in left_out}))
+
+
+def check_same_run(
+    folder: Path,
+    step: int,
+    saved: Settings,
+    current: Settings,
+    despite_changes: bool,
+    legacy_adapter: bool = False,
+) -> None:
+    """`legacy_adapter`: an earlier release began the run, and the model has an adapter."""
+    changed = _changed(saved, current)
+    usable = step <= current["steps"] and not set(changed) & set(_FIXED)
+    if not changed or (usable and despite_changes):
+        return
+    advice: tuple[str | Option, ...] = ()
+    if legacy_adapter and not {"weights", "dtype", "quantize"}.isdisjoint(changed):
+        advice = (
+            " The release that began it put an adapter on its base as stored: to do that, load "
+            "with ",
+            Option("requantize_base", "none"),
+            ".",
+        )
+    if changed == ["weights"]:
+        raise GemmaJaxError(
+            f"{folder} holds step {step:,} of a run that differs in the model's weights: "
+            f"{current['model']} doesn't have those that it began from, in {saved['model']}. "
+            "Load those to finish it, or give ",
+            Option("overwrite", True),
+            " to start again.",
+            *advice,
+        )
+    cause = ""
+    if "data" in changed and "weights" not in saved:
+        cause = "The file may be the same: 0.1.0, which stopped it, read some rows differently. "
+    or_resume = (", ", Option("resume", True), " to go on with these") if usable else ()
+    raise GemmaJaxError(
+        f"{folder} holds step {step:,} of a run that differs in {', '.join(changed)}. {cause}"
+        "Give that run's settings to finish it",
+        *or_resume,
+        ", or ",
+        Option("overwrite", True),
+        " to start again.",
+        *advice,
+    )
+
+
+def _changed(saved: Settings, current: Settings) -> list[str]:
+    # The base is known by its values. Its name must do where they were rounded in another way, and
+    # for 0.1.0, which recorded no digest.
+    same_rounding = all(saved[name] == current[name] for name in ("dtype", "quantize"))
+    by_values = "weights" in saved and same_rounding
+    ignored = {"model"} if by_values else {"weights"}
+    if "weights" not in saved:
+        saved = saved | {"model": saved["model"].removeprefix("hf://")}
+        if saved["quantize"] and (saved["dtype"], current["dtype"]) == ("bfloat16", "float32"):
+            ignored.add("dtype")  # It computed with a quantised base in bfloat16 by default.
+    differing = [name for name in current | saved if saved.get(name) != current.get(name)]
+    return [name for name in differing if name not in ignored]

@@ -6,7 +6,6 @@ import numbers
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 import optax
 
@@ -23,17 +22,13 @@ from gemma_jax.option_table import shows_options
 from gemma_jax.text.sandbox import at_time
 from gemma_jax.train.checkpoint import LEGACY_VERSION, RunFolder
 from gemma_jax.train.dataset import Dataset, read_dataset
-from gemma_jax.train.loop import Callbacks, Finetuned, Run
+from gemma_jax.train.loop import Finetuned, Run
 from gemma_jax.train.objectives.base import Objective, Task
 from gemma_jax.train.objectives.distill import Distill
 from gemma_jax.train.objectives.dpo import Dpo
-from gemma_jax.train.objectives.grpo import Grpo
+from gemma_jax.train.objectives.grpo import Grpo, RewardFunction
 from gemma_jax.train.objectives.sft import Supervised
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.resume import run_settings
-from gemma_jax.train.rewards import RewardFunction
-from gemma_jax.train.signals import Signals
-from gemma_jax.train.trainer import Trainer
 
 OBJECTIVES: dict[str, type[Objective]] = {
     "sft": Supervised,
@@ -79,19 +74,19 @@ def finetune(
         >>> run.model.generate("one two").text
         ' two!'
     """
-    checked, callbacks = TrainingOptions.checked(**options), Callbacks(callback, on_step)
+    checked = TrainingOptions.checked(**options)
     _check_model(model)
     checked.check_arguments(rewards, teacher)
-    _check_arguments(checked, eval_data, teacher, optimizer, callbacks)
+    _check_arguments(checked, eval_data, teacher, optimizer, callback, on_step)
     if model.adapter and not checked.full:
         checked = _continuing(model, model.adapter, checked)
-    folder, signals = RunFolder(output), Signals()
+    folder = RunFolder(output)
     if checked.output_format == "peft":
         check_adapter_base(model)
         _check_base_is_elsewhere(model, folder)
 
     with folder.claimed(checked.overwrite):
-        earlier = _earlier_record(folder, checked)
+        earlier = folder.record_to_resume(checked)
         # A template may write the date, and must give a resumed run the rows that it began with.
         now = datetime.datetime.now().isoformat(timespec="seconds")
         began = earlier.get("began") or processes.from_leader(now)
@@ -101,28 +96,21 @@ def finetune(
         with at_time(datetime.datetime.fromisoformat(began)):
             dataset, held_out = _read_data(model, data, eval_data, checked, legacy)
         task = Task(model, checked, dataset, held_out, rewards, teacher)
-        objective = OBJECTIVES[checked.method](task)
-        trainer = Trainer(
-            model.config, model.params, model.target, checked, objective.loss, teacher, optimizer
-        )
-        settings = run_settings(objective, trainer, has_optimizer=optimizer is not None)
-        run = Run(objective, trainer, folder, settings, began, callbacks)
+        run = Run(OBJECTIVES[checked.method](task), optimizer, folder, began, callback, on_step)
         run.start(earlier)
-        with signals.deferred():
-            finished = run.train(signals)
-        if finished:
-            result = run.publish()
-    signals.raise_received()
+        result = run.train()
+    run.signals.raise_received()  # Only now, since SIGTERM would leave the folder's lock behind.
+    assert result is not None
     return result
 
 
 def _read_data(
     model: Model, data: Data, eval_data: Data | float | None, options: TrainingOptions, legacy: bool
-) -> tuple[Dataset, Dataset | None]:
+) -> tuple[Dataset, Dataset]:
     read_row = OBJECTIVES[options.method].read_row
     dataset = read_dataset(model, data, options, False, legacy, read_row)
     if eval_data is None:
-        return dataset, None
+        return dataset, Dataset()
     if isinstance(eval_data, float | int | numbers.Real):
         return dataset.split(float(eval_data), options.seed)
     return dataset, read_dataset(model, eval_data, options, True, legacy, read_row)
@@ -146,11 +134,12 @@ def _check_arguments(
     eval_data: object,
     teacher: object,
     optimizer: object,
-    callbacks: Callbacks,
+    callback: object,
+    on_step: object,
 ) -> None:
     if teacher is not None and not isinstance(teacher, Model):
         raise GemmaJaxError(f"teacher must be a model from load, not {teacher!r:.80}.")
-    for name, function in zip(("callback", "on_step"), callbacks, strict=True):
+    for name, function in (("callback", callback), ("on_step", on_step)):
         if function is not None and not callable(function):
             raise GemmaJaxError(f"{name} must be a function, not {function!r}.")
     if optimizer is not None:
@@ -165,7 +154,7 @@ def _check_arguments(
             Option("eval_data"), f" must be rows, or a share between 0 and 1, not {eval_data}."
         )
     of_evaluation = ["eval_max_new_tokens", "patience"]
-    if callbacks.on_report is None:
+    if callback is None:
         of_evaluation.append("eval_every")
     if eval_data is None and (given := options.given(*of_evaluation)):
         raise GemmaJaxError(
@@ -198,14 +187,3 @@ def _check_base_is_elsewhere(model: Model, folder: RunFolder) -> None:
             f"{folder.path} holds the base itself, which the adapter would replace. Choose another "
             "output folder."
         )
-
-
-def _earlier_record(folder: RunFolder, options: TrainingOptions) -> dict[str, Any]:
-    """The record of the checkpoint to resume from. It is empty if the run starts afresh."""
-    if folder.steps() and not options.overwrite:
-        return folder.restore_record()
-    if options.resume:
-        raise GemmaJaxError(
-            f"{folder.path} has no checkpoint to resume. Leave out ", Option("resume"), "."
-        )
-    return {}

@@ -4,15 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import math
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import optax
 from tqdm.auto import tqdm
 
 from gemma_jax import processes
@@ -25,15 +28,20 @@ from gemma_jax.devices.placement import spare_memory
 from gemma_jax.devices.plan import device_bytes, gib
 from gemma_jax.errors import GemmaJaxError, NonFiniteError, Option, counted
 from gemma_jax.progress import progress_bar
-from gemma_jax.train.checkpoint import LEGACY_VERSION, VERSION, RunFolder
+from gemma_jax.train.checkpoint import (
+    LEGACY_VERSION,
+    VERSION,
+    RunFolder,
+    check_same_run,
+    run_settings,
+)
 from gemma_jax.train.dataset import preview
-from gemma_jax.train.evaluation import Evaluation, Metrics, from_record, metrics_line, to_record
 from gemma_jax.train.lora import Trainable
-from gemma_jax.train.loss import PADDING
-from gemma_jax.train.objectives.base import Objective, Task
-from gemma_jax.train.resume import Settings, check_same_run
-from gemma_jax.train.signals import Signals
+from gemma_jax.train.loss import PADDING, Metrics
+from gemma_jax.train.objectives.base import Evaluation, Objective, Task
 from gemma_jax.train.trainer import State, Trainer
+
+_REPEAT_SECONDS = 1.0  # Launchers pass a signal on, so one key press may arrive twice.
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,9 +95,55 @@ def progress_of(run: Finetuned) -> tuple[str, list[float]]:
     return ("reward", rewards) if rewards else ("loss", run.losses)
 
 
-class Callbacks(NamedTuple):
-    on_report: Callable[[Finetuned], object] | None  # The argument `callback`.
-    on_step: Callable[[Metrics], object] | None
+class _Signals:
+    """Defers Ctrl-C and SIGTERM until the step in progress has been saved."""
+
+    def __init__(self) -> None:
+        self._number = 0
+        self._arrived = 0.0
+        self._immediate = False
+
+    def received(self) -> bool:
+        """Every process must call this, since a signal may reach only one of them."""
+        number = _max_over_processes(self._number)
+        self._number = self._number or number
+        return bool(number)  # Not its own, which may have come only just now.
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Signals are only recorded here. A second Ctrl-C doesn't wait."""
+        with contextlib.ExitStack() as restore:
+            if threading.current_thread() is threading.main_thread():  # No other may set handlers.
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                        restore.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """For work that may be long and that changes no weight. A signal just ends it."""
+        try:
+            self._immediate = not processes.several()  # The others would wait for ever.
+            yield
+        except KeyboardInterrupt:
+            self._number = self._number or signal.SIGINT
+        finally:
+            self._immediate = False
+
+    def raise_received(self) -> None:
+        """Give a recorded signal the effect that it would have had."""
+        if self._number == signal.SIGTERM:
+            signal.raise_signal(signal.SIGTERM)
+        if self._number:
+            raise KeyboardInterrupt
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if not self._number:
+            self._number, self._arrived = number, time.monotonic()
+            if self._immediate:
+                raise KeyboardInterrupt
+        elif number == signal.SIGINT and time.monotonic() - self._arrived > _REPEAT_SECONDS:
+            raise KeyboardInterrupt
 
 
 class _Best(NamedTuple):
@@ -99,25 +153,32 @@ class _Best(NamedTuple):
 
 
 class Run:
-    """Call `start`, `train` and `publish` in turn."""
+    """One call of `finetune`. Call `start` and then `train`."""
 
     _state: State
 
     def __init__(
         self,
         objective: Objective,
-        trainer: Trainer,
+        optimizer: optax.GradientTransformation | None,
         folder: RunFolder,
-        settings: Settings,
         began: str,
-        callbacks: Callbacks,
+        callback: Callable[[Finetuned], object] | None,
+        on_step: Callable[[Metrics], object] | None,
     ) -> None:
-        self._objective, self._trainer, self._folder = objective, trainer, folder
-        self._settings, self._began, self._callbacks = settings, began, callbacks
-        self._task, self._options = objective.task, objective.task.options
-        self._model = _as_trained(self._task)
-        self._steps = self._task.steps
-        self._shown = self._options.progress and processes.is_leader()
+        self._objective, self._folder, self._began = objective, folder, began
+        self._callback, self._on_step = callback, on_step
+        self._task = task = objective.task
+        self._options = options = task.options
+        base, loss = task.model, objective.loss
+        self._trainer = Trainer(
+            base.config, base.params, base.target, options, loss, task.teacher, optimizer
+        )
+        self._settings = run_settings(objective, self._trainer, has_optimizer=optimizer is not None)
+        self.signals = _Signals()
+        self._model = _as_trained(task)
+        self._steps = task.steps
+        self._shown = options.progress and processes.is_leader()
         self._losses: list[float] = []
         self._evaluations: list[Evaluation] = []
         self._lines: list[Metrics] = []
@@ -137,19 +198,29 @@ class Run:
             self._check_memory()
             self._state = self._trainer.start()
             self._folder.keep_only(None)
-        self._lines = self._folder.begin(self._losses, list(map(metrics_line, self._evaluations)))
+        self._lines = self._folder.begin(self._losses, list(map(_metrics_line, self._evaluations)))
 
-    def train(self, signals: Signals) -> bool:
-        """Whether it ended with a result, and not by a signal. Either way a checkpoint is kept."""
+    def train(self) -> Finetuned | None:
+        """Take the remaining steps and write the result. It is None if a signal came first."""
+        with self.signals.deferred():
+            self._take_steps()
+            interrupted = self.signals.received()
+            self._save(loadable=interrupted)
+            if interrupted:
+                self._say_stopped()
+                return None
+        return self._publish()
+
+    def _take_steps(self) -> None:
         done = len(self._losses)
         # A run may have been stopped in the middle of an evaluation.
         is_evaluated = any(evaluation.step == done for evaluation in self._evaluations)
         if self._task.held_out and self._reports_at(done) and not is_evaluated:
-            self._report(signals)
+            self._report()
         with progress_bar(
             total=self._steps, shown=self._shown, unit="step", description="Training", initial=done
         ) as bar:
-            while not signals.received() and not self._has_ended():
+            while not self.signals.received() and not self._has_ended():
                 step = len(self._losses) + 1
                 line = self._take_step(step)
                 shown = {name: line[name] for name in ("reward", "loss") if name in line}
@@ -158,16 +229,11 @@ class Run:
                 with self._saving_on_failure():
                     self._log(line)
                 if self._reports_at(step):
-                    self._report(signals)
+                    self._report()
                 if step % self._options.save_every == 0:
                     self._save()
-        interrupted = signals.received()
-        self._save(loadable=interrupted)
-        if interrupted:
-            self._say_stopped()
-        return not interrupted
 
-    def publish(self) -> Finetuned:
+    def _publish(self) -> Finetuned:
         result = self._so_far(self._best.trainable if self._best else self._state.trainable)
         format = self._options.output_format
 
@@ -186,7 +252,7 @@ class Run:
 
     def _resume(self, earlier: dict[str, Any]) -> None:
         self._version, self._losses = earlier["version"], earlier["losses"]
-        self._evaluations = list(map(from_record, earlier["evaluations"]))
+        self._evaluations = list(map(_from_record, earlier["evaluations"]))
         self._saved = len(self._losses)
         legacy, saved = self._version == LEGACY_VERSION, earlier["settings"]
         check_same_run(
@@ -221,7 +287,8 @@ class Run:
             later = [each for each in self._evaluations if each.step > self._best.step]
             if len(later) >= self._options.patience:
                 return True
-        return len(self._losses) >= self._steps or _in_any_process(self._stop_requested.is_set())
+        is_done = len(self._losses) >= self._steps
+        return is_done or bool(_max_over_processes(self._stop_requested.is_set()))
 
     def _take_step(self, step: int) -> Metrics:
         started = time.perf_counter()
@@ -248,19 +315,19 @@ class Run:
         line = {"step": line["step"]} | line
         self._lines.append(line)
         self._folder.log(line)
-        if self._callbacks.on_step and processes.is_leader():
-            self._callbacks.on_step(dict(line))
+        if self._on_step and processes.is_leader():
+            self._on_step(dict(line))
 
     def _reports_at(self, step: int) -> bool:
         return step == self._steps or step % (self._options.eval_every or 100) == 0
 
-    def _report(self, signals: Signals) -> None:
+    def _report(self) -> None:
         if self._task.held_out:
-            with self._saving_on_failure(), signals.interruptible():
+            with self._saving_on_failure(), self.signals.interruptible():
                 self._evaluate()
-        if self._callbacks.on_report and self._losses and not signals.received():
-            with self._saving_on_failure(), signals.interruptible():
-                self._callbacks.on_report(self._so_far(self._state.trainable))
+        if self._callback and self._losses and not self.signals.received():
+            with self._saving_on_failure(), self.signals.interruptible():
+                self._callback(self._so_far(self._state.trainable))
 
     def _evaluate(self) -> None:
         step, trainable = len(self._losses), self._state.trainable
@@ -271,7 +338,7 @@ class Run:
             self._best = _Best(step, score, self._trainer.copy(trainable))
         self._evaluations.append(evaluation)
         self._say(evaluation)
-        self._log(metrics_line(evaluation))
+        self._log(_metrics_line(evaluation))
 
     @contextlib.contextmanager
     def _saving_on_failure(self) -> Iterator[None]:
@@ -283,7 +350,7 @@ class Run:
             raise _diverged("model computed NaN", len(self._losses), self._folder) from error
         except BaseException as error:  # A callback may end a run with sys.exit.
             failure = error
-        if _in_any_process(failure is not None):  # All of them must take part in saving.
+        if _max_over_processes(failure is not None):  # All of them must take part in saving.
             self._save()
             self._say_stopped()
             raise failure or GemmaJaxError("Another process failed. Its own error has the cause.")
@@ -319,10 +386,10 @@ class Run:
             "version": self._version,
             "settings": self._settings,
             "began": self._began,
-            "examples": len(self._task.dataset.items),
+            "examples": len(self._task.dataset),
             "truncated": self._task.dataset.truncated,
             "losses": self._losses,
-            "evaluations": list(map(to_record, self._evaluations)),
+            "evaluations": list(map(_to_record, self._evaluations)),
         }
         if self._best:
             record["best"] = {"step": self._best.step, "score": self._best.score}
@@ -368,8 +435,25 @@ def _can_be_an_adapter(model: Model) -> bool:
     return model.adapter is not None
 
 
-def _in_any_process(flag: bool) -> bool:
-    return bool(processes.gather(jnp.array([flag])).any()) if processes.several() else flag
+def _max_over_processes(value: int) -> int:
+    return int(processes.gather(jnp.array([value])).max()) if processes.several() else value
+
+
+def _metrics_line(evaluation: Evaluation) -> Metrics:
+    values = {"loss": evaluation.loss, "exact_match": evaluation.exact_match} | evaluation.metrics
+    known = {f"eval_{name}": value for name, value in values.items() if value is not None}
+    return {"step": evaluation.step, **known}
+
+
+def _to_record(evaluation: Evaluation) -> dict[str, Any]:
+    """A run's folder may be shared, so it has no samples, unless 0.1.0 or 0.2.0 wrote it."""
+    record = dataclasses.asdict(dataclasses.replace(evaluation, samples=[]))
+    return {name: value for name, value in record.items() if value not in ([], {})}
+
+
+def _from_record(record: dict[str, Any]) -> Evaluation:
+    names = (field.name for field in dataclasses.fields(Evaluation))
+    return Evaluation(**{name: record[name] for name in names if name in record})
 
 
 def _too_large(task: Task, needed: float, free: float) -> GemmaJaxError:

@@ -75,6 +75,7 @@ class Mean(NamedTuple):
     size: Array
 
 
+Metrics: TypeAlias = dict[str, float]
 LossAndMetrics: TypeAlias = tuple[Array, dict[str, Mean]]
 # Of the policy, the frozen reference (or teacher) and a batch. Equal losses share their compiled
 # programs, so one with settings is a frozen dataclass.

@@ -15,9 +15,11 @@ from gemma_jax.api.outputs import Completion
 from gemma_jax.engine.buckets import power_of_two
 from gemma_jax.engine.core import EngineCore
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.train.evaluation import Metrics, Sample
+from gemma_jax.train.loss import Metrics
 from gemma_jax.train.loss_mask import Example
 from gemma_jax.train.options import TrainingOptions
+
+Sample = dict[str, str | None]  # A held-out prompt, its output and the expected answer.
 
 _EVALUATION = 2**32  # In a seed, in place of a step's number. Every evaluation draws alike.
 _MIN_CONTEXT = 128  # The kernels take whole blocks of slots.

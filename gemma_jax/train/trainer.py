@@ -28,7 +28,6 @@ from gemma_jax.model.params import Params, named_tensors, tensor_specs
 from gemma_jax.ops.target import Program, Target, is_out_of_memory
 from gemma_jax.ops.weights import is_weight
 from gemma_jax.train.batching import data_shards
-from gemma_jax.train.evaluation import Metrics
 from gemma_jax.train.lora import (
     Lora,
     Trainable,
@@ -38,7 +37,7 @@ from gemma_jax.train.lora import (
     in_model_dtype,
     with_dropout,
 )
-from gemma_jax.train.loss import PADDING, Batch, Loss, LossAndMetrics, Network
+from gemma_jax.train.loss import PADDING, Batch, Loss, LossAndMetrics, Metrics, Network
 from gemma_jax.train.options import TrainingOptions
 
 _CPU_ACTIVATION_BYTES = 768 << 20  # A CPU is short of time, so it keeps this much for the gradient.

@@ -14,12 +14,11 @@ from gemma_jax.api.model import Model
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.logprobs import map_tokens
 from gemma_jax.train.batching import Packing, per_token
-from gemma_jax.train.evaluation import Evaluation, Metrics
-from gemma_jax.train.loss import Batch, LossAndMetrics, Network
+from gemma_jax.train.dataset import Columns, Read, RowReader
+from gemma_jax.train.loss import Batch, LossAndMetrics, Metrics, Network
 from gemma_jax.train.loss_mask import Example
-from gemma_jax.train.objectives.base import Measure, Objective, Task
+from gemma_jax.train.objectives.base import Evaluation, Measure, Objective, Task
 from gemma_jax.train.rollouts import Rollout, Sampler, length_metrics, samples_of
-from gemma_jax.train.rows import Columns, Read, RowReader
 
 
 def divergence(student_logits: Array, teacher_logits: Array, beta: float) -> Array:
@@ -79,7 +78,7 @@ class Distill(Objective):
 
     @staticmethod
     def read_row(reader: RowReader, columns: Columns) -> Read:
-        return reader.supervised(columns, needs_answer=False)
+        return reader.supervised(columns, allow_prompt=True)
 
     def batches(self, step: int, policy: Callable[[], Model]) -> tuple[list[Batch], Metrics]:
         examples = [example for (example,) in self.task.items_for(step)]
@@ -87,7 +86,6 @@ class Distill(Objective):
         return batches, length_metrics(rollouts) if rollouts else {}
 
     def evaluate(self, step: int, policy: Model, measure: Measure) -> Evaluation:
-        assert self.task.held_out
         batches, rollouts = self._with_samples(self.task.held_out.examples, lambda: policy, None)
         return Evaluation(step, measure(batches)["loss"], samples=samples_of(policy, rollouts))
 

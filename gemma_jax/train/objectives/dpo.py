@@ -24,10 +24,9 @@ from gemma_jax.data.rows import Continuation, NoPromptError, Row, conversation_o
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.text.messages import content_of, is_answer
 from gemma_jax.train.batching import Packing, Weighted
-from gemma_jax.train.evaluation import Evaluation, Metrics
-from gemma_jax.train.loss import Batch, LossAndMetrics, Mean, Network
-from gemma_jax.train.objectives.base import Measure, Objective, Task
-from gemma_jax.train.rows import Columns, Item, Read, RowReader
+from gemma_jax.train.dataset import Columns, Item, Read, RowReader
+from gemma_jax.train.loss import Batch, LossAndMetrics, Mean, Metrics, Network
+from gemma_jax.train.objectives.base import Evaluation, Measure, Objective, Task
 
 _PAIRS = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 
@@ -111,7 +110,6 @@ class Dpo(Objective):
         return self._packed(self.task.items_for(step)), {}
 
     def evaluate(self, step: int, policy: Model, measure: Measure) -> Evaluation:
-        assert self.task.held_out
         metrics = measure(self._packed(self.task.held_out.items))
         return Evaluation(step, metrics.pop("loss"), metrics=metrics)
 

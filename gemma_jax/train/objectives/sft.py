@@ -9,11 +9,10 @@ from gemma_jax.api.model import Model
 from gemma_jax.api.options import GenerationOptions, ListOptions
 from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.train.batching import Packing, Padding, per_token
-from gemma_jax.train.dataset import read_supervised
-from gemma_jax.train.evaluation import Evaluation, Metrics
-from gemma_jax.train.loss import Batch, LossAndMetrics, Network
+from gemma_jax.train.dataset import Columns, Read, RowReader
+from gemma_jax.train.loss import Batch, LossAndMetrics, Metrics, Network
 from gemma_jax.train.loss_mask import Example
-from gemma_jax.train.objectives.base import Measure, Objective, Task
+from gemma_jax.train.objectives.base import Evaluation, Measure, Objective, Task
 from gemma_jax.train.rollouts import Rollout, check_room, samples_of
 
 _QUIETLY = ListOptions(progress=False)
@@ -24,8 +23,6 @@ def cross_entropy(policy: Network, reference: Network, batch: Batch) -> LossAndM
 
 
 class Supervised(Objective):
-    read_row = staticmethod(read_supervised)
-
     def __init__(self, task: Task) -> None:
         super().__init__(task)
         model, options = task.model, task.options
@@ -37,7 +34,7 @@ class Supervised(Objective):
             self.layout = Padding(options.batch_size, longest)
 
         length = 64 if options.eval_max_new_tokens is None else options.eval_max_new_tokens
-        held_out = task.held_out.examples if task.held_out else []
+        held_out = task.held_out.examples
         self._generation = GenerationOptions(max_new_tokens=length)
         self._answered = [example for example in held_out if example.learned.any()]
         self._prompted = [example for example in held_out if example.prompt_length and length]
@@ -47,6 +44,10 @@ class Supervised(Objective):
             model.check([example.prompt for example in self._prompted], max_new_tokens=length)
         if options.patience and not self._answered:
             raise GemmaJaxError(Option("patience"), " needs held-out rows that have answers.")
+
+    @staticmethod
+    def read_row(reader: RowReader, columns: Columns) -> Read:
+        return reader.supervised(columns)
 
     def batches(self, step: int, policy: Callable[[], Model]) -> tuple[list[Batch], Metrics]:
         examples = [example for (example,) in self.task.items_for(step)]
