@@ -4,7 +4,7 @@ import pytest
 
 import gemma_jax as gj
 from gemma_jax.checkpoints.sources import DEMO
-from tests import tiny
+from tests import producers, tiny
 
 
 @pytest.fixture(scope="session")
@@ -25,3 +25,20 @@ def base(base_folder):
 @pytest.fixture(scope="session")
 def demo():
     return gj.load("demo")
+
+
+@pytest.fixture(scope="session")
+def shallow_folder(tmp_path_factory):
+    """The demo's first layer alone. A gradient takes about a second a layer to compile."""
+    folder = shutil.copytree(DEMO, tmp_path_factory.mktemp("shallow") / "model")
+    producers.edit_json(folder / "config.json", num_hidden_layers=1)
+    producers.edit_tensors(
+        folder / "model.safetensors",
+        lambda found: {k: v for k, v in found.items() if ".layers." not in k or ".layers.0." in k},
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shallow(shallow_folder):
+    return gj.load(shallow_folder)

@@ -152,8 +152,8 @@ def test_the_command_trains_an_adapter_further_from_pefts_loss(
     }
 
 
-def test_a_chat_fine_tune_carries_the_template_that_it_learned(tmp_path):
-    plain = shutil.copytree(DEMO, tmp_path / "plain")
+def test_a_chat_fine_tune_carries_the_template_that_it_learned(shallow_folder, tmp_path):
+    plain = shutil.copytree(shallow_folder, tmp_path / "plain")
     producers.edit_json(plain / "tokenizer_config.json", chat_template=None)
     producers.edit_json(plain / "generation_config.json", eos_token_id=1)
     model = gj.load(plain)

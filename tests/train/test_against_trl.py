@@ -25,9 +25,18 @@ from tests import producers, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft", "ignore:::trl", "ignore:::torch")
 
-FAMILIES = {
-    "gemma2": {"attn_logit_softcapping": 5.0},
-    "gemma4-e2b": {"vocab_size_per_layer_input": 512},  # Its last layers share keys.
+# Compiling costs by the layer, so each test takes the fewest layers that can show its subject.
+CAPPED, E2B = {"attn_logit_softcapping": 5.0}, {"vocab_size_per_layer_input": 512}
+THREE_LAYERS = {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+    "num_kv_shared_layers": 1,
+}
+MODELS = {
+    "gemma2": ("gemma2", CAPPED),
+    "one-layer": ("gemma2", CAPPED | {"num_hidden_layers": 1}),
+    "gemma4": ("gemma4-e2b", E2B | THREE_LAYERS),  # Its last layer shares keys.
+    "gemma4-e2b": ("gemma4-e2b", E2B),  # A local layer does too, under a mask of its own.
 }
 TRL = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "report_to": "none"}
 PROMPTS = ["one two three", "ten" + " nine eight" * 5]
@@ -57,10 +66,9 @@ def no_telemetry(monkeypatch):
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     @functools.cache
-    def of(family, seed=0, cap=4.0):
-        folder = tmp_path_factory.mktemp(family)
-        fields = FAMILIES[family] | {"vocab_size": 512, "final_logit_softcapping": cap}
-        base = tiny.reference(family, seed, **fields)
+    def of(name, seed=0, cap=4.0):
+        folder, (family, fields) = tmp_path_factory.mktemp(name), MODELS[name]
+        base = tiny.reference(family, seed, vocab_size=512, final_logit_softcapping=cap, **fields)
         producers.add_demo_tokenizer(producers.saved(base, folder / "base"))
         adapted = producers.adapted(base, folder / "lora", target_modules=["v_proj", "down_proj"])
         ours = gj.load(folder / "base", dtype="float32")
@@ -119,7 +127,7 @@ def assert_same_metrics(trainer, run, names):
 
 @pytest.mark.parametrize(
     ("family", "loss_type"),
-    [("gemma2", "sigmoid"), ("gemma2", "ipo"), ("gemma2", "hinge"), ("gemma4-e2b", "sigmoid")],
+    [("gemma2", "sigmoid"), ("one-layer", "ipo"), ("one-layer", "hinge"), ("gemma4", "sigmoid")],
 )
 def test_dpo_equals_trl_with_the_adapter_that_it_began_with_as_reference(
     models, tmp_path, family, loss_type
@@ -150,7 +158,7 @@ def test_dpo_equals_trl_with_the_adapter_that_it_began_with_as_reference(
         ("gemma2", "grpo", 0.5),
         ("gemma2", "dr_grpo", 0.5),
         ("gemma2", "dapo", 0.0),
-        ("gemma4-e2b", "dapo", 0.5),
+        ("gemma4", "dapo", 0.5),
     ],
 )
 def test_grpo_equals_trl_on_the_ids_that_were_sampled(models, tmp_path, family, loss_type, beta):
@@ -189,10 +197,10 @@ def test_grpo_equals_trl_on_the_ids_that_were_sampled(models, tmp_path, family, 
 
 
 @pytest.mark.parametrize(
-    ("family", "beta"), [("gemma2", 1.0), ("gemma2", 0.0), ("gemma2", 0.3), ("gemma4-e2b", 1.0)]
+    ("family", "beta"), [("gemma2", 1.0), ("one-layer", 0.0), ("one-layer", 0.3), ("gemma4", 1.0)]
 )
 def test_distillation_equals_trl_with_each_models_own_cap(models, tmp_path, family, beta):
-    pair, teacher = models(family), models("gemma2", seed=1, cap=9.0)
+    pair, teacher = models(family), models("one-layer", seed=1, cap=9.0)
     rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]
     settings = {"beta": beta, "temperature": 0.7}
     ours = {"teacher": teacher.our_base, "batch_size": 2, "accumulate": 2}
@@ -220,7 +228,7 @@ def test_distillation_equals_trl_with_each_models_own_cap(models, tmp_path, fami
     assert_same_second_step(trainer, batch, run)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["gemma2", "gemma4-e2b"])
 def test_packed_rows_equal_trls_unpacked_ones_past_the_window(models, tmp_path, family):
     pair = models(family)
     rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in PAIRS]

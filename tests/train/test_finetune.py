@@ -125,11 +125,11 @@ def test_an_answer_too_long_to_be_generated_is_not_counted_as_a_mismatch(run):
     assert evaluation.exact_match == run.result.evaluations[-1].exact_match
 
 
-def test_a_row_too_long_for_the_device_is_refused_before_any_step(demo, tmp_path, monkeypatch):
+def test_a_row_too_long_for_the_device_is_refused_before_any_step(shallow, tmp_path, monkeypatch):
     monkeypatch.setattr(placement, "free_memory", lambda device: 20 << 20)
     rows = [TRAIN[0], {"prompt": "one", "completion": " two" * 2000}]
     with pytest.raises(gj.GemmaJaxError, match=r"row 2, has 2,003 tokens.*batch_size.*max_length"):
-        gj.finetune(demo, rows, output=tmp_path / "out", modules="v_proj")
+        gj.finetune(shallow, rows, output=tmp_path / "out", modules="v_proj")
     assert not any(tmp_path.iterdir())
 
 
@@ -197,30 +197,32 @@ def test_a_damaged_checkpoint_is_reported(demo, stopped):
         gj.finetune(demo, TRAIN, output=stopped, **SETTINGS)
 
 
-def test_a_model_is_never_overwritten_and_a_result_only_when_told(base, base_folder, run, tmp_path):
+def test_a_model_is_never_overwritten_and_a_result_only_when_told(
+    shallow, shallow_folder, run, tmp_path
+):
     with pytest.raises(gj.GemmaJaxError, match=r"config\.json, which finetune didn't write"):
-        gj.finetune(base, TRAIN, output=base_folder, overwrite=True)
+        gj.finetune(shallow, TRAIN, output=shallow_folder, overwrite=True)
     output = shutil.copytree(run.whole, tmp_path / "out")
     (output / "notes.txt").write_text("mine")
     with pytest.raises(gj.GemmaJaxError, match="finished run"):
-        gj.finetune(base, TRAIN, output=output)
+        gj.finetune(shallow, TRAIN, output=output)
 
-    model = gj.load(base_folder, dtype="bfloat16")
+    model = gj.load(shallow_folder, dtype="bfloat16")
     result = gj.finetune(model, TRAIN, output=output, overwrite=True, full=True, learning_rate=1e-2)
     assert (output / "notes.txt").read_text() == "mine"
     assert not (output / "adapter_config.json").exists()
     assert result.losses[-1] < result.losses[0] / 2
-    saved = transformers_model(output).model.layers[1].mlp.up_proj.weight.detach().numpy()
-    np.testing.assert_array_equal(saved, np.float32(result.model.params.layers[1].mlp.up))
-    assert (saved != np.float32(model.params.layers[1].mlp.up)).any()
+    saved = transformers_model(output).model.layers[0].mlp.up_proj.weight.detach().numpy()
+    np.testing.assert_array_equal(saved, np.float32(result.model.params.layers[0].mlp.up))
+    assert (saved != np.float32(model.params.layers[0].mlp.up)).any()
     with pytest.raises(gj.GemmaJaxError, match="would name the wrong base"):
         gj.finetune(result.model, TRAIN, output=tmp_path / "lora")
     with pytest.raises(gj.GemmaJaxError, match="holds the base itself"):
         gj.finetune(gj.load(output), TRAIN, output=output, overwrite=True)
 
 
-def test_a_quantised_base_stays_frozen_and_merges_into_a_model(base_folder, tmp_path):
-    model = gj.load(base_folder, quantize="int8", dtype="bfloat16")
+def test_a_quantised_base_stays_frozen_and_merges_into_a_model(shallow_folder, tmp_path):
+    model = gj.load(shallow_folder, quantize="int8", dtype="bfloat16")
     options = SETTINGS | {
         "modules": "up_proj",
         "steps": 20,

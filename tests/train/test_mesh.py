@@ -12,7 +12,9 @@ SETTINGS = {"steps": 5, "batch_size": 3, "accumulate": 2, "learning_rate": 1e-3}
 @pytest.mark.parametrize(
     "options", [{"modules": "k_proj,down_proj", "dropout": 0.2}, {"full": True}]
 )
-def test_a_run_begun_on_one_device_goes_on_the_same_on_a_mesh(base, base_folder, tmp_path, options):
+def test_a_run_begun_on_one_device_goes_on_the_same_on_a_mesh(
+    shallow, shallow_folder, tmp_path, options
+):
     options, runs = SETTINGS | options | {"output": tmp_path / "copy", "save_every": 2}, []
 
     def keep_a_copy_from_before_the_second_checkpoint(so_far):
@@ -22,8 +24,8 @@ def test_a_run_begun_on_one_device_goes_on_the_same_on_a_mesh(base, base_folder,
 
     first = {"callback": keep_a_copy_from_before_the_second_checkpoint, "eval_every": 4}
     with pytest.raises(SystemExit):
-        gj.finetune(base, ROWS, **options | first | {"output": tmp_path / "first"})
-    model = gj.load(base_folder, mesh="data=2,model=2")
+        gj.finetune(shallow, ROWS, **options | first | {"output": tmp_path / "first"})
+    model = gj.load(shallow_folder, mesh="data=2,model=2")
     result = gj.finetune(model, ROWS, **options)
     assert result.losses[:4] == pytest.approx(runs[-1].losses, rel=1e-4)
     assert result.model.params.layers[0].mlp.up.sharding == model.params.layers[0].mlp.up.sharding

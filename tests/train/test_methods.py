@@ -3,7 +3,12 @@
 import asyncio
 import dataclasses
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -21,12 +26,16 @@ from gemma_jax.train.objectives.dpo import Dpo
 from gemma_jax.train.objectives.grpo import group_advantages
 from gemma_jax.train.options import TrainingOptions
 from tests import producers, spies, tiny
-
-WORDS = ["one", "two", "three", "four", "five", "six"]
-PAIRS = [{"prompt": word, "chosen": " ten!", "rejected": " nine, ten"} for word in WORDS]
-ANSWERED = [{"prompt": word, "completion": " ten!"} for word in WORDS]
-PROMPTS = [{"prompt": word, "answer": index} for index, word in enumerate(WORDS)]
-LORA = {"modules": "v_proj,down_proj", "learning_rate": 1e-2, "progress": False}
+from tests.train.killed_runs import (
+    ANSWERED,
+    GRPO,
+    LORA,
+    PAIRS,
+    PROMPTS,
+    WORDS,
+    arguments_by_method,
+    short,
+)
 
 
 def user(text):
@@ -37,46 +46,54 @@ def assistant(text):
     return {"role": "assistant", "content": text}
 
 
-def short(completions, **_):
-    return [-len(text) for text in completions]
-
-
-GRPO = LORA | {"method": "grpo", "rewards": short, "max_new_tokens": 4, "temperature": 2.0}
-GRPO |= {"num_generations": 4, "batch_size": 8}
+@pytest.fixture(scope="module")
+def teacher_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("teacher")
+    producers.saved(tiny.reference(vocab_size=512, num_hidden_layers=1), folder)
+    producers.add_demo_tokenizer(folder)
+    return folder
 
 
 @pytest.fixture(scope="module")
-def teacher(base_folder):
-    return gj.load(base_folder, quantize="int8")
+def killed(shallow_folder, teacher_folder, tmp_path_factory):
+    """A folder for each method, as SIGKILL left it. One process spares three imports of JAX."""
+    root = tmp_path_factory.mktemp("killed")
+    command = [sys.executable, "-m", "tests.train.killed_runs"]
+    # With the same settings, which are part of a program's key, only one of us compiles each.
+    shared = ("jax_num_cpu_devices", "jax_compilation_cache_dir", "jax_persistent_cache_")
+    settings = {
+        name.upper(): str(value)
+        for name, value in jax.config.values.items()
+        if name.startswith(shared)
+    }
+    done = subprocess.run(
+        [*command, root, shallow_folder, teacher_folder],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    return root
 
 
 @pytest.mark.parametrize("method", ["dpo", "grpo", "distill", "pack"])
 def test_a_killed_run_resumes_to_the_same_weights_and_nothing_compiles_again(
-    demo, teacher, tmp_path, method
+    killed, shallow_folder, teacher_folder, tmp_path, method
 ):
-    distill = {"method": "distill", "teacher": teacher, "max_new_tokens": 4, "batch_size": 8}
-    rows, options = {
-        "dpo": (PAIRS, LORA | {"method": "dpo"}),
-        "grpo": (PROMPTS, GRPO),
-        "distill": ([*ANSWERED[:3], *({"prompt": word} for word in WORDS)], LORA | distill),
-        "pack": (ANSWERED, LORA | {"pack": True}),
-    }[method]
-    options = options | {"steps": 8, "save_every": 3, "eval_data": rows[-2:]}
-    compiled = {}
+    arguments = arguments_by_method(shallow_folder, teacher_folder)[method]
+    compiled, resumed_lines = {}, []
 
-    def copy_as_a_kill_would_leave_it(line):
+    def count_programs(line):
         compiled[line["step"]] = len(events)
-        if line["step"] == 5:
-            shutil.copytree(tmp_path / "whole", tmp_path / "killed")
 
     with spies.compilations() as events:
-        whole = gj.finetune(
-            demo, rows, output=tmp_path / "whole", on_step=copy_as_a_kill_would_leave_it, **options
-        )
+        whole = gj.finetune(output=tmp_path, on_step=count_programs, **arguments)
         assert compiled[1] == compiled[8]
         events.clear()
-        resumed = gj.finetune(demo, rows, output=tmp_path / "killed", **options)
+        resumed = gj.finetune(output=killed / method, on_step=resumed_lines.append, **arguments)
         assert not events
+    assert resumed_lines[0]["step"] == 4
     jax.tree.map(np.testing.assert_array_equal, resumed.model.params, whole.model.params)
     assert [line | {"seconds": 0} for line in resumed.metrics] == [
         line | {"seconds": 0} for line in whole.metrics
@@ -96,15 +113,16 @@ def test_grpo_teaches_the_demo_to_count_with_commas_on_held_out_prompts(demo, tm
     assert before.metrics["reward"] < 0.7 < 0.8 < after.metrics["reward"]
 
 
-def test_on_a_mesh_dpo_has_the_losses_of_one_device(demo, tmp_path):
+def test_on_a_mesh_dpo_has_the_losses_of_one_device(shallow, shallow_folder, tmp_path):
     options = LORA | {"method": "dpo", "steps": 3}
-    expected = gj.finetune(demo, PAIRS, output=tmp_path / "one", **options).losses
-    run = gj.finetune(gj.load("demo", mesh="data=2,model=2"), PAIRS, output=tmp_path, **options)
+    expected = gj.finetune(shallow, PAIRS, output=tmp_path / "one", **options).losses
+    on_mesh = gj.load(shallow_folder, mesh="data=2,model=2")
+    run = gj.finetune(on_mesh, PAIRS, output=tmp_path, **options)
     assert run.losses == pytest.approx(expected, rel=1e-4)
 
 
-def test_rewards_are_called_as_trl_calls_them_and_a_reply_ends_with_its_turn(demo, tmp_path):
-    model, calls = dataclasses.replace(demo, stop_ids=(demo.tokenizer.eos_id,)), []
+def test_rewards_are_called_as_trl_calls_them_and_a_reply_ends_with_its_turn(shallow, tmp_path):
+    model, calls = dataclasses.replace(shallow, stop_ids=(shallow.tokenizer.eos_id,)), []
 
     async def judge(log_metric, log_extra, **arguments):
         await asyncio.sleep(0)
@@ -127,14 +145,16 @@ def test_rewards_are_called_as_trl_calls_them_and_a_reply_ends_with_its_turn(dem
     }
     assert all(reply in ([assistant("ten")], [assistant("six")]) for reply in call["completions"])
     assert (call["trainer_state"].global_step, call["trainer_state"].max_steps) == (0, 1)
-    assert demo.tokenizer.token_id("<end_of_turn>") in [ids[-1] for ids in call["completion_ids"]]
+    assert model.tokenizer.token_id("<end_of_turn>") in [ids[-1] for ids in call["completion_ids"]]
     assert line["completions/clipped_ratio"] < 1
     assert (line["reward"], line["mine"], line["frac_reward_zero_std"]) == (1 / 8, 3, 0.5)
 
 
-def test_rollouts_follow_bos_and_come_from_the_latest_weights(demo, tmp_path):
+def test_rollouts_follow_bos_and_come_from_the_latest_weights(shallow, tmp_path):
     """The prompt is long enough for the engine to cache it as a prefix."""
-    prompt, models, sampled = "one, two, three, " * 8 + "four", [demo], []
+    config = dataclasses.replace(shallow.config, layer_kinds=("global",))
+    base = dataclasses.replace(shallow, config=config)
+    prompt, models, sampled = "one, two, three, " * 8 + "four", [base], []
 
     def by_place(completion_ids, **_):
         sampled.append(completion_ids[0])
@@ -143,7 +163,7 @@ def test_rollouts_follow_bos_and_come_from_the_latest_weights(demo, tmp_path):
     greedy = {"rewards": by_place, "top_k": 1, "max_new_tokens": 2, "learning_rate": 1.0}
     options = GRPO | greedy | {"steps": 3, "eval_every": 1}
     gj.finetune(
-        demo, [prompt], output=tmp_path, callback=lambda run: models.append(run.model), **options
+        base, [prompt], output=tmp_path, callback=lambda run: models.append(run.model), **options
     )
     assert sampled == [model.generate(prompt, max_new_tokens=2).tokens for model in models[:3]]
     assert sampled[0] != sampled[2]
@@ -230,10 +250,10 @@ def test_a_pair_has_one_bos_before_its_prompt_and_an_ending_after_each_answer(
     assert [given_and_learned(demo, example) for example in pair] == expected
 
 
-def test_a_pair_that_is_cut_before_its_answers_is_dropped(demo, tmp_path):
+def test_a_pair_that_is_cut_before_its_answers_is_dropped(shallow, tmp_path):
     rows = [*PAIRS, {"prompt": " one" * 20, "chosen": " two", "rejected": " ten"}]
     with pytest.warns(gj.GemmaJaxWarning, match="1 of them had no answer left"):
-        run = gj.finetune(demo, rows, output=tmp_path, method="dpo", max_length=8, **LORA)
+        run = gj.finetune(shallow, rows, output=tmp_path, method="dpo", max_length=8, **LORA)
     assert np.isfinite([list(line.values()) for line in run.metrics]).all()
 
 
@@ -266,9 +286,9 @@ def test_what_belongs_to_another_method_is_refused(demo, tmp_path, rows, options
     assert not any(tmp_path.iterdir())
 
 
-def test_a_vocabulary_with_unused_rows_more_gives_the_same_loss(base, tmp_path):
+def test_a_vocabulary_with_unused_rows_more_gives_the_same_loss(teacher_folder, tmp_path):
     """As Gemma 3's from 4B up has. Neither model may be given an id that only the other has."""
-    reference = tiny.reference(vocab_size=512)
+    base, reference = gj.load(teacher_folder), tiny.reference(vocab_size=512, num_hidden_layers=1)
     reference.resize_token_embeddings(576, mean_resizing=False)
     reference.model.embed_tokens.weight.data[512:] *= 100  # They would win every draw.
     producers.add_demo_tokenizer(producers.saved(reference, tmp_path / "wide"))

@@ -27,8 +27,8 @@ def test_the_module_holds_the_same_arrays_and_gives_transformers_gradient(base):
     assert tiny.logit_error(ours, reference.model.layers[0].mlp.up_proj.weight.grad.numpy()) < 1e-4
 
 
-def test_an_optimizer_trains_only_the_adapter_over_a_quantised_base(base_folder):
-    model = gj.load(base_folder, quantize="int8", dtype="float32")
+def test_an_optimizer_trains_only_the_adapter_over_a_quantised_base(shallow_folder):
+    model = gj.load(shallow_folder, quantize="int8", dtype="float32")
     module = Gemma(model.config, model.params)
     module.add_lora(4, modules=["up_proj"], rngs=nnx.Rngs(0))
     assert len(jax.tree.leaves(nnx.state(module, LoRAParam))) == 2 * model.config.num_layers

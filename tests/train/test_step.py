@@ -12,7 +12,6 @@ import torch
 
 import gemma_jax as gj
 from gemma_jax.api.adapters import unmerged
-from gemma_jax.checkpoints.peft.config import LORA_MODULES
 from gemma_jax.checkpoints.tensor_names import hf_module
 from gemma_jax.model import logprobs
 from gemma_jax.model.params import build_params, named_tensors
@@ -27,6 +26,8 @@ from gemma_jax.train.trainer import Trainer
 from tests import tiny
 
 LORA = Lora.checked(4, 12, None)
+# These compile sooner, and their gradients still pass through every kind of matrix.
+FEW = Lora.checked(4, 12, "q_proj,k_proj")
 # Rows of (prompt, whole) lengths: past the window, with more labels than one chunk holds.
 ROWS = [(5, 80), (30, 61), (1, 70), (8, 9)]
 
@@ -55,9 +56,9 @@ def inputs():
     return {name: torch.tensor(value) for name, value in theirs.items()}, ours
 
 
-def with_lora(reference):
+def with_lora(reference, lora=FEW):
     torch.manual_seed(0)
-    modules = list(LORA_MODULES.values())
+    modules = list(lora.modules)
     config = peft.LoraConfig(r=4, lora_alpha=12, target_modules=modules, init_lora_weights=False)
     return peft.get_peft_model(reference, config).base_model.model
 
@@ -99,7 +100,7 @@ def loss_and_gradient(model, reference, lora, remat, assemble=None):
 
 
 def test_lora_loss_and_gradients_equal_peft(base):
-    loss_and_gradient(base, with_lora(tiny.reference(vocab_size=512)), LORA, remat=1)
+    loss_and_gradient(base, with_lora(tiny.reference(vocab_size=512), LORA), LORA, remat=1)
 
 
 def test_full_loss_and_gradients_equal_transformers(base):
@@ -110,7 +111,7 @@ def test_dropout_gives_pefts_loss_and_gradients_for_the_same_masks(base):
     reference, key = with_lora(tiny.reference(vocab_size=512)), jax.random.key(0)
 
     def assemble(trainable):
-        params = attach(base.config, base.params, trainable, LORA)
+        params = attach(base.config, base.params, trainable, FEW)
         return with_dropout(base.config, params, key, 0.25)
 
     class Masked(torch.nn.Module):
@@ -123,19 +124,19 @@ def test_dropout_gives_pefts_loss_and_gradients_for_the_same_masks(base):
             return x * torch.tensor(self.kept) / 0.75
 
     masks = {}
-    for name, weight in unmerged(assemble(read(base.config, reference, LORA, "data"))).items():
+    for name, weight in unmerged(assemble(read(base.config, reference, FEW, "data"))).items():
         module = reference.get_submodule(hf_module(base.config, name))
         module.lora_dropout["default"] = masks[name] = Masked(weight)
     query, key_mask = (masks[f"layers.0.attention.{part}"].kept for part in ("query", "key"))
     assert query[:, :79].mean() == pytest.approx(0.75, abs=0.02)
     assert (query != key_mask).any()
-    loss_and_gradient(base, reference, LORA, remat=1, assemble=assemble)
+    loss_and_gradient(base, reference, FEW, remat=1, assemble=assemble)
 
 
-def test_a_step_without_dropout_draws_nothing(base):
+def test_a_step_without_dropout_draws_nothing(shallow):
     def program(dropout):
         options = TrainingOptions(modules="v_proj", dropout=dropout)
-        trainer = Trainer(base.config, base.params, base.target, options, cross_entropy)
+        trainer = Trainer(shallow.config, shallow.params, shallow.target, options, cross_entropy)
         return trainer.lower(Padding(4, 16).largest()).as_text()
 
     assert "threefry" in program(0.1)
@@ -152,16 +153,16 @@ def test_gradients_through_a_quantised_base_equal_peft_on_its_values(base_folder
         if is_weight(weight):
             module = reference.get_submodule(hf_module(model.config, name))
             module.weight.data = torch.tensor(np.asarray(weight.dense()))
-    loss_and_gradient(model, with_lora(reference), LORA, remat=1)
+    loss_and_gradient(model, with_lora(reference), FEW, remat=1)
 
 
 def test_accumulated_clipped_steps_equal_pytorchs_adamw_on_the_whole_batch(base):
     reference, (theirs, batch) = with_lora(tiny.reference(vocab_size=512)), inputs()
-    start = read(base.config, reference, LORA, "data")
+    start = read(base.config, reference, FEW, "data")
     options = TrainingOptions(
         rank=4, alpha=12, accumulate=2, batch_size=2, learning_rate=1e-3, weight_decay=5.0
     )
-    params = attach(base.config, base.params, start, LORA)
+    params = attach(base.config, base.params, start, FEW)
     trainer = Trainer(base.config, params, base.target, options, cross_entropy)
     state = trainer.start()
     halves = [
@@ -188,7 +189,7 @@ def test_accumulated_clipped_steps_equal_pytorchs_adamw_on_the_whole_batch(base)
             [np.ravel(x) for x in jax.tree.leaves(jax.tree.map(np.subtract, tree, start))]
         )
 
-    ours, expected = change(state.trainable), change(read(base.config, reference, LORA, "data"))
+    ours, expected = change(state.trainable), change(read(base.config, reference, FEW, "data"))
     assert np.linalg.norm(ours - expected) < 1e-3 * np.linalg.norm(expected)
 
 

@@ -15,14 +15,12 @@ import optax
 import pytest
 
 import gemma_jax as gj
-from gemma_jax.checkpoints.sources import DEMO
 from gemma_jax.train import finetune
-from gemma_jax.train.checkpoint import RunFolder
+from gemma_jax.train.checkpoint import RunFolder, check_same_run
 from gemma_jax.train.dataset import read_dataset
 from gemma_jax.train.objectives.base import Task
 from gemma_jax.train.objectives.sft import Supervised
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.resume import check_same_run
 from gemma_jax.train.trainer import Trainer
 
 ROWS = [{"prompt": word, "completion": "two"} for word in ("one", "six", "ten")]
@@ -48,10 +46,10 @@ def signal_in_step(patch, number, step):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def runs(shallow_folder, tmp_path_factory):
     """A whole run, and the same run stopped by Ctrl-C in its third step."""
     root = tmp_path_factory.mktemp("runs")
-    shutil.copytree(DEMO, root / "base")
+    shutil.copytree(shallow_folder, root / "base")
     (root / "base" / "chat_template.jinja").write_text(DATED)
     model = gj.load(root / "base")
     whole = gj.finetune(model, ROWS, output=root / "whole", **SETTINGS)

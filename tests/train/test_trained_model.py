@@ -121,7 +121,7 @@ def test_the_base_as_stored_is_there_for_those_who_ask(tmp_path):
     assert_same_params(gj.load(OLD_ADAPTER, requantize_base="none"), gj.load(unrecorded))
 
 
-def test_the_verbs_need_no_option_after_training_on_int4(tmp_path, capsys):
+def test_the_verbs_need_no_option_after_training_on_int4(shallow_folder, tmp_path, capsys):
     def run(*words):
         assert not main([str(word) for word in words])
         return capsys.readouterr().out
@@ -129,9 +129,10 @@ def test_the_verbs_need_no_option_after_training_on_int4(tmp_path, capsys):
     first, second, merged, rows = (tmp_path / n for n in ("first", "second", "merged", "r.jsonl"))
     rows.write_text(json.dumps({"prompt": "one two", "completion": " two!"}))
     training = ("finetune", "--data", rows, "--steps", 3, "--learning-rate", 0.01)
+    training += ("--model", shallow_folder)
     run(*training, "--quantize", "int4", "--modules", "v_proj", "--output", first)
     run(*training, "--adapter", first, "--output", second)
-    trained = gj.load("demo", quantize="int4").with_adapter(second)
+    trained = gj.load(shallow_folder, quantize="int4").with_adapter(second)
     expected = trained.generate("one two", max_new_tokens=3)
 
     run("convert", second, merged)
@@ -144,7 +145,7 @@ def test_the_verbs_need_no_option_after_training_on_int4(tmp_path, capsys):
     assert run("verify", second, merged).endswith("Sound.\n")
     assert json.loads(run("info", second, "--json"))["base_in_training"] == "int4"
     planned = run("plan", second, "--json")
-    assert planned == run("plan", "demo", "--quantize", "int4", "--json")
+    assert planned == run("plan", shallow_folder, "--quantize", "int4", "--json")
 
 
 @pytest.mark.parametrize("part", ["", "checkpoints", "checkpoints/4"])
