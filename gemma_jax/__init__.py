@@ -16,7 +16,7 @@ _MODULE_OF = {
     "Delta": "api.outputs",
     "Engine": "api.engine",
     "EngineError": "errors",
-    "Evaluation": "train.evaluation",
+    "Evaluation": "train.objectives.base",
     "Finetuned": "train.loop",
     "GemmaJaxError": "errors",
     "GemmaJaxWarning": "errors",
@@ -78,9 +78,9 @@ if TYPE_CHECKING:
     from gemma_jax.model.sample import Samples as Samples
     from gemma_jax.model.sample import sample as sample
     from gemma_jax.text.tokenizer import Tokenizer as Tokenizer
-    from gemma_jax.train.evaluation import Evaluation as Evaluation
     from gemma_jax.train.finetune import finetune as finetune
     from gemma_jax.train.loop import Finetuned as Finetuned
+    from gemma_jax.train.objectives.base import Evaluation as Evaluation
     from gemma_jax.verification.report import Report as Report
     from gemma_jax.verification.run import verify as verify
 else:  # A type checker that saw this function would accept any misspelt name.

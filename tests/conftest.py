@@ -51,6 +51,7 @@ def kept_programs(pytestconfig):
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    jax.config.update("jax_persistent_cache_enable_xla_caches", "none")  # As the command has it.
 
 
 @pytest.fixture(scope="session", autouse=True)

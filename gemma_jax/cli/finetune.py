@@ -16,8 +16,8 @@ from gemma_jax.cli import flags
 from gemma_jax.errors import GemmaJaxError, counted
 from gemma_jax.ops.quantize import MODES
 from gemma_jax.progress import note
+from gemma_jax.train.objectives.grpo import RewardFunction
 from gemma_jax.train.options import TrainingOptions
-from gemma_jax.train.rewards import RewardFunction
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
