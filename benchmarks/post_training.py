@@ -2,7 +2,8 @@
 
 Each run has a process of its own, trains a LoRA of rank 8 on all seven projections, and otherwise
 has its library's defaults. A step's time is the median of all but the first. TRL takes `--timed`
-steps; our GRPO and DPO runs go on to `--steps`, to be evaluated.
+steps; our GRPO and DPO runs go on to `--steps`, to be evaluated. We skip the gradient of a group
+whose rewards are all equal, so our GRPO steps with such a group aren't counted.
 """
 
 import argparse
@@ -62,16 +63,21 @@ class Clock:
     """Call it as each step ends."""
 
     def __init__(self) -> None:
-        self.readings: list[tuple[float, float]] = []
+        self.readings: list[tuple[float, float, bool]] = []
 
-    def __call__(self) -> None:
-        self.readings.append((time.perf_counter(), time.process_time()))
+    def __call__(self, counts: bool = True) -> None:
+        self.readings.append((time.perf_counter(), time.process_time(), counts))
 
     def report(self) -> dict[str, float]:
-        pairs = list(itertools.pairwise(self.readings))
+        pairs = [(a, b) for a, b in itertools.pairwise(self.readings) if b[2]]
         wall, cpu = (statistics.median(b[i] - a[i] for a, b in pairs) for i in (0, 1))
         peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-        return {"seconds": wall, "cpu_seconds": cpu, "peak_gb": peak * 1024 / 1e9}
+        return {
+            "steps": len(pairs),
+            "seconds": wall,
+            "cpu_seconds": cpu,
+            "peak_gb": peak * 1024 / 1e9,
+        }
 
 
 def ours(method: str, args: argparse.Namespace, output: str) -> dict[str, float]:
@@ -88,14 +94,13 @@ def ours(method: str, args: argparse.Namespace, output: str) -> dict[str, float]
     def on_step(line: dict[str, float]) -> None:
         print(line, file=sys.stderr)
         if "loss" in line:
-            clock()
+            clock(counts=not line.get("frac_reward_zero_std"))
 
     model = gj.load(MODEL, dtype=args.dtype)
     options |= {"method": method, "batch_size": BATCH_SIZES[method], "progress": False}
     run = gj.finetune(model, rows, output=output, on_step=on_step, **options)
     name = "reward" if method == "grpo" else "rewards/accuracies"
     scores = {f"held_out_at_{each.step}": each.metrics[name] for each in run.evaluations}
-    # Early GRPO steps often have no reward and skip the gradient, so all of ours count.
     return clock.report() | scores
 
 
@@ -143,7 +148,7 @@ def main() -> None:
     parser.add_argument("methods", nargs="*", default=list(RUNS), help=f"of {', '.join(RUNS)}")
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float32"))
     parser.add_argument("--steps", type=int, default=40, help="of our GRPO and DPO runs")
-    parser.add_argument("--timed", type=int, default=4)
+    parser.add_argument("--timed", type=int, default=8)
     parser.add_argument("--engine", choices=RUNS["sft"], help="run only this one, in this process")
     args = parser.parse_args()
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

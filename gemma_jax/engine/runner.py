@@ -252,7 +252,12 @@ class Runner:
 
     def _noise(self, sequences: list[Sequence | None]) -> Noise:
         padded = sequences + [None] * (-len(sequences) % _NOISE_ROWS)
-        return self.launch(programs.make_noise, stack_sampling(padded).key, _drawn(padded))
+        keys = self._on_devices(stack_sampling(padded).key)
+        return self.launch(programs.make_noise, keys, _drawn(padded))
+
+    def _on_devices(self, array: Array) -> Array | jax.ShapeDtypeStruct:
+        """A stage that got only NumPy's arrays would run on JAX's default device."""
+        return sharding.placed(np.asarray(array), self.weights.params.final_norm.sharding)
 
     def _decode_by_stages(self, call: Decode) -> Result:
         """The first step starts now. Each later one waits for the tokens of the one before."""
@@ -361,6 +366,10 @@ class DryRunner(Runner):
     def _committed(self, kv_cache: KVCache) -> KVCache:
         return kv_cache
 
+    def _on_devices(self, array: Array) -> jax.ShapeDtypeStruct:
+        replicated = self.weights.params.final_norm.sharding
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=replicated)
+
 
 def stack_sampling(sequences: abc.Sequence[Sequence | None]) -> SamplingTensors:
     """Each sequence's options as a row of NumPy arrays. A row with no sequence is greedy."""
@@ -406,6 +415,8 @@ def _tokens_of(output: SamplerOutput, row: int) -> list[SampledToken]:
         if output.top_tokens is not None and output.top_logprobs is not None:
             ids, values = output.top_tokens[row, step], output.top_logprobs[row, step]
             best = dict(zip(ids.tolist(), values.tolist(), strict=True))
+            if token in best:  # The two may round differently, and lm-eval tests them for equality.
+                best[token] = logprobs[step]
         found.append(SampledToken(token, logprobs[step], best))
     return found
 

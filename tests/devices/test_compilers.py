@@ -13,9 +13,8 @@ import pytest
 
 from benchmarks.gpu_compile import install_compiler
 
-pytestmark = pytest.mark.skipif(
-    (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="They are for x86 Linux"
-)
+ON_X86_LINUX = (sys.platform, platform.machine()) == ("linux", "x86_64")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not ON_X86_LINUX, reason="They need x86 Linux")]
 
 TPU_CASES = {
     "batch": "gemma2-2b,bfloat16,bfloat16,v5e-1,8",
