@@ -9,6 +9,7 @@ second run. The server's warm-up is its start less a start with `--warm-up 0`.
 
 import argparse
 import dataclasses
+import math
 import os
 import subprocess
 import sys
@@ -88,6 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=[*JOBS, "server"])
     parser.add_argument("--before", type=Path, help="another checkout, to compare with")
+    parser.add_argument("--repeats", type=int, default=1, help="take the best of so many turns")
     parser.add_argument("--here", action="store_true", help="run one job in this process")
     args = parser.parse_args()
     if args.here:
@@ -97,8 +99,10 @@ def main() -> None:
         return
     print("| Work | Seconds | Before | Ratio |\n|---|---|---|---|")
     for job in args.jobs:
-        now = measured(job, Path(__file__).parents[1])
-        before = measured(job, args.before.resolve()) if args.before else float("nan")
+        now = before = math.inf
+        for _ in range(args.repeats):
+            now = min(now, measured(job, Path(__file__).parents[1]))
+            before = min(before, measured(job, args.before.resolve())) if args.before else math.nan
         print(f"| {job} | {now:.2f} | {before:.2f} | {before / now:.2f} |", flush=True)
 
 
