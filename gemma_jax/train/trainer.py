@@ -18,13 +18,14 @@ import numpy as np
 import optax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from jax.typing import ArrayLike
 
 from gemma_jax import sharding
 from gemma_jax.api.loaded import LoadedModel
 from gemma_jax.config import ModelConfig
 from gemma_jax.devices.plan import device_bytes
 from gemma_jax.errors import GemmaJaxError, Option
-from gemma_jax.model.params import Params, named_tensors, tensor_specs
+from gemma_jax.model.params import Params, named_tensors
 from gemma_jax.ops.target import Program, Target, is_out_of_memory
 from gemma_jax.ops.weights import is_weight
 from gemma_jax.train.batching import data_shards
@@ -81,7 +82,7 @@ class Trainer:
         remat = True if options.remat is None and target.platform != "cpu" else options.remat
         teacher_config = teacher.config if teacher else None
         forward = _Forward(config, teacher_config, loss, self.lora, options.dropout or 0.0, remat)
-        update = _Update(config, optimizer, options.weight_decay, options.max_grad_norm)
+        update = _Update(optimizer, options.weight_decay, options.max_grad_norm)
         self.abstract_state = self._abstract_state(update)
 
         whole = self._sharding()
@@ -91,11 +92,15 @@ class Trainer:
         self._zeros = program(_zeros, (), state.trainable)
         self._add_gradient = program(_Forward.add_gradient, (forward,), (state.trainable, whole), 0)
         self._measure = program(_Forward.loss_of, (forward,), whole)
-        self._update = program(_Update.apply, (update,), (state, whole), 0)
+        self._norm = program(_norm, (), whole)
+        self._update = program(_Update.apply, (update,), whole if self.lora else state, 0)
+        # A user's optimiser may look at all the tensors together, but AdamW takes each alone.
+        self._updates_by_tensor = self.lora is not None and optimizer is None
         self.copy = program(_copy, (), state.trainable)
         self._cast = program(in_model_dtype, (), state.trainable)
 
     def start(self) -> State:
+        self._return_freed_memory()
         if self.lora is None:
             return self._start(all_trained(self.params))
         return self._start(self.lora.start(self.config, self.params, self.options.seed))
@@ -104,8 +109,7 @@ class Trainer:
         self, state: State, batches: Sequence[Batch], step: int, learning_rate: float
     ) -> tuple[State, Metrics]:
         """The next state, and the loss, `grad_norm` and the loss's metrics. It consumes `state`."""
-        if self._target.platform == "cpu":
-            _return_freed_memory()
+        self._return_freed_memory()
         gradient, results = self._zeros(state.trainable), []
         for batch, key in zip(batches, self._dropout_keys(step, len(batches)), strict=True):
             inputs = state.trainable, self._frozen, self._place(batch), key
@@ -113,9 +117,10 @@ class Trainer:
             # Passes that were queued together could each hold their activations at once.
             results.append(jax.device_get(result))
         metrics = _summed(results)
-        scalars = np.float32(metrics["loss"]), np.float32(learning_rate)
-        state, norm = self._update(state, gradient, *scalars)
-        return state, metrics | {"grad_norm": float(norm)}
+        norm = self._norm(gradient)
+        scalars = norm, np.float32(metrics["loss"]), np.float32(learning_rate)
+        update = self._update_by_tensor if self._updates_by_tensor else self._update
+        return update(state, gradient, *scalars), metrics | {"grad_norm": float(norm)}
 
     def measure(self, trainable: Trainable, batches: Sequence[Batch]) -> Metrics:
         """The loss and its metrics, with no gradient and no dropout."""
@@ -159,6 +164,29 @@ class Trainer:
             return state
         not_in_place = memory.output_size_in_bytes - memory.alias_size_in_bytes
         return state + memory.temp_size_in_bytes + not_in_place
+
+    def _update_by_tensor(self, state: State, gradient: Trainable, *scalars: ArrayLike) -> State:
+        """Tensors of one shape share a program. One for all 210 of SmolLM2's compiles for 5 s."""
+
+        def by_name(node: object) -> bool:
+            return isinstance(node, dict)
+
+        def part(name: str) -> State:
+            # Every call needs the counts of steps, so it gets a copy, which it may consume.
+            return jax.tree.map(
+                lambda node: node[name] if by_name(node) else np.array(node), state, is_leaf=by_name
+            )
+
+        def joined(old: object, *new: object) -> object:
+            return dict(zip(gradient, new, strict=True)) if by_name(old) else new[0]
+
+        parts = [self._update(part(name), gradient[name], *scalars) for name in gradient]
+        return jax.tree.map(joined, state, *parts, is_leaf=by_name)
+
+    def _return_freed_memory(self) -> None:
+        """glibc keeps what the compiler and the rollouts freed, and activations would add to it."""
+        if self._target.platform == "cpu" and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _dropout_keys(self, step: int, count: int) -> list[Array | None]:
         """They depend on the seed and the step alone, so a run can resume."""
@@ -270,7 +298,6 @@ class _Forward:
 class _Update:
     """All that the optimiser's programs depend on. The learning rate is an argument."""
 
-    config: ModelConfig
     optimizer: optax.GradientTransformation | None
     weight_decay: float
     max_grad_norm: float
@@ -280,20 +307,19 @@ class _Update:
         return State(trainable, self._optimizer(0.0).init(trainable))
 
     def apply(
-        self, state: State, gradient: Trainable, loss: Array, learning_rate: Array
-    ) -> tuple[State, Array]:
-        norm = optax.tree.norm(gradient)
+        self, state: State, gradient: Trainable, norm: Array, loss: Array, learning_rate: Array
+    ) -> State:
         gradient = optax.tree.scale(jnp.minimum(1, self.max_grad_norm / norm), gradient)
         optimizer = self._optimizer(learning_rate)
         updates, moments = optimizer.update(gradient, state.moments, state.trainable, value=loss)
-        return State(optax.apply_updates(state.trainable, updates), moments), norm
+        return State(optax.apply_updates(state.trainable, updates), moments)
 
     def abstract_moments(self, trainable: Trainable) -> optax.OptState:
         if self.optimizer is None:
             return jax.eval_shape(self.start, trainable).moments
         try:
             state = jax.eval_shape(self.start, trainable)
-            return jax.eval_shape(self.apply, state, trainable, 0.0, 0.0)[0].moments
+            return jax.eval_shape(self.apply, state, trainable, 1.0, 0.0, 0.0).moments
         except (TypeError, ValueError) as error:
             raise GemmaJaxError(
                 Option("optimizer"),
@@ -303,18 +329,15 @@ class _Update:
     def _optimizer(self, learning_rate: Array | float) -> optax.GradientTransformationExtraArgs:
         if self.optimizer is not None:
             return optax.with_extra_args_support(self.optimizer)
-        specs = tensor_specs(self.config)
         return optax.adamw(
             lambda _: learning_rate,  # As a schedule, it has the state that checkpoints hold.
             weight_decay=self.weight_decay,
-            mask=lambda trainable: {name: len(specs[name].shape) > 1 for name in trainable},
+            mask=lambda trainable: jax.tree.map(lambda leaf: leaf.ndim > 1, trainable),
         )
 
 
-def _return_freed_memory() -> None:
-    """glibc keeps what the compiler and the rollouts freed, and activations would come on top."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+def _norm(gradient: Trainable) -> Array:
+    return optax.tree.norm(gradient)
 
 
 def _zeros(trainable: Trainable) -> Trainable:
