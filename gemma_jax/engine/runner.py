@@ -246,18 +246,18 @@ class Runner:
             scores = self.launch(programs.apply_penalties, scores, self._sampler_input(sequences))
         if flags.samples and (flags.top_k or flags.top_p):
             scores = self.launch(programs.apply_filters, scores, sampling)
-        noise = self._noise(sequences) if flags.samples else None
+        noise = self._noise(sampling.key, _drawn(sequences)) if flags.samples else None
         token = self.launch(programs.pick, scores, sampling, noise)
         return self.launch(programs.gather_logprobs, logits, token, top=self._top(top_logprobs))
 
-    def _noise(self, sequences: list[Sequence | None]) -> Noise:
-        padded = sequences + [None] * (-len(sequences) % _NOISE_ROWS)
-        keys = self._on_devices(stack_sampling(padded).key)
-        return self.launch(programs.make_noise, keys, _drawn(padded))
+    def _noise(self, keys: Array, drawn: Array) -> Noise:
+        extra_rows = (0, -len(keys) % _NOISE_ROWS)
+        padded_keys = self._on_devices(np.pad(keys, (extra_rows, (0, 0))))
+        return self.launch(programs.make_noise, padded_keys, np.pad(drawn, extra_rows))
 
-    def _on_devices(self, array: Array) -> Array | jax.ShapeDtypeStruct:
+    def _on_devices(self, array: np.ndarray) -> Array | jax.ShapeDtypeStruct:
         """A stage that got only NumPy's arrays would run on JAX's default device."""
-        return sharding.placed(np.asarray(array), self.weights.params.final_norm.sharding)
+        return sharding.placed(array, self.weights.params.final_norm.sharding)
 
     def _decode_by_stages(self, call: Decode) -> Result:
         """The first step starts now. Each later one waits for the tokens of the one before."""
@@ -366,7 +366,7 @@ class DryRunner(Runner):
     def _committed(self, kv_cache: KVCache) -> KVCache:
         return kv_cache
 
-    def _on_devices(self, array: Array) -> jax.ShapeDtypeStruct:
+    def _on_devices(self, array: np.ndarray) -> jax.ShapeDtypeStruct:
         replicated = self.weights.params.final_norm.sharding
         return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=replicated)
 

@@ -33,10 +33,6 @@ def per_token(examples: Sequence[Example]) -> list[Weighted]:
     return [Weighted(example, 1 / max(count, 1)) for example in examples]
 
 
-def data_shards(target: Target) -> int:
-    return 1 if target.mesh is None else target.mesh.shape["data"]
-
-
 @dataclass(frozen=True)
 class Padding:
     """One example to a row, and `batch_size` rows to a pass."""
@@ -74,7 +70,7 @@ class Packing:
         return _batch([], *self._shape(self.longest))
 
     def _shape(self, needed: int) -> tuple[int, int]:
-        shards = data_shards(self.target)
+        shards = self.target.shards("data")
         on_cpu = self.target.platform == "cpu"
         tokens = _CPU_PASS_TOKENS if on_cpu else _ACCELERATOR_PASS_TOKENS
         tokens = min(tokens, _rounded_up(math.ceil(self.batch_size / shards) * self.longest))

@@ -28,7 +28,6 @@ from gemma_jax.errors import GemmaJaxError, Option
 from gemma_jax.model.params import Params, named_tensors
 from gemma_jax.ops.target import Program, Target, is_out_of_memory
 from gemma_jax.ops.weights import is_weight
-from gemma_jax.train.batching import data_shards
 from gemma_jax.train.lora import (
     Lora,
     Trainable,
@@ -233,7 +232,7 @@ class Trainer:
 
     def _with_rows_to_divide(self, batch: Batch) -> Batch:
         """Rows are split over the mesh's data axis, so empty ones are added."""
-        extra = ((0, -len(batch.tokens) % data_shards(self._target)), (0, 0))
+        extra = ((0, -len(batch.tokens) % self._target.shards("data")), (0, 0))
         shape = batch.tokens.shape
         padded = jax.tree.map(lambda array: np.pad(np.broadcast_to(array, shape), extra), batch)
         tokens, labels = (np.pad(ids, extra, constant_values=PADDING) for ids in batch[:2])
